@@ -1,0 +1,116 @@
+"""The public side of the cache: what can be resumed, what is pinned, and what goes next."""
+
+from typing import NamedTuple
+
+from warmstate.cache.arena import CacheLayout
+from warmstate.cache.hashing import HashedTokens, PrefixHash, PrefixKey
+from warmstate.cache.history import History
+from warmstate.cache.index import PrefixIndex
+from warmstate.cache.pages import PagePool
+from warmstate.cache.policies.base import CachePolicy
+from warmstate.cache.slots import NO_SLOT, SingleBlockManager
+from warmstate.cache.tree import Block, BlockTree, Checkpoint, weigh
+
+
+class CacheEvent(NamedTuple):
+    """A prefix became resumable on this rank, or stopped being so."""
+
+    key: PrefixKey
+    resumable: bool
+
+
+class CheckpointStore:
+    """Listed checkpoints and their KV. The policy is offered exactly those that are not pinned.
+
+    Without linear layers a checkpoint has no slot and only keeps its branch alive: every block
+    of the tree is then resumable.
+    """
+
+    def __init__(
+        self, layout: CacheLayout, slots: SingleBlockManager, pages: PagePool, policy: CachePolicy
+    ) -> None:
+        self._has_state = layout.has_state
+        self._slots = slots
+        self._policy = policy
+        self.tree = BlockTree(pages)
+        self.resumable = PrefixIndex[Block](layout.block_size)
+        self.history = History(layout)
+        self.events: list[CacheEvent] | None = None  # a listener sets a list, and drains it
+        self.num_pinned = 0
+
+    def get(self, prefix_hash: PrefixHash) -> Checkpoint | None:
+        block = self.tree.blocks.get(prefix_hash)
+        return block.checkpoint if block else None
+
+    def find(self, tokens: HashedTokens) -> Block | None:
+        """The deepest place to resume `tokens`, short of its last token. Good until the next eviction."""
+        return next((block for _, block in self.resumable.matches(tokens) if block.spells(tokens)), None)
+
+    def add(self, checkpoint: Checkpoint, tokens: HashedTokens, pages: list[int]) -> bool:
+        """Lists a checkpoint, with a reference of its own to the slot, unless its hash is taken."""
+        tip = self.tree.graft(tokens, pages, checkpoint.key.length)
+        if tip is None or tip.checkpoint:
+            return False
+        tip.checkpoint, checkpoint.listed = checkpoint, True
+        if self._has_state:
+            self._slots.retain(checkpoint.slot)
+        for block in [tip] if self._has_state else tip.lineage():
+            if self.resumable.get(block.key.hash):
+                break
+            self.resumable.put(block.key, block)
+            self._announce(block.key, True)
+        self._offer(tip)
+        self._offer(next((b for b in tip.lineage() if b.checkpoint and b is not tip), None))
+        return True
+
+    def remove(self, checkpoint: Checkpoint) -> None:
+        """Unlists a checkpoint and drops the KV that only it needed. A pin keeps the slot."""
+        tip = self.tree.blocks[checkpoint.key.hash]
+        self._policy.withdraw(checkpoint)
+        tip.checkpoint, checkpoint.listed = None, False
+        pruned = self.tree.prune(tip)
+        for block in [tip] if self._has_state else pruned:
+            self.resumable.pop(block.key.hash)
+            self._announce(block.key, False)
+        if self._has_state:
+            self._slots.release(checkpoint.slot)
+        self.history.evicted.put(checkpoint.key, None)
+        if pruned:
+            self._offer(pruned[-1].parent)
+
+    def clear(self) -> None:
+        # Parents come before their children, so no checkpoint is weighed again on the way.
+        for checkpoint in [block.checkpoint for block in self.tree.blocks.values() if block.checkpoint]:
+            self.remove(checkpoint)
+        self.history.clear()
+
+    def is_pinned(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.slot != NO_SLOT and self._slots.ref_count(checkpoint.slot) > checkpoint.listed
+
+    def pin(self, checkpoint: Checkpoint) -> None:
+        if not self.is_pinned(checkpoint):
+            self.num_pinned += 1
+            self._policy.withdraw(checkpoint)
+        self._slots.retain(checkpoint.slot)
+
+    def freeze(self, key: PrefixKey, slot: int) -> Checkpoint:
+        """Turns a live slot into an unlisted checkpoint, which the caller holds pinned."""
+        self._slots.disown(slot)
+        self.num_pinned += 1
+        return Checkpoint(key, slot)
+
+    def unpin(self, checkpoint: Checkpoint) -> None:
+        self._slots.release(checkpoint.slot)
+        if not self.is_pinned(checkpoint):
+            self.num_pinned -= 1
+            if checkpoint.listed:
+                self._offer(self.tree.blocks[checkpoint.key.hash])
+
+    def _offer(self, block: Block | None) -> None:
+        if block and block.checkpoint and not self.is_pinned(block.checkpoint):
+            weigh(block, block.checkpoint)
+            self._policy.offer(block.checkpoint)
+
+    def _announce(self, key: PrefixKey, resumable: bool) -> None:
+        if self.events is not None:
+            self.events.append(CacheEvent(key, resumable))

@@ -1,0 +1,72 @@
+"""Names for token prefixes: XXH3-128, chained block by block."""
+
+import copy
+import hashlib
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterable
+from typing import NamedTuple, NewType
+
+from xxhash import xxh3_128_digest
+
+PrefixHash = NewType("PrefixHash", bytes)
+
+
+class PrefixKey(NamedTuple):
+    """A prefix of `length` tokens. `parent` names all of it but the last block, whole or partial."""
+
+    hash: PrefixHash
+    parent: PrefixHash
+    length: int
+
+
+def root_hash(model_identity: str, cache_salt: str | None = None) -> PrefixHash:
+    """The start of every chain. Salts separate tenants, so this one hash resists collisions."""
+    return PrefixHash(hashlib.sha256(repr((model_identity, cache_salt)).encode()).digest()[:16])
+
+
+class HashedTokens:
+    """A growing run of tokens. `hashes[n]` names its first `n` blocks, so `hashes[0]` is the root."""
+
+    def __init__(self, root: PrefixHash, block_size: int, ids: Iterable[int] = ()) -> None:
+        self.block_size = block_size
+        self.ids = array("i")
+        self.hashes = [root]
+        self.extend(ids)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def extend(self, ids: Iterable[int]) -> None:
+        self.ids.extend(ids)
+        for end in range(len(self.hashes) * self.block_size, len(self.ids) + 1, self.block_size):
+            self.hashes.append(self._chain(self.hashes[-1], end))
+
+    def copy(self) -> "HashedTokens":
+        twin = copy.copy(self)
+        twin.ids, twin.hashes = self.ids[:], self.hashes[:]
+        return twin
+
+    def key(self, length: int) -> PrefixKey:
+        """The key of the first `length` tokens, which may end inside a block."""
+        blocks = (length - 1) // self.block_size
+        parent = self.hashes[blocks]
+        if length % self.block_size:
+            return PrefixKey(self._chain(parent, length), parent, length)
+        return PrefixKey(self.hashes[blocks + 1], parent, length)
+
+    def last_block(self, length: int) -> bytes:
+        """The tokens of the block, whole or partial, that ends at `length`."""
+        return self.ids[self.floor(length - 1) : length].tobytes()
+
+    def floor(self, length: int) -> int:
+        """The last block boundary at or before `length`."""
+        return length - length % self.block_size
+
+    def common_length(self, other: "HashedTokens") -> int:
+        """How many tokens, in whole blocks, both start with."""
+        blocks = range(1, min(len(self.hashes), len(other.hashes)))
+        return self.block_size * bisect_left(blocks, True, key=lambda n: self.hashes[n] != other.hashes[n])
+
+    def _chain(self, parent: PrefixHash, length: int) -> PrefixHash:
+        return PrefixHash(xxh3_128_digest(parent + self.last_block(length)))

@@ -1,0 +1,243 @@
+"""The cache as sequences use it: admission, the stages of a step, and release.
+
+Saving is a change of ownership here, with no copy. Restoring is a real copy, in the worker.
+"""
+
+from dataclasses import asdict
+from typing import Any
+
+from warmstate.cache.arena import Arena, CacheLayout
+from warmstate.cache.checkpoints import CheckpointStore
+from warmstate.cache.hashing import PrefixHash, PrefixKey
+from warmstate.cache.ops import CachedSequence, LinearStateCacheOp, Promotion, SavePoint
+from warmstate.cache.pages import PagePool
+from warmstate.cache.policies.base import CachePolicy
+from warmstate.cache.slots import NO_SLOT, SingleBlockManager
+from warmstate.cache.stats import CacheStats, SkipReason
+from warmstate.cache.tree import Block, Checkpoint
+
+
+class LinearStatePrefixCache:
+    def __init__(self, layout: CacheLayout, policy: CachePolicy) -> None:
+        arena = Arena(layout.num_slabs)
+        self.layout = layout
+        self.policy = policy
+        self.slots = SingleBlockManager(arena)
+        self.pages = PagePool(arena, layout.pages_per_slab)
+        self.checkpoints = CheckpointStore(layout, self.slots, self.pages, policy)
+        self.stats = CacheStats()
+        self._saving: dict[PrefixHash, Promotion] = {}  # reserved by the steps in flight
+        self._latest: dict[CachedSequence, Promotion] = {}
+
+    # Memory
+
+    def match(self, prefix_hash: PrefixHash) -> Checkpoint | None:
+        """Pins the checkpoint with this hash, if there is one. The caller must unpin it."""
+        checkpoint = self.checkpoints.get(prefix_hash)
+        if checkpoint:
+            self.checkpoints.pin(checkpoint)
+        return checkpoint
+
+    def allocate_live_slot(self, owner: CachedSequence) -> int:
+        """Takes a free slot, else evicts an unpinned checkpoint, else returns NO_SLOT."""
+        if self.slots.num_free or self._evict():
+            return self.slots.allocate(owner)
+        return NO_SLOT
+
+    def admit(self, seq: CachedSequence, hit: Block | None, spare_pages: int = 0) -> bool:
+        """Gives `seq` the hit, a live slot and pages for all its tokens, or nothing at all."""
+        if hit:
+            self._hold(seq, hit)  # first, or the allocations below could evict it
+        missing = self.layout.pages_for(len(seq.tokens)) - len(seq.pages)
+        if not self._could_free(self.layout.has_state, missing + spare_pages):
+            self.release(seq)
+            return False
+        if self.layout.has_state:
+            seq.linear_state_id = self.allocate_live_slot(seq)
+        return self.grow(seq, len(seq.tokens))
+
+    def grow(self, seq: CachedSequence, length: int) -> bool:
+        """Makes room for the KV of `length` tokens. Evicts nothing unless that will be enough."""
+        missing = self.layout.pages_for(length) - len(seq.pages)
+        if missing <= 0:
+            return True
+        if not self._could_free(0, missing):
+            return False
+        while self.pages.num_free < missing and self._evict():
+            pass
+        seq.pages += [self.pages.allocate() for _ in range(missing)]
+        return True
+
+    def release(self, seq: CachedSequence, save: PrefixKey | None = None) -> None:
+        """Takes back all that `seq` holds. No step in flight may name it.
+
+        `save` is the key of its computed tokens. It needs no replacement slot, so that save is free.
+        """
+        if save and not self.layout.has_state:
+            self.publish_kv(seq, save)
+        elif save and seq.linear_state_initialized:
+            checkpoint = self.insert_checkpoint(save.hash, seq.linear_state_id, seq, save.length)
+            self.checkpoints.unpin(checkpoint)
+            seq.linear_state_id = NO_SLOT
+        if seq.linear_state_id != NO_SLOT:
+            self.slots.release(seq.linear_state_id)
+        self._drop_sources(seq)
+        self.pages.release(seq.pages)
+        seq.pages = []
+        seq.linear_state_id, seq.linear_state_initialized = NO_SLOT, False
+        seq.num_computed = seq.num_scheduled = 0
+
+    def reset(self) -> None:
+        """Drops all that is cached. Pinned checkpoints are freed at unpin; pending saves are void."""
+        self.checkpoints.clear()
+        for promotion in self._saving.values():
+            promotion.void = True
+
+    # A step: build, reclaim, resolve, (forward), commit
+
+    def build_cache_op(self, seq: CachedSequence, save: PrefixHash | None) -> LinearStateCacheOp:
+        if promotion := self._latest.get(seq):
+            return LinearStateCacheOp(promotion.replacement, promotion.hash, save_prefix_hash=save)
+        # A row still in flight has done the restore already.
+        source = seq.source if seq.num_scheduled == seq.num_computed else None
+        restore = source.key.hash if source else None
+        return LinearStateCacheOp(seq.linear_state_id, restore, save_prefix_hash=save)
+
+    def reclaim(self, wanted: list[tuple[CachedSequence, SavePoint]]) -> None:
+        """Frees a slot for each wanted save that is worth more than the cheapest thing held."""
+        claimed = 0
+        for seq, point in wanted:
+            if self._taken(point.key.hash):
+                continue
+            if self.slots.num_free > claimed or (self.outbids(seq, point) and self._evict()):
+                claimed += 1
+
+    def outbids(self, seq: CachedSequence, point: SavePoint) -> bool:
+        return point.awaited or self.policy.outbids(point, point.key.length - seq.num_computed)
+
+    def resolve_cache_ops(self, rows: list[tuple[CachedSequence, LinearStateCacheOp]]) -> list[Promotion]:
+        """Names each restore's pinned source and reserves a replacement for each save.
+
+        It never evicts, and leaves the sequences alone: their slots still hold the last step's state.
+        """
+        promotions = []
+        for seq, op in rows:
+            if op.restore_prefix_hash and (previous := self._latest.get(seq)):
+                op.restore_src_slot_id = previous.live_slot
+            elif op.restore_prefix_hash and seq.source:
+                op.restore_src_slot_id = seq.source.slot
+            if op.save_prefix_hash is None:
+                continue
+            if reason := self._obstacle(seq, op, op.save_prefix_hash):
+                self.stats.saves_skipped[reason] += 1
+                continue
+            op.save_dst_slot_id = op.linear_state_id
+            replacement = self.slots.allocate(seq)
+            promotion = Promotion(op.save_prefix_hash, seq, op.linear_state_id, replacement, seq.num_scheduled)
+            self._saving[promotion.hash] = self._latest[seq] = promotion
+            promotions.append(promotion)
+        return promotions
+
+    def can_promote(self, seq: CachedSequence, op: LinearStateCacheOp) -> bool:
+        """The sequence must own the slot, and the step end exactly on the hashed block boundary."""
+        blocks, tail = divmod(seq.num_scheduled, self.layout.block_size)
+        on_prefix = not tail and seq.tokens.hashes[blocks : blocks + 1] == [op.save_prefix_hash]
+        return on_prefix and self.slots.owner(op.linear_state_id) is seq
+
+    def commit_row(self, seq: CachedSequence, op: LinearStateCacheOp, num_tokens: int) -> None:
+        """The row ran well: the live slot is valid, and its sources may go."""
+        seq.num_computed += num_tokens
+        seq.linear_state_initialized = True
+        self.stats.restores += op.restore_prefix_hash is not None
+        self._drop_sources(seq)
+
+    def fail_restore(self, seq: CachedSequence) -> None:
+        """Evicts the source of a restore that failed. The caller restarts the sequence, KV and all."""
+        self.stats.restore_failures += 1
+        if seq.source and seq.source.listed:
+            self.checkpoints.remove(seq.source)
+
+    def commit_reservations(self, promotions: list[Promotion]) -> None:
+        """Freezes each promoted slot. Its sequence goes on in the replacement, cold.
+
+        A void promotion changes hands too, unlisted, because the next step may already run in
+        the replacement. Its slot goes back at unpin.
+        """
+        for promotion in promotions:
+            seq, slot = promotion.sequence, promotion.live_slot
+            del self._saving[promotion.hash]
+            if self._latest[seq] is promotion:
+                del self._latest[seq]
+            self._drop_sources(seq)
+            if promotion.void:
+                self.stats.saves_skipped[SkipReason.VOIDED] += 1
+                seq.source = self.checkpoints.freeze(seq.tokens.key(promotion.length), slot)
+            else:
+                seq.source = self.insert_checkpoint(promotion.hash, slot, seq, promotion.length)
+            seq.linear_state_id, seq.linear_state_initialized = promotion.replacement, False
+
+    def insert_checkpoint(self, prefix_hash: PrefixHash, slot: int, seq: CachedSequence, length: int) -> Checkpoint:
+        """Publishes a live slot as the state after `length` tokens of `seq`, and returns it pinned."""
+        checkpoint = self.checkpoints.freeze(seq.tokens.key(length)._replace(hash=prefix_hash), slot)
+        if self.checkpoints.add(checkpoint, seq.tokens, seq.pages):
+            self.stats.promotions += 1
+        else:
+            self.stats.saves_skipped[SkipReason.ALREADY_CACHED] += 1
+        return checkpoint
+
+    def publish_kv(self, seq: CachedSequence, key: PrefixKey) -> None:
+        """A save in a model with no linear layers: it weighs nothing, and needs no cut."""
+        self.stats.promotions += self.checkpoints.add(Checkpoint(key, NO_SLOT), seq.tokens, seq.pages)
+
+    def report(self) -> dict[str, Any]:
+        slots, layout = self.slots, self.layout
+        return asdict(self.stats) | {
+            "slots": {
+                "live": slots.num_live,
+                "checkpoint": slots.num_checkpoints,
+                "pinned": self.checkpoints.num_pinned,
+                "free": slots.num_free if layout.has_state else 0,
+            },
+            "kv_bytes": self.pages.num_allocated * layout.page_bytes,
+            "state_bytes": (slots.num_live + slots.num_checkpoints) * layout.slab_bytes,
+            "free_bytes": self.pages.num_free * layout.page_bytes,
+        }
+
+    def _hold(self, seq: CachedSequence, hit: Block) -> None:
+        seq.num_computed = seq.num_scheduled = hit.key.length
+        seq.pages = [block.page for block in hit.lineage()][::-1]
+        self.pages.retain(seq.pages)
+        if hit.key.length % self.layout.block_size:
+            seq.tail_source_page = seq.pages.pop()
+        if self.layout.has_state:
+            seq.source = self.match(hit.key.hash)
+
+    def _drop_sources(self, seq: CachedSequence) -> None:
+        if seq.source:
+            self.checkpoints.unpin(seq.source)
+        if seq.tail_source_page is not None:
+            self.pages.release([seq.tail_source_page])
+        seq.source = seq.tail_source_page = None
+
+    def _could_free(self, slots: int, pages: int) -> bool:
+        """Whether this much would be free if every unpinned checkpoint were evicted."""
+        kv_slabs = self.layout.num_slabs - self.slots.num_live - self.checkpoints.num_pinned - slots
+        fits = kv_slabs * self.layout.pages_per_slab >= self.pages.num_used + pages
+        return fits and kv_slabs >= self.pages.num_used_slabs
+
+    def _evict(self) -> bool:
+        victim = self.policy.cheapest()
+        if victim:
+            self.checkpoints.remove(victim)
+            self.stats.evictions += 1
+        return victim is not None
+
+    def _taken(self, prefix_hash: PrefixHash) -> SkipReason | None:
+        if prefix_hash in self._saving:
+            return SkipReason.DUPLICATE
+        return SkipReason.ALREADY_CACHED if self.checkpoints.get(prefix_hash) else None
+
+    def _obstacle(self, seq: CachedSequence, op: LinearStateCacheOp, save: PrefixHash) -> SkipReason | None:
+        if not self.can_promote(seq, op):
+            return SkipReason.CANNOT_PROMOTE
+        return self._taken(save) or (None if self.slots.num_free else SkipReason.NO_FREE_SLOT)

@@ -1,0 +1,78 @@
+"""What passes between a sequence, the cache and the worker in one step."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from warmstate.cache.hashing import HashedTokens, PrefixHash, PrefixKey
+from warmstate.cache.slots import NO_SLOT
+from warmstate.cache.tree import Checkpoint
+
+
+@dataclass
+class LinearStateCacheOp:
+    """All that the worker learns of the cache, for one batch row.
+
+    *Build* writes the live slot and the hashes, which are the scheduler's keys. *Resolve* writes
+    the other two slots, which are the worker's operands.
+    """
+
+    linear_state_id: int
+    restore_prefix_hash: PrefixHash | None = None
+    restore_src_slot_id: int = NO_SLOT
+    save_prefix_hash: PrefixHash | None = None
+    save_dst_slot_id: int = NO_SLOT
+
+
+class SaveKind(StrEnum):
+    """Why a position might be come back to."""
+
+    BREAKPOINT = "breakpoint"  # the request named it
+    SYSTEM = "system"  # the end of the system prompt and tools
+    TURN = "turn"  # the last position that the chat template will render the same way again
+    PROMPT_END = "prompt_end"
+    REPLY_END = "reply_end"
+    FORK = "fork"  # two requests part here
+    STRIDE = "stride"
+    CHUNK_END = "chunk_end"
+    PREEMPTED = "preempted"
+    PASSED = "passed"  # a turn's end that its conversation has since moved beyond
+
+
+@dataclass(eq=False)
+class SavePoint:
+    key: PrefixKey
+    kind: SaveKind
+    awaited: bool = False  # a queued request waits for it
+    pending: bool = True  # not yet saved, skipped or abandoned
+
+
+@dataclass(eq=False, kw_only=True)
+class CachedSequence:
+    """A sequence as the cache sees it. All but `num_scheduled` describes committed steps only."""
+
+    tokens: HashedTokens
+    num_computed: int = 0
+    num_scheduled: int = 0  # includes the steps in flight
+    pages: list[int] = field(default_factory=list)
+    linear_state_id: int = NO_SLOT
+    linear_state_initialized: bool = False  # whether the live slot's content is valid
+    source: Checkpoint | None = None  # pinned until the restore from it commits
+    tail_source_page: int | None = None  # held until its copy into our last page commits
+
+    hints: tuple[tuple[int, SaveKind], ...] = ()  # positions that the request suggests saving at
+    saves: list[SavePoint] = field(default_factory=list)  # ascending
+    awaits: SavePoint | None = None  # another sequence's save that this one would resume from
+    seen_length: int = 0  # how much of the prompt this rank had seen when it arrived
+    returns: int = 0  # how often its conversation has come back
+
+
+@dataclass(eq=False)
+class Promotion:
+    """A save that a step in flight will make: `live_slot` freezes, and `replacement` takes over."""
+
+    hash: PrefixHash
+    sequence: CachedSequence
+    live_slot: int
+    replacement: int
+    length: int
+    void: bool = False  # the slots still change hands, but nothing is published

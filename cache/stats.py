@@ -1,0 +1,31 @@
+"""What the cache counts."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class SkipReason(StrEnum):
+    DUPLICATE = "duplicate"  # another row in flight saves the same hash
+    ALREADY_CACHED = "already_cached"
+    NO_FREE_SLOT = "no_free_slot"
+    CANNOT_PROMOTE = "cannot_promote"
+    VOIDED = "voided"  # by a reset, a failed row or a non-finite state
+
+
+class MissCause(StrEnum):
+    OTHER_RANK = "cached_on_another_rank"
+    EVICTED = "evicted"
+    NO_CHECKPOINT = "no_checkpoint"
+    NEVER_SEEN = "never_seen"
+
+
+@dataclass
+class CacheStats:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    promotions: int = 0
+    restores: int = 0
+    restore_failures: int = 0
+    evictions: int = 0
+    saves_skipped: dict[str, int] = field(default_factory=lambda: {r.value: 0 for r in SkipReason})
+    computed_tokens: dict[str, int] = field(default_factory=lambda: {c.value: 0 for c in MissCause})

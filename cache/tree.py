@@ -1,0 +1,96 @@
+"""The KV that checkpoints stand on, as a tree of blocks. Every leaf holds a checkpoint."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from warmstate.cache.hashing import HashedTokens, PrefixHash, PrefixKey
+from warmstate.cache.pages import PagePool
+
+
+@dataclass(eq=False, slots=True)
+class Checkpoint:
+    """A frozen state, and what it is worth by the tree's shape when it was last weighed."""
+
+    key: PrefixKey
+    slot: int
+    listed: bool = False  # whether `match` can find it
+    saved_tokens: int = 0  # what a hit spares, over the best hit that would remain without it
+    own_tokens: int = 0  # KV that only it keeps alive
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """One page of KV with the tokens that made it. A partial block is always a leaf."""
+
+    key: PrefixKey
+    parent: "Block | None"
+    tokens: bytes
+    page: int
+    children: int = 0
+    checkpoint: Checkpoint | None = None
+
+    def lineage(self) -> Iterator["Block"]:
+        """This block and its ancestors, deepest first."""
+        block: Block | None = self
+        while block:
+            yield block
+            block = block.parent
+
+    def spells(self, tokens: HashedTokens) -> bool:
+        """Whether `tokens` really starts with this prefix. XXH3 does not resist chosen collisions."""
+        for block in self.lineage():
+            if block.tokens != tokens.last_block(block.key.length):
+                return False
+        return block.key.parent == tokens.hashes[0]
+
+
+class BlockTree:
+    def __init__(self, pages: PagePool) -> None:
+        self._pages = pages
+        self.blocks: dict[PrefixHash, Block] = {}
+
+    def graft(self, tokens: HashedTokens, pages: list[int], length: int) -> Block | None:
+        """The block that ends at `length`, keeping those of `pages` that the tree lacks.
+
+        Returns None, and changes nothing, if other tokens already go by one of these hashes.
+        """
+        missing: list[PrefixKey] = []
+        tip = None
+        while length and not (tip := self.blocks.get((key := tokens.key(length)).hash)):
+            missing.append(key)
+            length = tokens.floor(length - 1)
+        if tip and not (tip.key.length == length and tip.spells(tokens)):
+            return None
+        for key in reversed(missing):
+            page = pages[(key.length - 1) // tokens.block_size]
+            self._pages.keep(page)
+            if tip:
+                tip.children += 1
+            tip = self.blocks[key.hash] = Block(key, tip, tokens.last_block(key.length), page)
+        return tip
+
+    def prune(self, tip: Block) -> list[Block]:
+        """Removes and returns the blocks, from `tip` up, that no checkpoint needs any more."""
+        removed = []
+        for block in tip.lineage():
+            if block.children or block.checkpoint:
+                break
+            del self.blocks[block.key.hash]
+            self._pages.drop(block.page)
+            if block.parent:
+                block.parent.children -= 1
+            removed.append(block)
+        return removed
+
+
+def weigh(tip: Block, checkpoint: Checkpoint) -> None:
+    """Sets the checkpoint's `saved_tokens` and `own_tokens`.
+
+    A leaf answers for its whole unshared branch, since the checkpoints along it stand or fall
+    with the leaf's conversation. An inner checkpoint keeps no KV of its own.
+    """
+    shared = tip if tip.children else next((b for b in tip.lineage() if b.children > 1), None)
+    above = shared.lineage() if shared else ()
+    fallback = next((b.key.length for b in above if b.checkpoint and b is not tip), 0)
+    checkpoint.own_tokens = tip.key.length - (shared.key.length if shared else 0)
+    checkpoint.saved_tokens = tip.key.length - fallback

@@ -1,0 +1,26 @@
+"""warmstate: a server for hybrid linear-attention LLMs. `LLM` runs its engine in this process."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from warmstate.runtime.errors import RequestError, StartupError
+    from warmstate.runtime.llm import LLM, Completion
+    from warmstate.runtime.request import SamplingParams
+
+__all__ = ["LLM", "Completion", "RequestError", "SamplingParams", "StartupError"]
+
+_HOMES = {
+    "LLM": "llm",
+    "Completion": "llm",
+    "RequestError": "errors",
+    "SamplingParams": "request",
+    "StartupError": "errors",
+}
+
+
+def __getattr__(name: str) -> object:
+    """Imports on first use, so that the router and the ranks never load torch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"warmstate.runtime.{_HOMES[name]}"), name)
