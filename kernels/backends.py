@@ -1,0 +1,21 @@
+"""Chooses the back end for a device."""
+
+import torch
+
+from warmstate.kernels.reference import Kernels
+
+
+def choose_kernels(device: torch.device, dtype: torch.dtype, threads: int, int8: bool) -> tuple[Kernels, str | None]:
+    """The fastest kernels that load and, if those are only the reference, a warning that says why."""
+    try:
+        if device.type == "cuda":
+            from warmstate.kernels.cuda.backend import CudaKernels
+
+            return CudaKernels(device, dtype), None
+        from warmstate.kernels.cpu.backend import CpuKernels
+
+        return CpuKernels(dtype, threads, int8), None
+    except ImportError:
+        cure = "install the 'cuda' extra" if device.type == "cuda" else "install a C++ compiler, then reinstall"
+        warning = f"the native kernels are missing, so the slow PyTorch reference is in use: {cure}"
+        return Kernels(device, dtype), warning

@@ -1,0 +1,89 @@
+// The Python module: it picks an instruction set, and runs programs of kernel calls on raw pointers.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <cstring>
+#include <mutex>
+#include <vector>
+
+#include "ops.h"
+#include "pool.h"
+
+namespace {
+
+struct Supported {
+    const char* name;
+    const InstructionSet* set;
+};
+
+// Fastest first.
+std::vector<Supported> supported() {
+    std::vector<Supported> sets;
+#ifdef __x86_64__
+#define HAS __builtin_cpu_supports
+    bool wide = HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni");
+    if (wide && HAS("avx512bf16")) sets.push_back({"avx512_bf16", &avx512_bf16});
+    if (wide) sets.push_back({"avx512", &avx512});
+    if (HAS("avx2") && HAS("fma")) sets.push_back({"avx2", &avx2});
+#endif
+    sets.push_back({"portable", &portable});
+    return sets;
+}
+
+std::mutex running;  // the pool takes one job at a time
+
+PyObject* instruction_sets(PyObject*, PyObject*) {
+    PyObject* sets = PyDict_New();
+    for (auto [name, set] : supported()) {
+        PyObject* ops = PyDict_New();
+        for (const Op* op = set->ops; op->name; op++) {
+            PyObject* entry = Py_BuildValue("(Ls)", (long long)op, op->signature);
+            PyDict_SetItemString(ops, op->name, entry);
+            Py_DECREF(entry);
+        }
+        PyObject* entry = Py_BuildValue("(iN)", set->lanes, ops);
+        PyDict_SetItemString(sets, name, entry);
+        Py_DECREF(entry);
+    }
+    return sets;
+}
+
+PyObject* set_threads(PyObject*, PyObject* count) {
+    long threads = PyLong_AsLong(count);
+    if (PyErr_Occurred()) return nullptr;
+    std::lock_guard lock(running);
+    pool::resize(threads);
+    Py_RETURN_NONE;
+}
+
+// A program is a run of calls, each an op's address followed by its arguments.
+PyObject* run(PyObject*, PyObject* program) {
+    char* bytes;
+    Py_ssize_t size;
+    if (PyBytes_AsStringAndSize(program, &bytes, &size)) return nullptr;
+    Py_BEGIN_ALLOW_THREADS;
+    {
+        std::lock_guard lock(running);
+        pool::FlushDenormals flush;
+        for (auto word = (const Word*)bytes; word < (const Word*)(bytes + size);) {
+            auto op = (const Op*)word->integer;
+            op->call(word + 1);
+            word += 1 + std::strlen(op->signature);
+        }
+    }
+    Py_END_ALLOW_THREADS;
+    Py_RETURN_NONE;
+}
+
+PyMethodDef methods[] = {
+    {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
+    {"set_threads", set_threads, METH_O, nullptr},
+    {"run", run, METH_O, nullptr},
+    {},
+};
+
+PyModuleDef module = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, methods};
+
+}  // namespace
+
+PyMODINIT_FUNC PyInit__native() { return PyModule_Create(&module); }

@@ -1,0 +1,49 @@
+// Compiled once for each instruction set, with ISA as its name. Everything else here has internal
+// linkage and calls no library templates, so the linker cannot mix code from different sets.
+#include "ops.h"
+
+#include <utility>
+
+#include "attention.h"
+#include "experts.h"
+#include "linear_state.h"
+#include "norms.h"
+#include "products.h"
+#include "rotary.h"
+#include "sampling.h"
+
+namespace {
+
+template <class T>
+T read(Word word) {
+    if constexpr (__is_same(T, float)) return word.real;
+    else return (T)word.integer;
+}
+
+template <auto kernel, class... Args>
+constexpr auto caller(void (*)(Args...)) {
+    return +[](const Word* words) {
+        [words]<size_t... I>(std::index_sequence<I...>) {
+            kernel(read<Args>(words[I])...);
+        }(std::index_sequence_for<Args...>{});
+    };
+}
+
+template <class... Args>
+constexpr char SIGNATURE[] = {(__is_same(Args, float) ? 'd' : 'q')..., 0};
+
+template <class... Args>
+constexpr const char* signature(void (*)(Args...)) {
+    return SIGNATURE<Args...>;
+}
+
+#define OP(kernel) {#kernel, signature(kernel), caller<kernel>(kernel)}
+constexpr Op OPS[] = {
+    OP(pack),        OP(embed),       OP(linear),           OP(experts),   OP(add_rms_norm), OP(gated_rms_norm),
+    OP(causal_conv), OP(gated_delta), OP(rotate_and_store), OP(attention), OP(copy_rows),    OP(sample),
+    {},
+};
+
+}  // namespace
+
+const InstructionSet ISA = {OPS, LANES};

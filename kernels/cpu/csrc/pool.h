@@ -1,0 +1,26 @@
+// The one thread pool, and scratch memory.
+#pragma once
+#include <cstddef>
+
+namespace pool {
+
+void resize(int threads);
+
+// Runs task(context, i) for every i in [0, count), on this thread and the pool's. Not re-entrant.
+void run(long count, void (*task)(const void*, long), const void* context);
+
+// One buffer for each purpose and thread, 64-byte aligned. It is good until the next call for it.
+enum Purpose { TASKS, INPUTS, PARTIALS, ROUTES, LOCAL, PURPOSES };
+void* scratch(Purpose purpose, size_t bytes);
+
+// While it lives, denormals count as zero: a state that decays would otherwise crawl through them.
+class FlushDenormals {
+public:
+    FlushDenormals();
+    ~FlushDenormals();
+
+private:
+    unsigned saved_ = 0;
+};
+
+}  // namespace pool

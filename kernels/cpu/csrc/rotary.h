@@ -1,0 +1,38 @@
+// From a projection to rotated queries, and keys and values in their pages.
+#pragma once
+#include "norms.h"
+
+namespace {
+
+void rotate_and_store(float* q, const float* qkv, long stride, long tokens, long heads, const float* q_norm,
+                      const float* k_norm, float eps, const float* frequencies, long pairs, float scale, void* kv,
+                      bool kv_is_bf16, long page_stride, long kv_heads, long block_size, long width,
+                      const int32_t* positions, const int32_t* places) {
+    with_cache_type(kv, kv_is_bf16, [&](auto* pages) {
+        parallel_rows(tokens, [&](long t) {
+            float *head = scratch<float>(pool::LOCAL, width + 2 * pairs), *cos = head + width, *sin = cos + pairs;
+            for (long i = 0; i < pairs; i++) {
+                float angle = positions[t] * frequencies[i];
+                cos[i] = cosf(angle) * scale;
+                sin[i] = sinf(angle) * scale;
+            }
+            auto place = pages + places[t] / block_size * page_stride + places[t] % block_size * width;
+            for (long h = 0; h < heads + 2 * kv_heads; h++) {
+                const float* x = qkv + t * stride + h * width;
+                float* y = h < heads ? q + (t * heads + h) * width : head;
+                bool is_value = h >= heads + kv_heads;
+                if (q_norm && !is_value) rms_norm(y, x, h < heads ? q_norm : k_norm, width, eps);
+                else memcpy(y, x, 4 * width);
+                for (long i = 0; i < (is_value ? 0 : pairs); i++) {
+                    float a = y[i], b = y[pairs + i];
+                    y[i] = a * cos[i] - b * sin[i];
+                    y[pairs + i] = b * cos[i] + a * sin[i];
+                }
+                if (h >= heads)
+                    for (long i = 0; i < width; i += LANES) store(place + (h - heads) * block_size * width + i, load(y + i));
+            }
+        });
+    });
+}
+
+}  // namespace
