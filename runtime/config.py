@@ -1,0 +1,70 @@
+"""The settings of one rank: as asked for, and as settled once its worker has started."""
+
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from warmstate.cache.arena import CacheLayout
+from warmstate.cache.policies import POLICIES, CachePolicy, NoCachePolicy
+from warmstate.runtime.errors import StartupError
+
+Device = Literal["auto", "cpu", "cuda"]
+DType = Literal["auto", "bfloat16", "float32"]
+Quantization = Literal["int8"]
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """None means whatever fits the machine found."""
+
+    device: Device = "auto"
+    dtype: DType = "auto"
+    quantization: Quantization | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    block_size: int = 16
+    gpu_memory_utilization: float = 0.9
+    enforce_eager: bool = False
+    enable_prefix_caching: bool = True
+    cache_memory: int | str | None = None
+    cache_policy: str = "adaptive"
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, allowed in (
+            ("device", get_args(Device)),
+            ("dtype", get_args(DType)),
+            ("quantization", (None, *get_args(Quantization))),
+            ("cache_policy", tuple(POLICIES)),
+        ):
+            if getattr(self, name) not in allowed:
+                raise StartupError(f"{name} is {getattr(self, name)!r}; it can be {', '.join(filter(None, allowed))}")
+        for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size", "threads"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise StartupError(f"{name} must be at least 1")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise StartupError("gpu_memory_utilization must be above 0 and at most 1")
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    def policy(self, layout: CacheLayout) -> CachePolicy:
+        return (POLICIES[self.cache_policy] if self.enable_prefix_caching else NoCachePolicy)(layout)
+
+
+@dataclass(frozen=True)
+class Capacity:
+    layout: CacheLayout
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    capacity: Capacity
+    pid: int
+    backend: str
+    kernel_faults: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)

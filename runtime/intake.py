@@ -1,0 +1,64 @@
+"""Turns a prompt and its parameters into a request, or refuses them."""
+
+import random
+import uuid
+from collections.abc import Collection, Sequence
+
+from xxhash import xxh3_64_intdigest
+
+from warmstate.cache.hashing import HashedTokens, root_hash
+from warmstate.cache.ops import SaveKind
+from warmstate.runtime.config import Capacity
+from warmstate.runtime.errors import RequestError
+from warmstate.runtime.request import Grammar, Request, SamplingParams
+from warmstate.runtime.spec import ModelSpec
+from warmstate.runtime.tokenizer import Tokenizer
+
+
+class Intake:
+    def __init__(self, spec: ModelSpec, tokenizer: Tokenizer, capacity: Capacity) -> None:
+        self.spec = spec
+        self.tokenizer = tokenizer
+        self.max_length = capacity.max_model_len
+        self.end_token_ids = spec.eos_token_ids | tokenizer.eos_token_ids
+        self._block_size = capacity.layout.block_size
+
+    def prompt(self, prompt: str | Sequence[int], cache_salt: str | None = None) -> HashedTokens:
+        ids = self.tokenizer.encode(prompt, self.max_length).ids if isinstance(prompt, str) else prompt
+        if not len(ids):
+            raise RequestError("the prompt is empty", "prompt")
+        if len(ids) > self.max_length:
+            raise RequestError(f"the prompt has {len(ids)} tokens; {self._limit}", "prompt")
+        self.check_ids(ids, "prompt")
+        return HashedTokens(root_hash(str(self.spec.folder), cache_salt), self._block_size, ids)
+
+    def check_ids(self, ids: Collection[int], param: str) -> None:
+        vocab = self.spec.dims.vocab
+        if len(ids) and not 0 <= min(ids) <= max(ids) < vocab:
+            raise RequestError(f"{param} has a token id outside the vocabulary, 0 to {vocab - 1}", param)
+
+    def requests(
+        self,
+        prompt: HashedTokens,
+        params: SamplingParams,
+        n: int = 1,
+        grammar: Grammar | None = None,
+        hints: tuple[tuple[int, SaveKind], ...] = (),
+    ) -> list[Request]:
+        """`n` independent continuations of one prompt."""
+        self.check_ids(params.logit_bias, "logit_bias")
+        self.check_ids(params.stop_token_ids, "stop_token_ids")
+        room = self.max_length - len(prompt)
+        max_tokens = max(room, 1) if params.max_tokens is None else params.max_tokens
+        if max_tokens > room:
+            asked = f"the prompt has {len(prompt)} tokens and max_tokens is {max_tokens}"
+            raise RequestError(f"{asked}; {self._limit}", "max_tokens")
+        # A grammar that is complete allows nothing but an end token.
+        stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos and not grammar else self.end_token_ids)
+        seed = random.getrandbits(64) if params.seed is None else params.seed
+        seeds = [xxh3_64_intdigest(b"%d/%d" % (seed, choice)) for choice in range(n)]
+        return [Request(uuid.uuid4().hex, prompt, params, max_tokens, s, stop_ids, grammar, hints) for s in seeds]
+
+    @property
+    def _limit(self) -> str:
+        return f"the maximum context length is {self.max_length} tokens"

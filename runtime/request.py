@@ -1,0 +1,111 @@
+"""What a caller asks of the engine, and what comes back."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from warmstate.cache.hashing import HashedTokens
+from warmstate.cache.ops import SaveKind
+from warmstate.runtime.errors import RequestError
+
+MAX_LOGPROBS = 20
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 1024
+FinishReason = Literal["stop", "length", "error"]
+
+_RANGES = {
+    "temperature": (0, 100),
+    "top_k": (-1, math.inf),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+    "max_tokens": (0, math.inf),
+    "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to continue a prompt. The fields mean what they do in the HTTP API."""
+
+    max_tokens: int | None = 16  # None: up to the length limit
+    temperature: float = 1.0
+    top_k: int = 0  # 0 or -1: off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None  # how many alternatives to report beside each token
+    prompt_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _RANGES.items():
+            if (value := getattr(self, name)) is not None and not low <= value <= high:
+                bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+                raise RequestError(f"{name} must be {bounds}", name)
+        if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
+            raise RequestError("each logit_bias must be between -100 and 100", "logit_bias")
+        stops = self.stop_strings
+        if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_CHARACTERS for stop in stops):
+            raise RequestError(f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_CHARACTERS} characters", "stop")
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
+
+
+class Grammar(NamedTuple):
+    """Constrains a reply, from its start or after the token that ends its thinking."""
+
+    text: str  # in llguidance's format
+    end_token_ids: frozenset[int]
+    after_token: int | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """One sequence to generate, already checked against the limits."""
+
+    id: str
+    prompt: HashedTokens
+    params: SamplingParams
+    max_tokens: int
+    seed: int = 0
+    stop_ids: frozenset[int] = frozenset()
+    grammar: Grammar | None = None
+    hints: tuple[tuple[int, SaveKind], ...] = ()
+    expected_hit: int = 0  # the router's prediction for this rank
+    best_hit_elsewhere: int = 0
+
+    def routed(self, expected_hit: int, best_hit_elsewhere: int) -> "Request":
+        return replace(self, expected_hit=expected_hit, best_hit_elsewhere=best_hit_elsewhere)
+
+
+class TokenLogprob(NamedTuple):
+    """Under the model itself: before temperature, penalties, biases and grammars."""
+
+    logprob: float
+    top: list[tuple[int, float]]  # (token id, logprob), likeliest first
+
+
+@dataclass
+class Output:
+    """What one step added to a request."""
+
+    request_id: str
+    token_ids: list[int]
+    cached_tokens: int
+    logprobs: Sequence[TokenLogprob] = ()
+    prompt_logprobs: Sequence[TokenLogprob] = ()  # once, first, for every prompt token but the first
+    finish_reason: FinishReason | None = None
+    error: str | None = None

@@ -1,0 +1,1 @@
+"""The scheduler's side: sequences, batching and routing. No tensors."""

@@ -1,0 +1,35 @@
+"""A rank's side of the conversation with the router."""
+
+import uuid
+
+from warmstate.cache.checkpoints import CacheEvent
+from warmstate.runtime.scheduling.router import RankReport
+from warmstate.runtime.scheduling.scheduler import Scheduler
+
+
+class Reporter:
+    def __init__(self, rank: int, scheduler: Scheduler) -> None:
+        self._rank = rank
+        self._scheduler = scheduler
+        self._epoch = uuid.uuid4().hex
+        self._events: list[CacheEvent] = []
+        self._next_event = 0
+        self._load = 0, 0, 0
+        self.requests_received = 0
+        self.owes_snapshot = True
+        scheduler.cache.checkpoints.events = self._events
+
+    def news(self) -> RankReport | None:
+        """What has changed since the last call. A step of decodes changes nothing."""
+        scheduler = self._scheduler
+        load = self.requests_received, scheduler.queued_tokens, len(scheduler.running) + len(scheduler.waiting)
+        if not (self._events or self.owes_snapshot or load != self._load):
+            return None
+        events = self._events[:]
+        if self.owes_snapshot:
+            events = [CacheEvent(key, True) for key, _ in scheduler.cache.checkpoints.resumable.items()]
+        report = RankReport(self._rank, self._epoch, self._next_event, events, self.owes_snapshot, *load)
+        self._events.clear()
+        self._next_event += len(events)
+        self._load, self.owes_snapshot = load, False
+        return report

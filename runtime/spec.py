@@ -1,0 +1,28 @@
+"""What is known of a model before its weights are read."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from warmstate.kernels.dims import Dims
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str  # a hub name or a folder, as given
+    folder: Path
+    model_type: str
+    dims: Dims
+    is_linear: tuple[bool, ...]  # for each layer
+    max_positions: int
+    norm_eps: float
+    rotary_frequencies: tuple[float, ...]
+    rotary_scale: float
+    tied_embeddings: bool
+    fp8_block: tuple[int, int] | None
+    eos_token_ids: frozenset[int]  # the config's and the generation config's
+    sampling_defaults: dict[str, float]
+
+    @property
+    def parameters(self) -> int:
+        tables = 1 if self.tied_embeddings else 2
+        return self.dims.body_parameters(active=False) + tables * self.dims.vocab * self.dims.hidden

@@ -1,0 +1,69 @@
+"""The messages between a scheduler and its worker: plain data that describes changes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from warmstate.cache.ops import LinearStateCacheOp
+from warmstate.runtime.request import Grammar, SamplingParams, TokenLogprob
+
+
+@dataclass
+class Join:
+    """Opens a session in the worker. A sequence that restarts joins again under a new id."""
+
+    session: int
+    params: SamplingParams
+    seed: int
+    stop_ids: frozenset[int]
+    grammar: Grammar | None
+    token_ids: Sequence[int]  # the prompt, and whatever was generated before a restart
+    prompt_length: int
+
+
+@dataclass
+class Row:
+    """Runs tokens [start, start + num_tokens) of a session, which include those that it sampled.
+
+    So the scheduler can ask for a token that it has not seen yet.
+    """
+
+    session: int
+    start: int
+    num_tokens: int
+    op: LinearStateCacheOp
+    new_pages: list[int]
+    page_copy: tuple[int, int] | None  # (source, target), before the forward
+    samples: int  # how many tokens it yields
+    scores_prompt: bool = False
+
+
+@dataclass
+class Step:
+    number: int
+    rows: list[Row]
+    joins: list[Join]
+    leaves: list[int]  # sessions to forget
+
+
+class RowStatus(IntEnum):
+    OK = 0
+    SKIPPED = 1  # its session had stopped, which the scheduler could not know yet; nothing was written
+    RESTORE_FAILED = 2
+    FAILED = 3  # the request cannot go on
+
+
+@dataclass
+class RowResult:
+    status: RowStatus = RowStatus.OK
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: Sequence[TokenLogprob] = ()
+    prompt_logprobs: Sequence[TokenLogprob] = ()
+    error: str | None = None
+
+
+@dataclass
+class StepResult:
+    rows: list[RowResult]  # in the step's order; none if the step failed
+    seconds: float
+    error: str | None = None

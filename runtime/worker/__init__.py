@@ -1,0 +1,1 @@
+"""The worker's side: device memory, the forward pass and sampling."""

@@ -1,0 +1,65 @@
+"""What the worker keeps of a running sequence, and how that bends its logits."""
+
+from array import array
+from collections import Counter
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+from xxhash import xxh32_intdigest
+
+from warmstate.kernels.interface import Draw
+from warmstate.runtime.step import Join
+from warmstate.runtime.worker.grammar import Constraint, GrammarCompiler
+
+GREEDY_BELOW = 1e-5
+
+
+class Session:
+    def __init__(self, join: Join, grammars: GrammarCompiler) -> None:
+        self.params = join.params
+        self.prompt_length = join.prompt_length
+        self.token_ids = array("i", join.token_ids[: join.prompt_length])
+        self.pages = array("i")
+        self.halted = False  # rows that are already on their way are skipped
+        self.constraint = Constraint(join.grammar, grammars.compile(join.grammar).result()) if join.grammar else None
+        self._seed = join.seed
+        self._stop_ids = join.stop_ids
+        self._generated: Counter[int] = Counter()
+        self._present = set(self.token_ids) if self.params.repetition_penalty != 1 else set()
+        for token in join.token_ids[join.prompt_length :]:
+            self.append(token)
+
+    def append(self, token: int) -> None:
+        self.token_ids.append(token)
+        self._generated[token] += 1
+        self._present.add(token)
+        if token in self._stop_ids:
+            self.halted = True
+        elif self.constraint:
+            self.constraint.advance(token)
+
+    def draw(self) -> Draw:
+        """The noise depends on the seed and the position alone, so a restart repeats it."""
+        p = self.params
+        key = xxh32_intdigest(b"%d@%d" % (self._seed, len(self.token_ids)))
+        greedy = p.temperature < GREEDY_BELOW or p.top_p == 0
+        return Draw(0 if greedy else p.temperature, min(max(p.top_k, 0), 1 << 30), p.top_p, p.min_p, key)
+
+    def adjust(self, logits: Tensor) -> None:
+        """Applies penalties, biases and the grammar to one row, in place."""
+        p = self.params
+
+        def vector(values: Collection[float], dtype: torch.dtype = torch.int64) -> Tensor:
+            return torch.tensor(list(values), dtype=dtype, device=logits.device)
+
+        if p.repetition_penalty != 1:
+            seen = logits[present := vector(self._present)]
+            logits[present] = torch.where(seen > 0, seen / p.repetition_penalty, seen * p.repetition_penalty)
+        if p.presence_penalty or p.frequency_penalty:
+            counts = vector(self._generated.values(), logits.dtype)
+            logits[vector(self._generated)] -= p.presence_penalty + p.frequency_penalty * counts
+        if p.logit_bias:
+            logits[vector(p.logit_bias)] += vector(p.logit_bias.values(), logits.dtype)
+        if self.constraint:
+            self.constraint.mask(logits)

@@ -1,0 +1,112 @@
+"""Fits a rank to its machine: threads, batch limits, the cache budget and the length limit."""
+
+import contextlib
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import torch
+
+from warmstate.cache.arena import CacheLayout
+from warmstate.kernels.interface import Batch, BatchRow, Draw
+from warmstate.runtime.config import Capacity, EngineConfig
+from warmstate.runtime.errors import StartupError
+from warmstate.runtime.models.layers import Decoder
+from warmstate.runtime.sizes import format_size, parse_size
+from warmstate.runtime.spec import ModelSpec
+from warmstate.runtime.worker.memory import PADDING_SLABS, DeviceMemory
+
+PROCESS_BYTES = 700 << 20  # a worker's memory besides its weights and cache
+MAX_DEFAULT_CPU_CACHE = 8 << 30
+GRAPH_BYTES = 512 << 20  # left on a GPU for recorded decodes
+
+
+def usable_cores() -> int:
+    """Physical cores, within any affinity mask and container quota."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    with contextlib.suppress(AttributeError):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, max(1, int(quota) // int(period)))
+    return cores
+
+
+def available_host_bytes() -> int:
+    available = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):
+        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return available
+
+
+def settle(config: EngineConfig, spec: ModelSpec, ranks_here: int = 1) -> EngineConfig:
+    """Fills in the defaults for this many ranks on this machine. A GPU's cache is sized after loading."""
+    on_gpu = config.device == "cuda" or (config.device == "auto" and torch.cuda.is_available())
+    if on_gpu and not torch.cuda.is_available():
+        raise StartupError("the device is cuda, but PyTorch finds no GPU")
+    if on_gpu and config.quantization:
+        raise StartupError("int8 quantization is for the CPU; on a GPU use a bf16 or FP8 checkpoint")
+    if (config.max_model_len or 0) > spec.max_positions:
+        raise StartupError(f"max_model_len is {config.max_model_len}, but the model allows {spec.max_positions}")
+    tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512)
+    budget = None if config.cache_memory is None else parse_size(config.cache_memory)
+    return replace(
+        config,
+        device="cuda" if on_gpu else "cpu",
+        max_num_batched_tokens=tokens,
+        max_num_seqs=min(config.max_num_seqs or (256 if on_gpu else 64), tokens),
+        threads=config.threads or max(1, usable_cores() // ranks_here),
+        cache_memory=budget if on_gpu else _host_budget(config, spec, budget, ranks_here),
+    )
+
+
+def plan_capacity(config: EngineConfig, spec: ModelSpec, budget: int) -> tuple[Capacity, str | None]:
+    """The capacity, and a warning if the budget has lowered the length limit."""
+    assert config.max_num_seqs and config.max_num_batched_tokens, "the config must be settled"
+    layout = _layout(config, spec, budget)
+    if budget < layout.min_budget_bytes:
+        least = format_size(layout.min_budget_bytes)
+        raise StartupError(f"too little memory: a cache of {format_size(budget)} is below the {least} of one request")
+    wanted, warning = config.max_model_len or spec.max_positions, None
+    if layout.max_tokens < wanted:
+        warning = f"a cache of {format_size(budget)} lowers the length limit from {wanted} to {layout.max_tokens} tokens"
+    length = min(wanted, layout.max_tokens)
+    return Capacity(layout, length, config.max_num_seqs, config.max_num_batched_tokens), warning
+
+
+def profile_gpu_budget(config: EngineConfig, spec: ModelSpec, model: Decoder) -> int:
+    """Runs the largest step that there can be. The cache gets the allowed memory that this leaves."""
+    assert config.max_num_seqs and config.max_num_batched_tokens, "the config must be settled"
+    tokens, layout = config.max_num_batched_tokens, _layout(config, spec, 0)
+    scratch = DeviceMemory(model.kernels, spec.dims, layout)
+    padding = scratch.padding_row
+    row = BatchRow([0] * tokens, 0, padding.slot, 0, list(padding.pages) * layout.pages_for(tokens))
+    torch.cuda.empty_cache()
+    hidden = model.forward(scratch.tensors, Batch.of([row], layout.block_size, model.kernels.device))
+    logits = model.logits(hidden[: config.max_num_seqs])
+    model.kernels.sample(logits.log_softmax(-1), [Draw(1, 0, 0.9, 0, 0)] * len(logits))
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()  # the allocator still holds its peak
+    del scratch, hidden, logits
+    torch.cuda.empty_cache()
+    reserved = GRAPH_BYTES + PADDING_SLABS * layout.slab_bytes
+    return max(0, int(total * config.gpu_memory_utilization) - (total - free) - reserved)
+
+
+def _layout(config: EngineConfig, spec: ModelSpec, budget: int) -> CacheLayout:
+    dims, itemsize = spec.dims, config.itemsize
+    return CacheLayout(budget, dims.state_bytes(itemsize), dims.kv_bytes_per_token(itemsize), config.block_size)
+
+
+def _host_budget(config: EngineConfig, spec: ModelSpec, budget: int | None, ranks: int) -> int:
+    weights = int(spec.parameters * (33 / 32 if config.quantization else config.itemsize))
+    available = available_host_bytes()
+    room = available // ranks - weights - PROCESS_BYTES
+    if budget is None:
+        budget = max(min(room // 2, MAX_DEFAULT_CPU_CACHE), _layout(config, spec, 0).min_budget_bytes)
+    if budget > room:
+        needed = format_size(ranks * (weights + PROCESS_BYTES + budget))
+        parts = f"{ranks} x ({format_size(weights)} of weights + {format_size(budget)} of cache)"
+        raise StartupError(f"too little memory: {parts} needs {needed}, and {format_size(available)} is available")
+    return budget
