@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 
 class SkipReason(StrEnum):
@@ -29,3 +30,9 @@ class CacheStats:
     evictions: int = 0
     saves_skipped: dict[str, int] = field(default_factory=lambda: {r.value: 0 for r in SkipReason})
     computed_tokens: dict[str, int] = field(default_factory=lambda: {c.value: 0 for c in MissCause})
+
+
+def add_up(reports: list[dict[str, Any]]) -> dict[str, Any]:
+    """Sums several ranks' counts, nested ones too."""
+    columns = {key: [report[key] for report in reports] for key in (reports[0] if reports else ())}
+    return {key: add_up(values) if isinstance(values[0], dict) else sum(values) for key, values in columns.items()}

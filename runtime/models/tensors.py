@@ -20,7 +20,7 @@ Progress = Callable[[float], None]
 class TensorReader:
     """Names are those of a flat text-only export, whichever layout the files have."""
 
-    def __init__(self, folder: Path, fp8_block: tuple[int, int] | None, progress: Progress) -> None:
+    def __init__(self, folder: Path, fp8_block: tuple[int, int] | None, progress: Progress = lambda share: None) -> None:
         self._fp8_block = fp8_block
         self._progress = progress
         self._unread: dict[str, tuple[Path, str]] = {}

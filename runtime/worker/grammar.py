@@ -16,6 +16,13 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 
+@lru_cache(1)
+def grammar_tokenizer(folder: Path, vocab: int, end_token_ids: frozenset[int]) -> "LLTokenizer":
+    from llguidance import LLTokenizer
+
+    return LLTokenizer(str(folder / "tokenizer.json"), n_vocab=vocab, eos_token=sorted(end_token_ids))
+
+
 class GrammarCompiler:
     """Compiles on a thread of its own, so that a large schema stalls no stream."""
 
@@ -24,7 +31,6 @@ class GrammarCompiler:
         self._vocab = vocab
         self._thread = ThreadPoolExecutor(1, "grammar")
         self._lock = Lock()
-        self._tokenizer = lru_cache(2)(self._load_tokenizer)
         self._compiled = lru_cache(64)(lambda grammar: self._thread.submit(self._compile, grammar))
 
     def compile(self, grammar: Grammar) -> "Future[LLMatcher]":
@@ -34,14 +40,10 @@ class GrammarCompiler:
     def _compile(self, grammar: Grammar) -> "LLMatcher":
         from llguidance import LLMatcher
 
-        matcher = LLMatcher(self._tokenizer(grammar.end_token_ids), grammar.text, log_level=0)
+        tokenizer = grammar_tokenizer(self._folder, self._vocab, grammar.end_token_ids)
+        matcher = LLMatcher(tokenizer, grammar.text, log_level=0)
         matcher.compute_bitmask()  # the first mask is the slow one, and may be the one that fails
         return matcher
-
-    def _load_tokenizer(self, end_token_ids: frozenset[int]) -> "LLTokenizer":
-        from llguidance import LLTokenizer
-
-        return LLTokenizer(str(self._folder / "tokenizer.json"), n_vocab=self._vocab, eos_token=sorted(end_token_ids))
 
 
 class Constraint:

@@ -10,7 +10,7 @@ import torch
 
 from warmstate.cache.arena import CacheLayout
 from warmstate.kernels.interface import Batch, BatchRow, Draw
-from warmstate.runtime.config import Capacity, EngineConfig
+from warmstate.runtime.config import Capacity, Device, EngineConfig
 from warmstate.runtime.errors import StartupError
 from warmstate.runtime.models.layers import Decoder
 from warmstate.runtime.sizes import format_size, parse_size
@@ -40,13 +40,19 @@ def available_host_bytes() -> int:
     return available
 
 
+def choose_device(config: EngineConfig) -> Device:
+    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
+        return "cpu"
+    if not torch.cuda.is_available():
+        raise StartupError("the device is cuda, but PyTorch finds no GPU")
+    if config.quantization:
+        raise StartupError("int8 quantization is for the CPU; on a GPU use a bf16 or FP8 checkpoint")
+    return "cuda"
+
+
 def settle(config: EngineConfig, spec: ModelSpec, ranks_here: int = 1) -> EngineConfig:
     """Fills in the defaults for this many ranks on this machine. A GPU's cache is sized after loading."""
-    on_gpu = config.device == "cuda" or (config.device == "auto" and torch.cuda.is_available())
-    if on_gpu and not torch.cuda.is_available():
-        raise StartupError("the device is cuda, but PyTorch finds no GPU")
-    if on_gpu and config.quantization:
-        raise StartupError("int8 quantization is for the CPU; on a GPU use a bf16 or FP8 checkpoint")
+    on_gpu = choose_device(config) == "cuda"
     if (config.max_model_len or 0) > spec.max_positions:
         raise StartupError(f"max_model_len is {config.max_model_len}, but the model allows {spec.max_positions}")
     tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512)

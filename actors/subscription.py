@@ -1,0 +1,44 @@
+"""The outputs of one HTTP request's sequences, on their way to its client."""
+
+import asyncio
+from collections import deque
+
+from warmstate.runtime.request import Output
+
+MAX_UNREAD_OUTPUTS = 16384
+
+
+class UnavailableError(Exception):
+    """The work cannot be done now, through no fault of the request's."""
+
+
+class OverloadedError(UnavailableError):
+    """The queue is full."""
+
+
+class Subscription:
+    def __init__(self, request_ids: list[str]) -> None:
+        self.unfinished = set(request_ids)
+        self.ranks: dict[str, int] = {}  # filled in as ranks take the requests
+        self.failure: str | None = None
+        self._unread: deque[Output] = deque()
+        self._changed = asyncio.Event()
+
+    def put(self, output: Output) -> None:
+        self._unread.append(output)
+        self._changed.set()
+        if len(self._unread) > MAX_UNREAD_OUTPUTS:
+            self.fail(f"the client fell {MAX_UNREAD_OUTPUTS} tokens behind")
+
+    def fail(self, why: str) -> None:
+        self.failure = why
+        self._unread.clear()
+        self._changed.set()
+
+    async def get(self) -> Output:
+        while not (self._unread or self.failure):
+            self._changed.clear()
+            await self._changed.wait()
+        if self.failure:
+            raise UnavailableError(self.failure)
+        return self._unread.popleft()

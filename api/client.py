@@ -1,0 +1,70 @@
+"""A small streaming client that times its requests, for the terminal chat, the demo and benchmarks."""
+
+import json
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx
+
+
+class ServerError(Exception):
+    """The server refused or failed a request."""
+
+
+@dataclass
+class Reply:
+    rank: str = "?"
+    content: str = ""
+    reasoning: str = ""
+    logprobs: list[float] = field(default_factory=list)  # of a chat's tokens, if asked for
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    first_token_seconds: float = 0
+    seconds: float = 0  # to the last token
+
+    @property
+    def tokens_per_second(self) -> float:
+        """After the first token."""
+        decoding = self.seconds - self.first_token_seconds
+        return (self.completion_tokens - 1) / decoding if decoding > 0 else 0
+
+
+class Client:
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        base = url.rstrip("/").removesuffix("/v1")
+        self.http = httpx.Client(base_url=base, headers=headers, timeout=httpx.Timeout(None, connect=10), trust_env=False)
+
+    def stream(self, body: dict[str, Any], show: Callable[[str, str], None] = lambda reasoning, content: None) -> Reply:
+        """Sends a chat if the body has messages, and otherwise a completion."""
+        route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        reply, started = Reply(), time.perf_counter()
+        with self.http.stream("POST", route, json=body | {"stream": True, "stream_options": {"include_usage": True}}) as r:
+            if r.is_error:
+                r.read()
+                is_json = "json" in r.headers.get("content-type", "")
+                raise ServerError(r.json().get("error", {}).get("message", r.text) if is_json else f"HTTP {r.status_code}")
+            reply.rank = r.headers.get("x-warmstate-rank", "?")
+            for line in r.iter_lines():
+                if line.startswith("data: {"):
+                    _absorb(reply, json.loads(line.removeprefix("data: ")), time.perf_counter() - started, show)
+        return reply
+
+
+def _absorb(reply: Reply, chunk: dict[str, Any], elapsed: float, show: Callable[[str, str], None]) -> None:
+    if "error" in chunk:
+        raise ServerError(chunk["error"]["message"])
+    if usage := chunk.get("usage"):
+        reply.prompt_tokens, reply.completion_tokens = usage["prompt_tokens"], usage["completion_tokens"]
+        reply.cached_tokens = usage["prompt_tokens_details"]["cached_tokens"]
+    for choice in chunk["choices"]:
+        delta = choice.get("delta", {"content": choice.get("text")})
+        reasoning, content = delta.get("reasoning_content") or "", delta.get("content") or ""
+        reply.reasoning += reasoning
+        reply.content += content
+        reply.logprobs += [token["logprob"] for token in (choice.get("logprobs") or {}).get("content", ())]
+        reply.first_token_seconds, reply.seconds = reply.first_token_seconds or elapsed, elapsed
+        show(reasoning, content)

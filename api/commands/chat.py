@@ -1,0 +1,69 @@
+"""warmstate chat."""
+
+import contextlib
+import re
+from typing import Annotated, Any
+
+import httpx
+from rich.console import Console
+from typer import Option
+
+from warmstate.api.client import Client, Reply, ServerError
+from warmstate.api.commands.serve import API_KEY_VARIABLE
+from warmstate.runtime.errors import StartupError
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not drive the terminal
+
+
+def chat(
+    url: Annotated[str, Option(help="A running server.")] = "http://127.0.0.1:8000",
+    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    max_tokens: Annotated[int | None, Option(help="For each reply.")] = None,
+    api_key: Annotated[str | None, Option(envvar=API_KEY_VARIABLE, help="The server's key.")] = None,
+) -> None:
+    """Talk to a server, and see what each turn reused. Ctrl-C drops a turn; Ctrl-D leaves."""
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (gives input() editing and history)
+
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
+    try:
+        client = Client(url, api_key)
+        client.http.get("/health")
+        with contextlib.suppress(EOFError, KeyboardInterrupt):
+            while True:
+                if line := input("> ").strip():
+                    messages += _turn(client, console, messages, line, max_tokens)
+    except (httpx.TransportError, httpx.InvalidURL) as error:
+        raise StartupError(f"cannot reach {url}: {error}") from error
+    console.print()
+
+
+def _turn(
+    client: Client, console: Console, history: list[dict[str, Any]], line: str, max_tokens: int | None
+) -> list[dict[str, Any]]:
+    """The messages to add to the history: none if the turn failed or was dropped."""
+    thinking = False
+
+    def show(reasoning: str, content: str) -> None:
+        nonlocal thinking
+        console.print(_CONTROLS.sub("\ufffd", reasoning), style="dim", end="")
+        gap = "\n\n" if content and (thinking or reasoning) else ""
+        console.print(gap + _CONTROLS.sub("\ufffd", content), end="")
+        thinking = (thinking or bool(reasoning)) and not content
+
+    question = {"role": "user", "content": line}
+    try:
+        reply = client.stream({"messages": [*history, question], "max_tokens": max_tokens}, show)
+    except (ServerError, KeyboardInterrupt) as error:
+        console.print(f"\n[{_CONTROLS.sub(' ', str(error)) or 'dropped'}]", style="red")
+        return []
+    console.print(f"\n[{_summary(reply)}]", style="cyan")
+    return [question, {"role": "assistant", "content": reply.content, "reasoning_content": reply.reasoning}]
+
+
+def _summary(reply: Reply) -> str:
+    return (
+        f"rank {reply.rank}, reused {reply.cached_tokens} of {reply.prompt_tokens} prompt tokens, "
+        f"first token in {reply.first_token_seconds * 1000:.0f} ms, {reply.tokens_per_second:.1f} tokens/s"
+    )

@@ -1,0 +1,66 @@
+"""warmstate doctor."""
+
+import platform
+from pathlib import Path
+from typing import Annotated
+
+import psutil
+from rich.console import Console
+from rich.table import Table
+from typer import Exit, Option
+
+from warmstate.kernels.dims import SHAPES, Dims
+from warmstate.runtime.config import Device, DType, EngineConfig, Quantization
+from warmstate.runtime.errors import StartupError
+from warmstate.runtime.sizes import format_size
+
+Shape = Annotated[str, Option(help=f"A model's folder or config.json, or one of: {', '.join(SHAPES)}.")]
+
+
+def read_shape(shape: str) -> Dims:
+    if shape.lower() in SHAPES:
+        return SHAPES[shape.lower()]
+    if not (path := Path(shape)).exists():
+        raise StartupError(f"{shape} is no folder or file, and none of {', '.join(SHAPES)}")
+    from warmstate.runtime.hub import read_spec
+
+    return read_spec(path / "config.json" if path.is_dir() else path, shape).dims
+
+
+def doctor(
+    shape: Shape = "qwen3.5-0.8b",
+    device: Annotated[Device, Option(help="auto takes a GPU if there is one.")] = "auto",
+    dtype: Annotated[DType, Option(help="auto is bfloat16.")] = "auto",
+    quantization: Annotated[Quantization | None, Option(help="Check the integer products.")] = None,
+    threads: Annotated[int | None, Option(help="The default is every core.")] = None,
+) -> None:
+    """Check each fast kernel against the reference on this machine, and time it."""
+    import torch
+
+    from warmstate.kernels.selfcheck import check_and_repair
+    from warmstate.kernels.timing import DECODE, PREFILL, kernel_seconds
+    from warmstate.runtime.worker.sizing import choose_device, usable_cores
+    from warmstate.runtime.worker.startup import kernels_for
+
+    dims, console = read_shape(shape), Console(markup=False, highlight=False)
+    config = EngineConfig(device, dtype, quantization)
+    config = EngineConfig(choose_device(config), dtype, quantization, threads=threads or usable_cores())
+    kernels, missing = kernels_for(config)
+    torch.set_num_threads(config.threads or 1 if missing else 1)
+    memory = format_size(psutil.virtual_memory().total)
+    console.print(f"machine   {platform.system()} {platform.machine()}, {usable_cores()} cores, {memory}")
+    if config.device == "cuda":
+        console.print(f"gpu       {torch.cuda.get_device_name()}, {format_size(torch.cuda.mem_get_info()[1])}")
+    console.print(f"software  Python {platform.python_version()}, torch {torch.__version__}")
+    console.print(f"back end  {kernels.name}, {quantization or kernels.dtype}, at the shapes of {shape}")
+    if missing:
+        console.print(f"warning: {missing}", style="yellow")
+        raise Exit(1)
+
+    verdicts = check_and_repair(kernels, dims)
+    table = Table("kernel", "check", "decode, 1 row", "prefill, 256 tokens", box=None)
+    for name, fault in verdicts:
+        times = (f"{1e6 * kernel_seconds(kernels, name, dims, rows):,.0f} µs" for rows in (DECODE, PREFILL))
+        table.add_row(name, fault or "ok", *times, style="red" if fault else None)
+    console.print(table)
+    raise Exit(any(verdict.fault for verdict in verdicts))

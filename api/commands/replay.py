@@ -1,0 +1,90 @@
+"""warmstate replay."""
+
+import itertools
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+from typer import Argument, Option
+
+from warmstate.api.commands.doctor import Shape, read_shape
+from warmstate.runtime.errors import StartupError
+from warmstate.runtime.replay.simulation import Result, Scenario, Simulation
+from warmstate.runtime.replay.trace import read_trace
+from warmstate.runtime.scheduling.router import Routing
+from warmstate.runtime.sizes import format_size, parse_size
+
+
+def replay(
+    trace: Annotated[Path, Argument(help="A Mooncake-format JSONL file.")],
+    shape: Shape,
+    ranks: Annotated[list[str] | None, Option("--data-parallel-size", "-dp", help="Ranks.", show_default="1")] = None,
+    cache_memory: Annotated[list[str] | None, Option(help="For each rank.", show_default="40GiB")] = None,
+    cache_policy: Annotated[list[str] | None, Option(help="As for serve.", show_default="adaptive")] = None,
+    routing: Annotated[Routing, Option(help="As for serve.")] = "prefix",
+    serial: Annotated[bool, Option("--serial", help="One request at a time, not by timestamp.")] = False,
+    tflops: Annotated[float, Option(min=1e-3, help="What a rank's device sustains.")] = 400,
+    bandwidth: Annotated[float, Option(min=1e-3, help="Its memory's, in GB/s.")] = 2500,
+    plot: Annotated[Path | None, Option(help="Draw the sweep to this image file.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Replay a trace through the real scheduler, cache and router, to size a deployment.
+
+    Ranks, budgets and policies may be repeated or comma-separated: every combination is run.
+    """
+    dims, records = read_shape(shape), read_trace(trace)
+    sweep = itertools.product(_values(ranks, "1"), _values(cache_policy, "adaptive"), _values(cache_memory, "40GiB"))
+    scenarios = [
+        Scenario(_count(count), parse_size(budget), policy, routing, serial, tflops, bandwidth)
+        for count, policy, budget in sweep
+    ]
+    for scenario in scenarios:
+        scenario.check(dims)
+    if plot:
+        from warmstate.api.plot import check_target, plot_sweep
+
+        check_target(plot)
+
+    errors, results = Console(stderr=True), []
+    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        task = bar.add_task("Replaying", total=len(scenarios) * len(records))
+        for scenario in scenarios:
+            results.append(Simulation(dims, scenario).run(records, lambda: bar.advance(task)))
+    if as_json:
+        runs = [asdict(result) for result in results]
+        print(json.dumps(runs[0] | {"runs": runs}))
+    else:
+        _print_table(results)
+    if plot:
+        plot_sweep(results, plot)
+
+
+def _values(given: list[str] | None, default: str) -> list[str]:
+    return [value.strip() for text in given or [default] for value in text.split(",")]
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise StartupError(f"{text!r} is not a number of ranks")
+    return int(text)
+
+
+def _print_table(results: list[Result]) -> None:
+    table = Table("ranks", "policy", "cache", "reused", "busiest / mean", "first token p50, p99", "refused", box=None)
+    for r in results:
+        table.add_row(
+            str(r.ranks),
+            r.policy,
+            format_size(r.cache_bytes),
+            f"{r.hit_rate:.1%}",
+            f"{r.busiest_over_mean:.2f}",
+            f"{r.ttft_p50_seconds:.2f} s, {r.ttft_p99_seconds:.2f} s",
+            str(r.refused),
+        )
+    console = Console(highlight=False)
+    console.print(table)
+    console.print(f"Of {results[0].prompt_tokens:,} prompt tokens, endless memory could reuse {results[0].ceiling:.1%}.")

@@ -1,0 +1,73 @@
+"""warmstate serve."""
+
+import contextlib
+import os
+from typing import Annotated
+
+from typer import Argument, Option
+
+from warmstate.cache.policies import POLICIES
+from warmstate.runtime.config import Device, DType, EngineConfig, Quantization
+from warmstate.runtime.scheduling.router import Routing
+
+API_KEY_VARIABLE = "WARMSTATE_API_KEY"
+
+
+def serve(
+    model: Annotated[str, Argument(help="A hub name or a folder.")],
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    data_parallel_size: Annotated[int, Option("--data-parallel-size", "-dp", min=1, help="Ranks.")] = 1,
+    device: Annotated[Device, Option(help="auto takes GPUs if there are any.")] = "auto",
+    dtype: Annotated[DType, Option(help="auto is bfloat16.")] = "auto",
+    quantization: Annotated[Quantization | None, Option(help="Quantise at load, on the CPU.")] = None,
+    max_model_len: Annotated[int | None, Option(help="Prompt plus reply, in tokens.")] = None,
+    max_num_seqs: Annotated[int | None, Option(help="Running requests on a rank.")] = None,
+    max_num_batched_tokens: Annotated[int | None, Option(help="Tokens in a step.")] = None,
+    max_queued_requests: Annotated[int, Option(min=0, help="Waiting requests, beyond which is a 429.")] = 2048,
+    block_size: Annotated[int, Option(help="Tokens in a KV page.")] = 16,
+    gpu_memory_utilization: Annotated[float, Option(help="The share of a GPU to fill.")] = 0.9,
+    enforce_eager: Annotated[bool, Option("--enforce-eager", help="Do not replay recorded decodes.")] = False,
+    enable_prefix_caching: Annotated[bool, Option(help="Reuse prefixes.")] = True,
+    cache_memory: Annotated[str | None, Option(help="States and KV on a rank, such as 2GiB.")] = None,
+    cache_policy: Annotated[str, Option(help=", ".join(POLICIES))] = "adaptive",
+    routing: Annotated[Routing, Option(help="How requests find a rank.")] = "prefix",
+    threads: Annotated[int | None, Option(help="For each rank.")] = None,
+    ray_address: Annotated[str | None, Option(help="A cluster to use, not a private Ray.")] = None,
+    served_model_name: Annotated[str | None, Option(help="The model's name in the API.")] = None,
+    chat_template: Annotated[str | None, Option(help="A Jinja file, or its text.")] = None,
+    api_key: Annotated[str | None, Option(envvar=API_KEY_VARIABLE, help="Required on all but /health.")] = None,
+) -> None:
+    """Serve a model through OpenAI's API. Limits that are left out are fitted to the machine."""
+    engine = EngineConfig(
+        device=device,
+        dtype=dtype,
+        quantization=quantization,
+        max_model_len=max_model_len,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
+        block_size=block_size,
+        gpu_memory_utilization=gpu_memory_utilization,
+        enforce_eager=enforce_eager,
+        enable_prefix_caching=enable_prefix_caching,
+        cache_memory=cache_memory,
+        cache_policy=cache_policy,
+        threads=threads,
+    )
+    os.environ.pop(API_KEY_VARIABLE, None)  # the actors have no use for it
+    with contextlib.suppress(KeyboardInterrupt):
+        from warmstate.api.server import ServerConfig, run_server
+
+        server = ServerConfig(
+            model=model,
+            host=host,
+            port=port,
+            num_ranks=data_parallel_size,
+            routing=routing,
+            ray_address=ray_address,
+            served_model_name=served_model_name,
+            chat_template=chat_template,
+            api_key=api_key,
+            max_queued_requests=max_queued_requests,
+        )
+        run_server(server, engine)

@@ -1,0 +1,150 @@
+"""Runs a request's sequences and answers with them, whole or as server-sent events."""
+
+import asyncio
+import json
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from typing import ClassVar
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from warmstate.actors.subscription import Subscription
+from warmstate.api.errors import EXPECTED, GenerationError, describe, error_response, json_response
+from warmstate.api.schemas import GenerationBody, Json
+from warmstate.api.service import Service
+from warmstate.runtime.detokenizer import Detokenizer
+from warmstate.runtime.request import Output, Request
+
+RANK_HEADER = "x-warmstate-rank"
+
+
+class Choice(ABC):
+    """One sequence, in the form of one route."""
+
+    id_prefix: ClassVar[str]
+    object_name: ClassVar[str]
+    chunk_name: ClassVar[str]
+
+    def __init__(self, request: Request, detokenizer: Detokenizer) -> None:
+        self.request = request
+        self.detokenizer = detokenizer
+        self.num_tokens = 0
+        self.cached_tokens = 0
+
+    @abstractmethod
+    def delta(self, output: Output, text: str, first: bool) -> Json:
+        """The choice of a streamed chunk."""
+
+    @abstractmethod
+    def whole(self, deltas: list[Json]) -> Json:
+        """The choice of a whole response, which is thus the sum of the stream by construction."""
+
+
+class Generation(Response):
+    """The sequences run while this response is being sent, and stop if the client leaves."""
+
+    def __init__(self, service: Service, body: GenerationBody, groups: list[list[Choice]]) -> None:
+        super().__init__()
+        self._service, self._body, self._groups = service, body, groups
+        self._choices = [choice for group in groups for choice in group]
+        self._envelope = {
+            "id": f"{self._choices[0].id_prefix}-{uuid.uuid4().hex}",
+            "object": self._choices[0].chunk_name if body.stream else self._choices[0].object_name,
+            "created": int(time.time()),
+            "model": service.name,
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def until_disconnect() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        tasks = asyncio.create_task(self._answer(scope, receive, send)), asyncio.create_task(until_disconnect())
+        try:
+            for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+                task.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        groups = [[choice.request for choice in group] for group in self._groups]
+        try:
+            async with self._service.cluster.submit(groups, self._service.max_queued) as subscription:
+                headers = {RANK_HEADER: str(subscription.ranks[groups[0][0].id])}
+                if self._body.stream:
+                    return await self._stream(subscription, headers, send)
+                response = json_response(await self._collect(subscription), headers=headers)
+        except EXPECTED as error:
+            response = error_response(error)
+        return await response(scope, receive, send)
+
+    async def _stream(self, subscription: Subscription, headers: dict[str, str], send: Send) -> None:
+        async def event(data: Json) -> None:
+            await send({"type": "http.response.body", "body": f"data: {json.dumps(data)}\n\n".encode(), "more_body": True})
+
+        headers |= {"content-type": "text/event-stream", "cache-control": "no-cache"}
+        raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
+        try:
+            async for delta in self._deltas(subscription):
+                await event(self._envelope | {"choices": [delta]})
+            if self._body.stream_options.include_usage:
+                await event(self._envelope | {"choices": [], "usage": self._usage()})
+        except EXPECTED as error:
+            await event(describe(error)[1])
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+    async def _collect(self, subscription: Subscription) -> Json:
+        deltas: list[list[Json]] = [[] for _ in self._choices]
+        async for delta in self._deltas(subscription):
+            deltas[delta["index"]].append(delta)
+        answer = self._envelope | {"usage": self._usage()}
+        choices = [{"index": i} | choice.whole(deltas[i]) for i, choice in enumerate(self._choices)]
+        if self._body.return_token_ids:
+            answer["prompt_token_ids"] = deltas[0][0]["prompt_token_ids"]
+            for choice, parts in zip(choices, deltas, strict=True):
+                choice["prompt_token_ids"] = parts[0]["prompt_token_ids"]
+                choice["token_ids"] = [token for part in parts for token in part["token_ids"]]
+        return answer | {"choices": choices}
+
+    async def _deltas(self, subscription: Subscription) -> AsyncIterator[Json]:
+        open_choices = {choice.request.id: (i, choice) for i, choice in enumerate(self._choices)}
+        while open_choices:
+            output = await subscription.get()
+            if output.request_id not in open_choices:
+                continue  # it ran past a stop string
+            if output.finish_reason == "error":
+                raise GenerationError(output.error)
+            index, choice = open_choices[output.request_id]
+            text, first = choice.detokenizer.feed(output), not choice.num_tokens
+            choice.num_tokens += len(output.token_ids)
+            choice.cached_tokens = output.cached_tokens
+            if output.finish_reason:
+                del open_choices[output.request_id]
+                self._service.cluster.abort(subscription, [output.request_id])
+            delta = {"index": index} | choice.delta(output, text, first)
+            if self._body.return_token_ids:
+                delta["token_ids"] = output.token_ids
+                if first:
+                    delta["prompt_token_ids"] = choice.request.prompt.ids.tolist()
+            yield delta
+
+    def _usage(self) -> Json:
+        prompt = sum(len(group[0].request.prompt) for group in self._groups)
+        completion = sum(choice.num_tokens for choice in self._choices)
+        cached = sum(min(choice.cached_tokens for choice in group) for group in self._groups)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+
+def finite(logprob: float) -> float:
+    """JSON has no infinity. OpenAI writes -9999."""
+    return logprob if logprob > -9999 else -9999.0

@@ -1,0 +1,60 @@
+"""The routes under /v1/cache."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Body, Response
+from starlette.exceptions import HTTPException
+
+from warmstate.actors.subscription import UnavailableError
+from warmstate.api.errors import json_response
+from warmstate.api.guards import StrictRoute
+from warmstate.api.routes.completions import prompts_of
+from warmstate.api.schemas import ChatBody, CompletionBody, MatchBody
+from warmstate.api.service import Served, Service
+from warmstate.cache.hashing import HashedTokens
+from warmstate.cache.stats import add_up
+from warmstate.runtime.errors import RequestError
+
+router = APIRouter(prefix="/v1/cache", route_class=StrictRoute)
+NOT_COUNTS = ("dp_rank", "pid", "worker_pid", "backend", "kernel_faults")
+
+
+@router.get("/stats")
+async def stats(service: Served) -> Response:
+    ranks = list((await service.cluster.rank_stats()).values())
+    total = add_up([{key: value for key, value in rank.items() if key not in NOT_COUNTS} for rank in ranks])
+    routing = await service.cluster.router_stats() | {"actual_cached_tokens": total.get("cached_tokens", 0)}
+    return json_response({"ranks": ranks, "total": total, "router": routing})
+
+
+@router.get("/stats/{dp_rank}")
+async def rank_stats(dp_rank: int, service: Served) -> Response:
+    if not 0 <= dp_rank < service.cluster.num_ranks:
+        raise HTTPException(404, f"dp_rank must be between 0 and {service.cluster.num_ranks - 1}")
+    if not (entry := (await service.cluster.rank_stats()).get(dp_rank)):
+        raise UnavailableError(f"rank {dp_rank} has died")
+    return json_response(entry)
+
+
+@router.post("/reset")
+async def reset(service: Served) -> Response:
+    await service.cluster.reset()
+    return json_response({"status": "ok"})
+
+
+@router.post("/match")
+async def match(body: Annotated[MatchBody, Body()], service: Served) -> Response:
+    """How deep each rank could resume this body. Nothing is run, pinned or counted."""
+    prompt = await service.prepare(_prompt, body)
+    depths = await service.cluster.match(prompt)
+    ranks = [{"dp_rank": rank, "cached_tokens": depth} for rank, depth in depths.items()]
+    return json_response({"prompt_tokens": len(prompt), "ranks": ranks})
+
+
+def _prompt(service: Service, body: ChatBody | CompletionBody) -> HashedTokens:
+    if isinstance(body, ChatBody):
+        return service.intake.prompt(service.template.render(body, service.intake.max_length).token_ids, body.cache_salt)
+    prompt, *others = prompts_of(body)
+    if others:
+        raise RequestError("match takes one prompt at a time", "prompt")
+    return service.intake.prompt(prompt, body.cache_salt)

@@ -1,0 +1,82 @@
+"""Reads Mooncake-format traces: a JSON object for each request, with an id for each 512-token block."""
+
+import codecs
+import json
+import math
+from array import array
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from warmstate.runtime.errors import StartupError
+
+BLOCK_TOKENS = 512
+
+
+class Record(NamedTuple):
+    seconds: float
+    input_length: int
+    output_length: int
+    blocks: list[int]  # renumbered from 0; equal numbers mean equal prefixes
+
+    def token_ids(self) -> "array[int]":
+        """A stand-in prompt: each block's number, repeated."""
+        ids = array("i")
+        for block in self.blocks:
+            ids += array("i", [block]) * BLOCK_TOKENS
+        return ids[: self.input_length]
+
+
+def read_trace(path: Path) -> list[Record]:
+    """In order of arrival."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    numbers: dict[Hashable, int] = {}
+    records = []
+    lines = content.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    for number, line in enumerate(lines, 1):
+        if line := line.strip().removeprefix("\ufeff"):
+            try:
+                records.append(_record(json.loads(line), numbers))
+            except (ValueError, OverflowError, RecursionError) as error:
+                why = f"not JSON: {error.msg}" if isinstance(error, json.JSONDecodeError) else error
+                raise StartupError(f"{path}, line {number}: {why}") from error
+    if not records:
+        raise StartupError(f"{path} holds no requests")
+    return sorted(records, key=lambda record: record.seconds)
+
+
+def ceiling(records: list[Record]) -> int:
+    """The prompt tokens that one cache with endless memory could reuse."""
+    seen: set[int] = set()
+    total = 0
+    for record in records:
+        total += min(BLOCK_TOKENS * len(seen.intersection(record.blocks)), record.input_length - 1)
+        seen.update(record.blocks)
+    return total
+
+
+def _record(fields: Any, numbers: dict[Hashable, int]) -> Record:
+    if not isinstance(fields, dict):
+        raise ValueError("not a JSON object")
+    milliseconds = _number(fields, "timestamp", 0, whole=False)
+    input_length, output_length = int(_number(fields, "input_length", 1)), int(_number(fields, "output_length", 0))
+    ids, expected = fields.get("hash_ids"), -(-input_length // BLOCK_TOKENS)
+    if not isinstance(ids, list) or not all(type(block) in (int, str) for block in ids):
+        raise ValueError("hash_ids must be a list of ids")
+    if len(ids) != expected:
+        raise ValueError(f"{input_length} tokens need {expected} hash_ids, one for each {BLOCK_TOKENS}, not {len(ids)}")
+    blocks = [-1]
+    for block in ids:
+        blocks.append(numbers.setdefault((blocks[-1], block), len(numbers)))
+    return Record(milliseconds / 1000, input_length, output_length, blocks[1:])
+
+
+def _number(fields: dict[str, Any], name: str, least: int, whole: bool = True) -> float:
+    value = fields.get(name)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < math.inf or (whole and value % 1):
+        raise ValueError(f"{name} must be a {'whole ' * whole}number, at least {least}")
+    return value
