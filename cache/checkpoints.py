@@ -9,7 +9,7 @@ from warmstate.cache.index import PrefixIndex
 from warmstate.cache.pages import PagePool
 from warmstate.cache.policies.base import CachePolicy
 from warmstate.cache.slots import NO_SLOT, SingleBlockManager
-from warmstate.cache.tree import Block, BlockTree, Checkpoint, weigh
+from warmstate.cache.tree import Block, BlockTree, Checkpoint
 
 
 class CacheEvent(NamedTuple):
@@ -60,7 +60,7 @@ class CheckpointStore:
             self.resumable.put(block.key, block)
             self._announce(block.key, True)
         self._offer(tip)
-        self._offer(next((b for b in tip.lineage() if b.checkpoint and b is not tip), None))
+        self._offer(tip.previous_checkpoint())
         return True
 
     def remove(self, checkpoint: Checkpoint) -> None:
@@ -79,7 +79,7 @@ class CheckpointStore:
             self._offer(pruned[-1].parent)
 
     def clear(self) -> None:
-        # Parents come before their children, so no checkpoint is weighed again on the way.
+        # Parents come before their children, so no checkpoint is offered again on the way.
         for checkpoint in [block.checkpoint for block in self.tree.blocks.values() if block.checkpoint]:
             self.remove(checkpoint)
         self.history.clear()
@@ -108,7 +108,9 @@ class CheckpointStore:
 
     def _offer(self, block: Block | None) -> None:
         if block and block.checkpoint and not self.is_pinned(block.checkpoint):
-            weigh(block, block.checkpoint)
+            previous = block.previous_checkpoint()
+            block.checkpoint.is_leaf = not block.children
+            block.checkpoint.gap_tokens = block.key.length - (previous.key.length if previous else 0)
             self._policy.offer(block.checkpoint)
 
     def _announce(self, key: PrefixKey, resumable: bool) -> None:

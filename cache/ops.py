@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
 from warmstate.cache.hashing import HashedTokens, PrefixHash, PrefixKey
 from warmstate.cache.slots import NO_SLOT
@@ -38,6 +39,14 @@ class SaveKind(StrEnum):
     PASSED = "passed"  # a turn's end that its conversation has since moved beyond
 
 
+class Traits(NamedTuple):
+    """What a policy has noticed about a request or a position, to judge its future by."""
+
+    returns: int = 0  # how often it has been come back to
+    novelty: int = 0  # the octave of the tokens that it added: a chat turn adds few, a document many
+    shared_tokens: int = 0  # how much of it stands on a prefix that others use too
+
+
 @dataclass(eq=False)
 class SavePoint:
     key: PrefixKey
@@ -63,7 +72,7 @@ class CachedSequence:
     saves: list[SavePoint] = field(default_factory=list)  # ascending
     awaits: SavePoint | None = None  # another sequence's save that this one would resume from
     seen_length: int = 0  # how much of the prompt this rank had seen when it arrived
-    returns: int = 0  # how often its conversation has come back
+    traits: Traits = field(default_factory=Traits)
 
 
 @dataclass(eq=False)

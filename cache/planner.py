@@ -40,7 +40,7 @@ class SavePlanner:
         ):
             stats.computed_tokens[cause] += max(0, end - done)
             done = max(done, end)
-        seq.returns = self._policy.observe(seq.tokens)
+        seq.traits = self._policy.observe(seq.tokens)
 
     def plan(self, seq: CachedSequence) -> None:
         """Lays out the saves of a sequence that has just been admitted."""
@@ -127,5 +127,5 @@ class SavePlanner:
 
     def _expect(self, seq: CachedSequence, position: int, kind: SaveKind) -> SavePoint:
         point = SavePoint(seq.tokens.key(position), kind)
-        self._policy.expect(point, seq.returns)
+        self._policy.expect(point, seq.traits)
         return point

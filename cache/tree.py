@@ -9,13 +9,13 @@ from warmstate.cache.pages import PagePool
 
 @dataclass(eq=False, slots=True)
 class Checkpoint:
-    """A frozen state, and what it is worth by the tree's shape when it was last weighed."""
+    """A frozen state, and where it stood in the tree when the policy was last offered it."""
 
     key: PrefixKey
     slot: int
     listed: bool = False  # whether `match` can find it
-    saved_tokens: int = 0  # what a hit spares, over the best hit that would remain without it
-    own_tokens: int = 0  # KV that only it keeps alive
+    is_leaf: bool = True  # whether evicting it frees KV too
+    gap_tokens: int = 0  # since the checkpoint before it
 
 
 @dataclass(eq=False, slots=True)
@@ -35,6 +35,9 @@ class Block:
         while block:
             yield block
             block = block.parent
+
+    def previous_checkpoint(self) -> "Block | None":
+        return next((block for block in self.lineage() if block.checkpoint and block is not self), None)
 
     def spells(self, tokens: HashedTokens) -> bool:
         """Whether `tokens` really starts with this prefix. XXH3 does not resist chosen collisions."""
@@ -81,16 +84,3 @@ class BlockTree:
                 block.parent.children -= 1
             removed.append(block)
         return removed
-
-
-def weigh(tip: Block, checkpoint: Checkpoint) -> None:
-    """Sets the checkpoint's `saved_tokens` and `own_tokens`.
-
-    A leaf answers for its whole unshared branch, since the checkpoints along it stand or fall
-    with the leaf's conversation. An inner checkpoint keeps no KV of its own.
-    """
-    shared = tip if tip.children else next((b for b in tip.lineage() if b.children > 1), None)
-    above = shared.lineage() if shared else ()
-    fallback = next((b.key.length for b in above if b.checkpoint and b is not tip), 0)
-    checkpoint.own_tokens = tip.key.length - (shared.key.length if shared else 0)
-    checkpoint.saved_tokens = tip.key.length - fallback

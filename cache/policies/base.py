@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from warmstate.cache.arena import CacheLayout
 from warmstate.cache.hashing import HashedTokens
-from warmstate.cache.ops import SaveKind, SavePoint
+from warmstate.cache.ops import SaveKind, SavePoint, Traits
 from warmstate.cache.tree import Checkpoint
 
 
@@ -19,7 +19,7 @@ class CachePolicy(ABC):
 
     @abstractmethod
     def offer(self, checkpoint: Checkpoint) -> None:
-        """The checkpoint may be evicted. It is offered again whenever its weight changes."""
+        """The checkpoint may be evicted. It is offered again when its place in the tree changes."""
 
     @abstractmethod
     def withdraw(self, checkpoint: Checkpoint) -> None:
@@ -30,12 +30,12 @@ class CachePolicy(ABC):
         """The checkpoint on offer that would be missed least."""
 
     @abstractmethod
-    def outbids(self, point: SavePoint, saved_tokens: int) -> bool:
-        """Whether this save is worth evicting the cheapest checkpoint."""
+    def outbids(self, point: SavePoint, gap_tokens: int) -> bool:
+        """Whether a save, this far past where its sequence resumed, is worth evicting the cheapest."""
 
-    def observe(self, prompt: HashedTokens) -> int:
-        """Learns from an admitted request. Returns how often its conversation has come back."""
-        return 0
+    def observe(self, prompt: HashedTokens) -> Traits:
+        """Learns from an admitted request. The result comes back with each of its save points."""
+        return Traits()
 
-    def expect(self, point: SavePoint, returns: int) -> None:  # noqa: B027
+    def expect(self, point: SavePoint, traits: Traits) -> None:  # noqa: B027
         """Notes a position that a request wants kept, whether or not it will be."""

@@ -26,7 +26,7 @@ class LruPolicy(CachePolicy):
     def cheapest(self) -> Checkpoint | None:
         return next(iter(self._queue), None)
 
-    def outbids(self, point: SavePoint, saved_tokens: int) -> bool:
+    def outbids(self, point: SavePoint, gap_tokens: int) -> bool:
         return True
 
 
@@ -35,7 +35,7 @@ class SparsePolicy(LruPolicy):
 
     kinds = frozenset({SaveKind.CHUNK_END, SaveKind.BREAKPOINT})
 
-    def outbids(self, point: SavePoint, saved_tokens: int) -> bool:
+    def outbids(self, point: SavePoint, gap_tokens: int) -> bool:
         return False
 
 

@@ -33,7 +33,10 @@ class Scenario:
     gigabytes_per_second: float = 2500
 
     def layout(self, dims: Dims) -> CacheLayout:
-        return CacheLayout(self.cache_bytes, dims.state_bytes(ITEMSIZE), dims.kv_bytes_per_token(ITEMSIZE), BLOCK_TOKENS)
+        """A server rounds a state up to small pages. The trace's pages are so large that the nearest is truer."""
+        state, kv = dims.state_bytes(ITEMSIZE), dims.kv_bytes_per_token(ITEMSIZE)
+        pages = max(round(state / (kv * BLOCK_TOKENS)), 1) if state else 0
+        return CacheLayout(self.cache_bytes, pages * kv * BLOCK_TOKENS, kv, BLOCK_TOKENS)
 
     def check(self, dims: Dims) -> None:
         EngineConfig(cache_policy=self.policy)

@@ -1,0 +1,73 @@
+"""`make demo`: a few conversations on two ranks, each request then repeated cold for comparison."""
+
+import os
+import random
+import sys
+import tempfile
+import uuid
+from pathlib import Path
+from typing import Any
+
+from warmstate.api.child import ChildServer
+from warmstate.api.client import Client, Reply
+from warmstate.runtime.errors import StartupError
+
+MODEL = "Qwen/Qwen3.5-0.8B"
+TOPICS = ("harbour", "garden", "market")
+QUESTIONS = ("What is this about?", "Which word comes first?", "Say that more briefly.")
+ROW = "{:<14}{:>5}{:>14}{:>14}{:>12}   {}"
+
+
+def choose_model(scratch: Path) -> str:
+    from warmstate.runtime.hub import open_model
+    from warmstate.runtime.synthetic import SMALL, write_model
+
+    try:
+        return open_model(MODEL).name
+    except StartupError:
+        print(f"{MODEL} cannot be downloaded, so this uses a small hybrid with random weights.")
+        return str(write_model(scratch, SMALL))
+
+
+def converse(client: Client) -> None:
+    from warmstate.runtime.synthetic import WORDS
+
+    words = random.Random(0)
+    notes = {topic: " ".join(words.choices(WORDS, k=1200)) for topic in TOPICS}
+    chats = {topic: [{"role": "system", "content": f"Notes on the {topic}: {notes[topic]}"}] for topic in TOPICS}
+    fixed: dict[str, Any] = {"max_tokens": 16, "temperature": 0, "logprobs": True, "reasoning_effort": "none"}
+    print(ROW.format("request", "rank", "reused", "first token", "when cold", "warm against cold"))
+    for turn, question in enumerate(QUESTIONS, 1):
+        for topic, messages in chats.items():
+            messages.append({"role": "user", "content": question})
+            warm = client.stream(fixed | {"messages": messages})
+            timings, verdict = [f"{1000 * warm.first_token_seconds:.0f} ms", ""], ""
+            if warm.cached_tokens:
+                cold = client.stream(fixed | {"messages": messages, "cache_salt": uuid.uuid4().hex})
+                timings[1], verdict = f"{1000 * cold.first_token_seconds:.0f} ms", compare(warm, cold)
+            reused = f"{warm.cached_tokens}/{warm.prompt_tokens}"
+            print(ROW.format(f"{topic} {turn}", warm.rank, reused, *timings, verdict), flush=True)
+            messages.append({"role": "assistant", "content": warm.content})
+
+
+def compare(warm: Reply, cold: Reply) -> str:
+    if warm.content != cold.content:
+        shared = len(os.path.commonprefix([warm.content, cold.content]))
+        return f"texts part after {shared} characters"
+    gap = max(abs(a - b) for a, b in zip(warm.logprobs, cold.logprobs, strict=False))
+    return f"same text, logprobs within {gap:.0e}"
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            flags = "-dp", 2, "--cache-memory", "1GiB", "--max-model-len", 8192
+            with ChildServer(choose_model(Path(scratch)), *flags, show=print) as server:
+                converse(Client(server.url))
+    except StartupError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

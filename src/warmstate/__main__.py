@@ -1,0 +1,3 @@
+from warmstate.api.cli import main
+
+main()
