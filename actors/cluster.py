@@ -7,22 +7,24 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Coroutine, Iterable
 from typing import Any
 
+import ray
 from ray.exceptions import RayError
 
+from warmstate.actors.channel import Address, Channel
 from warmstate.actors.subscription import OverloadedError, Subscription, UnavailableError
 from warmstate.cache.hashing import HashedTokens
 from warmstate.runtime.config import WorkerInfo
-from warmstate.runtime.errors import first_line
-from warmstate.runtime.request import Request
+from warmstate.runtime.request import Output, Request
 
 log = logging.getLogger(__name__)
 
 
 class Cluster:
-    def __init__(self, router: Any, ranks: list[Any], workers: list[WorkerInfo]) -> None:
+    def __init__(self, router: Any, ranks: list[Any], started: list[tuple[WorkerInfo, Address]]) -> None:
         self.num_ranks = len(ranks)
-        self.capacity = min((worker.capacity for worker in workers), key=lambda capacity: capacity.max_model_len)
-        self.workers = workers
+        self.workers = [worker for worker, _ in started]
+        self.capacity = min((worker.capacity for worker in self.workers), key=lambda capacity: capacity.max_model_len)
+        self._addresses = [address for _, address in started]
         self._router = router
         self._alive = dict(enumerate(ranks))
         self._subscriptions: dict[str, Subscription] = {}  # for each unfinished request
@@ -34,8 +36,8 @@ class Cluster:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        for rank in self._alive:
-            self._spawn(self._attend(rank))
+        for rank, address in enumerate(self._addresses):
+            self._spawn(self._attend(rank, await Channel.connect(address)))
         try:
             yield
         finally:
@@ -99,28 +101,26 @@ class Cluster:
         if gone := [request.id for request in group if request.id not in subscription.unfinished]:
             self._alive[rank].abort.remote(gone)
 
-    async def _attend(self, rank: int) -> None:
+    async def _attend(self, rank: int, channel: Channel) -> None:
         """Relays a rank's outputs until it dies, and then fails what it was working on."""
-        actor = self._alive[rank]
-        try:
-            await asyncio.gather(actor.run.remote(self._router), self._relay(actor))
-        except RayError as error:
-            log.error("rank %d has died: %s", rank, first_line(getattr(error, "cause", None) or error))
-        del self._alive[rank]
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                for output in await channel.receive():
+                    self._deliver(output)
+        log.error("rank %d or its worker has died", rank)
+        ray.kill(self._alive.pop(rank))
         self._router.mark_dead.remote(rank)
         for request_id, subscription in self._subscriptions.items():
             if subscription.ranks.get(request_id) == rank:
                 subscription.fail(f"rank {rank} has died")
 
-    async def _relay(self, actor: Any) -> None:
-        async for message in actor.outputs.remote():
-            for output in await message:
-                if subscription := self._subscriptions.get(output.request_id):
-                    subscription.put(output)
-                    if output.finish_reason:
-                        self._forget(output.request_id)
-                    if subscription.failure:
-                        self.abort(subscription, subscription.unfinished)
+    def _deliver(self, output: Output) -> None:
+        if subscription := self._subscriptions.get(output.request_id):
+            subscription.put(output)
+            if output.finish_reason:
+                self._forget(output.request_id)
+            if subscription.failure:
+                self.abort(subscription, subscription.unfinished)
 
     def _forget(self, request_id: str) -> None:
         self._subscriptions.pop(request_id).unfinished.remove(request_id)

@@ -50,7 +50,7 @@ def launch(
         # All ranks look at the free memory before any of them starts to fill it.
         sharing = Counter(hosts)
         configs = ray.get([w.settle.remote(spec, config, sharing[h]) for w, h in zip(workers, hosts, strict=True)])
-        pending = starts = [rank.start.remote(spec, c) for rank, c in zip(ranks, configs, strict=True)]
+        pending = starts = [rank.start.remote(spec, c, router) for rank, c in zip(ranks, configs, strict=True)]
         while pending:
             done, pending = ray.wait(pending, timeout=0.2)
             ray.get(done)

@@ -2,20 +2,23 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable
+import gc
+import logging
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from warmstate.actors.channel import Address, Channel, Listener
 from warmstate.actors.worker import WorkerActor
 from warmstate.cache.hashing import HashedTokens
 from warmstate.runtime.config import EngineConfig, WorkerInfo
-from warmstate.runtime.request import Output, Request
+from warmstate.runtime.request import Request
 from warmstate.runtime.scheduling.reporter import Reporter
 from warmstate.runtime.scheduling.scheduler import Scheduler
 from warmstate.runtime.spec import ModelSpec
-from warmstate.runtime.step import StepResult
+
+log = logging.getLogger(__name__)
 
 
 class RankActor:
@@ -24,29 +27,22 @@ class RankActor:
         remote: Any = ray.remote(worker_class)
         self._dp_rank = dp_rank
         self._worker = remote.options(num_cpus=0, num_gpus=num_gpus, scheduling_strategy=placement).remote()
-        self._in_flight: asyncio.Queue[Awaitable[StepResult]] = asyncio.Queue()
-        self._outbox: list[Output] = []
-        self._has_outputs, self._has_news = asyncio.Event(), asyncio.Event()
+        self._has_news = asyncio.Event()
 
     async def worker(self) -> Any:
         return self._worker
 
-    async def start(self, spec: ModelSpec, config: EngineConfig) -> WorkerInfo:
-        self._info: WorkerInfo = await self._worker.start.remote(spec, config)
+    async def start(self, spec: ModelSpec, config: EngineConfig, router: Any) -> tuple[WorkerInfo, Address]:
+        """Outputs come from the channel at this address, a message a step. It closes if the rank fails."""
+        self._info: WorkerInfo
+        self._info, address = await self._worker.start.remote(spec, config)
+        self._steps = await Channel.connect(address)
         self._scheduler = Scheduler(self._info.capacity, config.policy(self._info.capacity.layout))
         self._reporter = Reporter(self._dp_rank, self._scheduler)
-        return self._info
-
-    async def run(self, router: Any) -> None:
-        """Never returns. The call fails when the rank can no longer serve."""
-        await asyncio.gather(self._commit_steps(), self._report_to(router), self._worker.outlive.remote())
-
-    async def outputs(self) -> AsyncIterator[list[Output]]:
-        """One message for each step, or fewer if the reader lags."""
-        while await self._has_outputs.wait():
-            self._has_outputs.clear()
-            batch, self._outbox = self._outbox, []
-            yield batch
+        gc.freeze()
+        listener = Listener(ray.util.get_node_ip_address())
+        self._running = asyncio.create_task(self._run(listener, router))
+        return self._info, listener.address
 
     async def submit(self, requests: list[Request]) -> None:
         if grammar := requests[0].grammar:
@@ -76,16 +72,25 @@ class RankActor:
 
     def _advance(self) -> None:
         while step := self._scheduler.schedule():
-            self._in_flight.put_nowait(self._worker.execute.remote(step))
+            self._steps.send(step)
         self._has_news.set()
 
-    async def _commit_steps(self) -> None:
+    async def _run(self, listener: Listener, router: Any) -> None:
+        api = await Channel.accept(listener)
+        try:
+            await asyncio.gather(self._commit_steps(api), self._report_to(router))
+        except (EOFError, OSError):
+            pass  # the worker has died, which the API reports
+        except Exception:
+            log.exception("rank %d has failed", self._dp_rank)
+        api.close()
+
+    async def _commit_steps(self, api: Channel) -> None:
         while True:
-            outputs = self._scheduler.commit(await (await self._in_flight.get()))
+            outputs = self._scheduler.commit(await self._steps.receive())
             self._advance()
             if outputs:
-                self._outbox += outputs
-                self._has_outputs.set()
+                api.send(outputs)
 
     async def _report_to(self, router: Any) -> None:
         while True:

@@ -1,0 +1,84 @@
+"""Ordered messages between two actors, for what is sent at every step.
+
+A Ray call costs both ends a millisecond or more of CPU, which a CPU worker would rather have. So
+Ray carries a channel's address and secret, and the steps and tokens go over a plain connection.
+Nothing is unpickled from a peer that has not shown the secret.
+"""
+
+import asyncio
+import contextlib
+import hmac
+import pickle
+import secrets
+import socket
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+HEADER_BYTES = 8
+HANDSHAKE_SECONDS = 10
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+    secret: bytes
+
+
+class Listener:
+    """Waits for one peer, and then stops listening."""
+
+    def __init__(self, host: str) -> None:
+        self._socket = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self.address = Address(host, self._socket.getsockname()[1], secrets.token_bytes(32))
+
+    def accept(self) -> socket.socket:
+        with self._socket:
+            while True:
+                peer, _ = self._socket.accept()
+                peer.settimeout(HANDSHAKE_SECONDS)
+                with contextlib.suppress(OSError):
+                    if hmac.compare_digest(peer.recv(len(self.address.secret), socket.MSG_WAITALL), self.address.secret):
+                        peer.settimeout(None)
+                        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                        return peer
+                peer.close()
+
+
+class Channel:
+    """An end for an event loop. Sending never blocks."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+
+    @classmethod
+    async def connect(cls, address: Address) -> "Channel":
+        reader, writer = await asyncio.open_connection(address.host, address.port)
+        writer.write(address.secret)
+        return cls(reader, writer)
+
+    @classmethod
+    async def accept(cls, listener: Listener) -> "Channel":
+        return cls(*await asyncio.open_connection(sock=await asyncio.to_thread(listener.accept)))
+
+    def send(self, message: object) -> None:
+        self._writer.write(frame(message))
+
+    async def receive(self) -> Any:
+        """Raises EOFError or OSError once the peer has gone."""
+        size = int.from_bytes(await self._reader.readexactly(HEADER_BYTES))
+        return pickle.loads(await self._reader.readexactly(size))
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+def frame(message: object) -> bytes:
+    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return len(payload).to_bytes(HEADER_BYTES) + payload
+
+
+def messages(peer: socket.socket) -> Iterator[Any]:
+    """The other kind of end: blocks for each message, until the peer has gone."""
+    with peer.makefile("rb") as stream:
+        while header := stream.read(HEADER_BYTES):
+            yield pickle.loads(stream.read(int.from_bytes(header)))

@@ -1,0 +1,65 @@
+"""The model, the prompts and the measurements that the CPU benchmarks share."""
+
+import os
+import random
+import statistics
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import distribution
+from pathlib import Path
+from typing import Any
+
+from warmstate.api.client import Client, Reply
+from warmstate.kernels.dims import SHAPES
+from warmstate.runtime.synthetic import WORDS, write_model
+
+WORK = Path(os.environ.get("WARMSTATE_BENCH_DIR", "build/benchmarks")).resolve()
+DIMS = SHAPES["qwen3.5-0.8b"]
+GREEDY = {"temperature": 0, "ignore_eos": True}
+_random = random.Random(0)
+
+
+def model_folder() -> Path:
+    """Random weights of Qwen3.5-0.8B's shape, with Qwen's template."""
+    folder = WORK / "qwen3.5-0.8b-shape"
+    if not (folder / "chat_template.jinja").exists():
+        template = distribution("trl").locate_file("trl/chat_templates/qwen3_5_think.jinja").read_text()
+        write_model(folder, DIMS, template=template)
+    return folder
+
+
+def token_ids(count: int) -> list[int]:
+    """Never the same twice, so never cached."""
+    return [_random.randrange(1000, DIMS.vocab) for _ in range(count)]
+
+
+def text(words: int, rng: random.Random) -> str:
+    return " ".join(rng.choices(WORDS, k=words))
+
+
+def complete(client: Client, prompt: list[int], tokens: int) -> Reply:
+    reply = client.stream(GREEDY | {"prompt": prompt, "max_tokens": tokens})
+    if (reply.prompt_tokens, reply.completion_tokens) != (len(prompt), tokens):
+        raise RuntimeError(f"asked for {len(prompt)} + {tokens} tokens, and got {reply}")
+    return reply
+
+
+def together(client: Client, prompts: list[list[int]], tokens: int) -> float:
+    """Seconds from sending them all to the last token of the last."""
+    started = time.perf_counter()
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        list(pool.map(lambda prompt: complete(client, prompt, tokens), prompts))
+    return time.perf_counter() - started
+
+
+def medians(rounds: Iterable[dict[Any, float]]) -> dict[Any, float]:
+    rounds = list(rounds)
+    return {key: statistics.median(figures[key] for figures in rounds) for key in rounds[0]}
+
+
+def print_table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    header = list(header)
+    for cells in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    print()

@@ -1,0 +1,163 @@
+"""warmstate against llama.cpp on the CPU: the same weights, threads and HTTP client, in alternating runs.
+
+    python -m benchmarks.llama_cpp
+"""
+
+import argparse
+import contextlib
+import json
+import random
+import shlex
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from benchmarks import peer
+from benchmarks.common import DIMS, GREEDY, WORK, complete, medians, model_folder, print_table, text, together, token_ids
+from warmstate.api.child import ChildServer
+from warmstate.api.client import Client, Reply
+from warmstate.runtime.worker.sizing import usable_cores
+
+OURS, PEER = "warmstate", "llama.cpp"
+PRECISIONS = {"bf16": ("bf16", []), "int8": ("q8_0", ["--quantization", "int8"])}
+PEER_FLAGS = "-np 8 -c 49152 -no-kvu -fa on --load-mode none --checkpoint-min-step 0"
+# name: (streams, context, whether it is a prefill)
+SPEEDS = {
+    "prefill, 512 tokens": (1, 512, True),
+    "decode, 1 stream": (1, 64, False),
+    "decode, 8 streams": (8, 32, False),
+    "prefill, 4,096 tokens": (1, 4096, True),
+    "decode at 4,096 tokens": (1, 4096, False),
+}
+
+
+@contextlib.contextmanager
+def server(name: str, precision: str, threads: int, peer_flags: str) -> Iterator[Client]:
+    kind, flags = PRECISIONS[precision]
+    if name == PEER:
+        with peer.serve(peer.convert(model_folder(), kind), threads, shlex.split(peer_flags)) as url:
+            yield Client(url)
+    else:
+        with ChildServer(model_folder(), "--threads", threads, "--cache-memory", "4GiB", *flags) as child:
+            yield Client(child.url)
+
+
+def speeds(client: Client) -> dict[str, float]:
+    """Tokens a second. Prefill is timed to the first token, and one stream's decode from there on."""
+    together(client, [token_ids(32) for _ in range(8)], 4)
+    prefill = statistics.median(complete(client, token_ids(512), 1).first_token_seconds for _ in range(3))
+    one = statistics.median(complete(client, token_ids(8), 48).tokens_per_second for _ in range(3))
+    eight = 8 * 64 / together(client, [token_ids(1) for _ in range(8)], 64)
+    long = complete(client, token_ids(4096), 64)
+    return dict(zip(SPEEDS, [512 / prefill, one, eight, 4096 / long.first_token_seconds, long.tokens_per_second], strict=True))
+
+
+def mixed(client: Client) -> dict[str, float]:
+    """A burst on one cold system prompt, then interleaved chats, then questions about one document."""
+    rng, replies = random.Random(1), list[Reply]()
+
+    def ask(*contents: str) -> None:
+        roles = ["system"] + ["user", "assistant"] * len(contents)
+        messages = [{"role": role, "content": content} for role, content in zip(roles, contents, strict=False)]
+        replies.append(client.stream(GREEDY | {"messages": messages, "max_tokens": 16}))
+
+    def chat(turns: list[str]) -> None:
+        for end in range(2, len(turns) + 1, 2):
+            ask(*turns[:end])
+
+    system, document, started = text(1000, rng), text(1500, rng), time.perf_counter()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(ask, [system] * 8, [text(30, rng) for _ in range(8)]))
+        list(pool.map(chat, [[text(200, rng), *(text(40, rng) for _ in range(7))] for _ in range(4)]))
+    for _ in range(6):
+        ask("Answer from the document.", f"{document} {text(20, rng)}")
+    waits = statistics.quantiles([reply.first_token_seconds for reply in replies], n=100, method="inclusive")
+    return {
+        "seconds in all": time.perf_counter() - started,
+        "first token p50, seconds": waits[49],
+        "first token p99, seconds": waits[98],
+        "prompt tokens sent": sum(reply.prompt_tokens for reply in replies),
+        "prompt tokens computed": sum(reply.prompt_tokens - reply.cached_tokens for reply in replies),
+    }
+
+
+def measure_limits(threads: int) -> dict[str, float]:
+    source, binary = Path(__file__).with_name("limits.cpp"), WORK / "limits"
+    subprocess.run(["c++", "-std=c++17", "-O3", "-march=native", "-pthread", source, "-o", binary], check=True)
+    return dict(json.loads(subprocess.check_output([binary, str(threads)])))
+
+
+def limit(speed: str, precision: str, limits: dict[str, float]) -> float:
+    """The tokens a second that arithmetic allows a prefill, or memory traffic a decode."""
+    streams, context, is_prefill = SPEEDS[speed]
+    body = DIMS.body_parameters(active=True)
+    if is_prefill:
+        attention = 2 * context * DIMS.attention_layers * DIMS.heads * DIMS.head_width
+        return 1 / (2 * body / limits[precision] + attention / limits["bf16"])
+    weights = (body + DIMS.vocab * DIMS.hidden) * (2 if precision == "bf16" else 33 / 32)
+    return streams * limits["bytes"] / (weights + streams * (DIMS.state_bytes(2) + context * DIMS.kv_bytes_per_token(2)))
+
+
+def report(results: dict[tuple[str, str], dict[str, float]], precision: str, limits: dict[str, float]) -> None:
+    ours, theirs, rows = results[OURS, precision], results[PEER, precision], list[list[Any]]()
+    for name in ours:
+        if name in SPEEDS:
+            cells = [f"{side[name]:.1f} ({side[name] / limit(name, precision, limits):.0%})" for side in (ours, theirs)]
+            rows.append([name, *cells, f"{ours[name] / theirs[name]:.2f}"])
+        else:
+            rows.append([f"mixed: {name}", f"{ours[name]:.5g}", f"{theirs[name]:.5g}", f"{theirs[name] / ours[name]:.2f}"])
+    print_table([f"{precision} against {PRECISIONS[precision][0].upper()}", OURS, PEER, "ratio"], rows)
+
+
+def draw(results: dict[tuple[str, str], dict[str, float]], precisions: list[str], path: Path) -> None:
+    figure = Figure(figsize=(7.5, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for i, precision in enumerate(precisions):
+        ours, theirs = results[OURS, precision], results[PEER, precision]
+        ratios = [*(ours[name] / theirs[name] for name in SPEEDS), theirs["seconds in all"] / ours["seconds in all"]]
+        label = f"{precision} against {PRECISIONS[precision][0].upper()}"
+        axes.bar_label(axes.barh([row + 0.4 * i for row in range(len(ratios))], ratios, 0.38, label=label), fmt=" %.2f")
+    axes.axvline(1, color="grey", linestyle="--", linewidth=1)
+    axes.set_yticks([row + 0.2 for row in range(len(SPEEDS) + 1)], [*SPEEDS, "mixed chat workload"])
+    axes.set_xlabel("times the speed of llama.cpp")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.invert_yaxis()
+    axes.legend(frameon=False, loc="center right")
+    figure.savefig(path, dpi=130)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
+    parser.add_argument("--peer-flags", default=PEER_FLAGS)
+    parser.add_argument("--chart", type=Path, default=Path("docs/llama-cpp.png"))
+    args = parser.parse_args()
+
+    peer.build()
+    limits = measure_limits(args.threads)
+    print(f"{args.threads} threads. Limits: " + ", ".join(f"{rate / 1e9:.0f} G {unit}/s" for unit, rate in limits.items()))
+    rounds: dict[tuple[str, str], list[dict[str, float]]] = {}
+    for number in range(args.rounds):
+        for precision in args.precisions:
+            for name in (OURS, PEER)[:: -1 if number % 2 else 1]:
+                with server(name, precision, args.threads, args.peer_flags) as client:
+                    figures = speeds(client) | mixed(client)
+                print(name, precision, *(f"{figure:.4g}" for figure in figures.values()), file=sys.stderr, flush=True)
+                rounds.setdefault((name, precision), []).append(figures)
+    results = {key: medians(figures) for key, figures in rounds.items()}
+    for precision in args.precisions:
+        report(results, precision, limits)
+    draw(results, args.precisions, args.chart)
+
+
+if __name__ == "__main__":
+    main()
