@@ -56,7 +56,7 @@ class CacheLayout:
 
 
 class Arena:
-    """The free slabs. The last one returned is the first taken, so untouched memory stays unmapped."""
+    """The free slabs."""
 
     def __init__(self, num_slabs: int) -> None:
         self.num_slabs = num_slabs

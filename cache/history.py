@@ -8,12 +8,13 @@ from warmstate.cache.index import PrefixIndex
 
 MAX_SEEN_BLOCKS = 1 << 20
 MIN_SEEN_TOKENS = 1 << 20
+MIN_GHOSTS, MAX_GHOSTS = 1 << 12, 1 << 18
 REACH = 16  # ghosts reach this many times further back than the budget could hold
 
 
 def ghost_capacity(layout: CacheLayout) -> int:
     """How many checkpoints, held or not, are remembered."""
-    return min(max(REACH * layout.num_slabs, 4096), 1 << 18)
+    return min(max(REACH * layout.num_slabs, MIN_GHOSTS), MAX_GHOSTS)
 
 
 class History:

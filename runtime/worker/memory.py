@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import mmap
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -55,6 +56,8 @@ class DeviceMemory:
         slabs, device = layout.num_slabs + PADDING_SLABS, kernels.device
         size = slabs * layout.slab_bytes
         self.bytes = huge_bytes(size) if device.type == "cpu" else torch.empty(size, dtype=torch.uint8, device=device)
+        if device.type == "cpu":
+            self.bytes[:: mmap.PAGESIZE] = 0  # take the page faults now, and not in the middle of steps
         self._pages = self.bytes.view(-1, layout.page_bytes)
         page_shape = dims.attention_layers, 2, dims.kv_heads, layout.block_size, dims.head_width
         kv = _carve(self._pages, 0, kernels.dtype, page_shape)

@@ -18,7 +18,7 @@ from warmstate.runtime.spec import ModelSpec
 from warmstate.runtime.worker.memory import PADDING_SLABS, DeviceMemory
 
 PROCESS_BYTES = 700 << 20  # a worker's memory besides its weights and cache
-MAX_DEFAULT_CPU_CACHE = 8 << 30
+MAX_DEFAULT_CPU_CACHE = 4 << 30
 GRAPH_BYTES = 512 << 20  # left on a GPU for recorded decodes
 
 

@@ -9,7 +9,7 @@
 namespace {
 
 constexpr int GROUP = 64, PANEL = 2 * LANES;
-constexpr int PREFETCH_BYTES = 4096;
+constexpr int PREFETCH_BYTES = 8192;
 
 INLINE void prefetch_weights(const void* now) { prefetch((const char*)now + PREFETCH_BYTES, 4 * PANEL); }
 

@@ -82,6 +82,8 @@ void delta_strip(const DeltaHead head, long column, float* state, bool warm, flo
             out[c] = recalled[c] = Floats{};
         }
         for (long i = 0; i < head.key_width; i++, to += to_stride) {
+            // A decode is bound by memory, so the next head's strip is fetched while this one is written.
+            if (last) prefetch(to + head.key_width * head.value_width, 4 * WIDTH);
             float k_i = k[i], q_i = q[i], next_i = next_k[i];
             UNROLL for (int c = 0; c < VECTORS; c++) {
                 Floats s = load(strip + i * WIDTH + c * LANES) * decay + k_i * delta[c];

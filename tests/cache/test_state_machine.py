@@ -1,0 +1,109 @@
+"""Arrivals, aborts, resets, failures and pressure, in any order, leak nothing and corrupt nothing."""
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from support.rig import Rig
+from warmstate.cache.ops import SaveKind
+from warmstate.runtime.scheduling.reporter import Reporter
+from warmstate.runtime.scheduling.router import Router
+
+
+class RankMachine(RuleBasedStateMachine):
+    rig = None
+
+    @initialize(
+        slabs=st.sampled_from([6, 9, 14, 40]),
+        policy=st.sampled_from(["adaptive", "lru", "sparse"]),
+        stateless=st.sampled_from([False, False, True]),
+        chunk=st.sampled_from([7, 16, 200]),
+        skips=st.booleans(),
+    )
+    def start(self, slabs, policy, stateless, chunk, skips):
+        self.rig = Rig(slabs, policy=policy, stateless=stateless, seqs=5, chunk=chunk)
+        self.rig.worker.skips_after_stop = skips
+        self.aborted, self.failed_steps = set(), 0
+        self.reporter, self.router = Reporter(0, self.rig.scheduler), Router(1, self.rig.layout.block_size)
+
+    @rule(
+        parent=st.integers(0, 50),
+        kept=st.sampled_from([0, 9, 37, 1000, 1000]),
+        added=st.sampled_from([0, 1, 3, 12, 45]),
+        max_tokens=st.sampled_from([0, 1, 2, 7, 30]),
+        stops=st.booleans(),
+        salt=st.sampled_from([None, None, None, "tenant"]),
+        copies=st.integers(1, 3),
+    )
+    def arrive(self, parent, kept, added, max_tokens, stops, salt, copies):
+        rig, history = self.rig, []
+        if earlier := rig.requests.get(str(parent % (len(rig.requests) or 1))):
+            history = [*earlier.prompt.ids, *rig.tokens[earlier.id]]
+        prompt = (history[:kept] + [parent] * added)[: rig.layout.max_tokens - max_tokens] or [1]
+        for _ in range(copies):
+            rig.add(prompt, max_tokens, salt, stop_ids=frozenset({0} if stops else ()), hints=((parent, SaveKind.TURN),))
+
+    @rule()
+    def schedule(self):
+        self.rig.schedule()
+
+    @precondition(lambda self: self.rig.in_flight)
+    @rule()
+    def commit(self):
+        self.rig.commit()
+
+    @rule(steps=st.integers(1, 12))
+    def keep_two_in_flight(self, steps):
+        for _ in range(steps):
+            self.rig.schedule()
+            self.rig.schedule()
+            if self.rig.in_flight:
+                self.rig.commit()
+            self.rig.check_books()
+
+    @rule(back=st.integers(1, 6))
+    def abort(self, back):
+        self.aborted.add(request_id := str(len(self.rig.requests) - back))
+        self.rig.scheduler.abort(request_id)
+
+    @rule(what=st.sampled_from(["reset", "restore", "step"]))
+    def disturb(self, what):
+        if what == "reset":
+            self.rig.cache.reset()
+        self.rig.worker.restores_to_fail += what == "restore"
+        self.rig.worker.steps_to_fail += what == "step"
+        self.failed_steps += what == "step"
+
+    @invariant()
+    def the_books_balance(self):
+        self.rig.check_books()
+
+    @invariant()
+    def the_router_knows_what_the_rank_can_resume(self):
+        if report := self.reporter.news():
+            assert self.router.update(report)
+        for request in list(self.rig.requests.values())[-3:]:
+            hit = self.rig.cache.checkpoints.find(request.prompt)
+            assert self.router.depths(request.prompt) == [hit.key.length if hit else 0]
+
+    def teardown(self):
+        if not (rig := self.rig):
+            return
+        rig.drain()
+        for request_id in rig.requests.keys() - self.aborted:
+            output = rig.last[request_id]
+            assert output.cached_tokens < len(rig.requests[request_id].prompt)
+            if output.finish_reason == "error":
+                assert self.failed_steps >= 2
+            else:
+                assert output.finish_reason and rig.tokens[request_id] == rig.expected(request_id)
+        stats = rig.cache.stats
+        assert stats.cached_tokens + sum(stats.computed_tokens.values()) == stats.prompt_tokens
+        assert rig.cache.slots.num_live == rig.cache.checkpoints.num_pinned == 0
+        while victim := rig.cache.policy.cheapest():
+            rig.cache.checkpoints.remove(victim)
+        assert rig.cache.slots.num_free == rig.layout.num_slabs
+
+
+TestRank = RankMachine.TestCase
+TestRank.settings = settings(max_examples=250, stateful_step_count=40)

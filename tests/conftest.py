@@ -1,0 +1,21 @@
+import functools
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from support import models
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """Gives the folder of a tiny random model by name, and writes it on first use."""
+    return functools.cache(lambda name="dense": models.RECIPES[name](tmp_path_factory.mktemp(name)))

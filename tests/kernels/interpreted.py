@@ -1,0 +1,86 @@
+"""The Triton kernels under the interpreter. test_triton.py runs this file in a process of its own."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from support.models import completion_error, token_ids
+from warmstate import LLM, SamplingParams
+from warmstate.kernels.cases import Cases
+from warmstate.kernels.cuda import backend
+from warmstate.kernels.cuda.backend import CudaKernels
+from warmstate.kernels.dims import Dims, ExpertDims, LinearDims
+from warmstate.kernels.selfcheck import check_and_repair, compare
+from warmstate.runtime.worker import startup
+
+CPU = torch.device("cpu")
+AWKWARD = Dims(50, 150, 140, 6, 2, 24, 12, 1, 3, LinearDims(1, 2, 24, 40), ExpertDims(5, 3, 45, False))
+ROWS = [[(0, 35), (21, 2), (0, 1), (70, 1)], [(130, 1), (0, 1)]]
+
+
+@pytest.fixture(autouse=True)
+def few_splits(monkeypatch):
+    monkeypatch.setattr(backend, "MAX_SPLITS", 4)  # the interpreter runs programs one at a time
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-4), (torch.float16, 5e-3)])
+@pytest.mark.parametrize("name", sorted(set(Cases.names(AWKWARD)) - {"embed", "sample"}))
+def test_a_kernel_matches_the_reference(name, dtype, limit):
+    """The interpreter's bf16 products are wrong, so float16 stands in for the narrow type."""
+    for rows in ROWS:
+        assert compare(CudaKernels(CPU, dtype), name, AWKWARD, rows=rows, block_size=5, outputs=70) < limit
+
+
+@pytest.mark.parametrize("name", ["attention", "rotate_and_store"])
+def test_attention_with_no_split_gate_or_norm(monkeypatch, name):
+    monkeypatch.setattr(backend, "MAX_SPLITS", 1)
+    for dims in (AWKWARD, replace(AWKWARD, linear=None, rotary_width=24)):
+        assert compare(CudaKernels(CPU, torch.float32), name, dims, rows=ROWS[0]) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["linear", "experts"])
+def test_fp8_weights_are_widened_inside_the_kernel(name):
+    kernels = CudaKernels(CPU, torch.float32)
+    kernels.keeps_fp8 = True
+    for rows in ROWS:
+        assert compare(kernels, name, AWKWARD, rows=rows, outputs=70, fp8=True) < 1e-4
+
+
+def test_long_rows_reach_fla_and_come_back_to_their_slots():
+    """fla's chunked kernel cannot be interpreted. Its recurrent one takes the same arguments."""
+    from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
+
+    def rule(*arguments, cu_seqlens_cpu, **options):
+        calls.append(cu_seqlens_cpu.tolist())
+        return fused_recurrent_gated_delta_rule(*arguments, **options)
+
+    kernels, calls = CudaKernels(CPU, torch.float32), []
+    kernels.chunked_rule = rule
+    assert compare(kernels, "gated_delta", AWKWARD, rows=[(0, 64), (5, 3), (9, 70), (0, 1)]) < 1e-4
+    assert calls == [[0, 64, 134]]
+
+
+def test_the_recurrent_kernel_stands_by_for_a_chunked_one_that_fails(monkeypatch):
+    monkeypatch.setattr(Cases, "names", lambda dims: ["gated_delta"])
+    kernels = CudaKernels(CPU, torch.float32)
+    kernels.chunked_rule = lambda *arguments, **options: 1 / 0
+    [verdict] = check_and_repair(kernels, AWKWARD)
+    assert verdict.fault.endswith("using the recurrent kernel for prefill") and kernels.graph_sizes
+
+
+@pytest.mark.parametrize(("name", "oracle_name"), [("dense", "dense"), ("fp8", "fp8_widened")])
+def test_the_engine_matches_transformers_through_a_save_a_restore_and_a_padded_batch(model, monkeypatch, name, oracle_name):
+    kernels = CudaKernels(CPU, torch.float32)
+    kernels.keeps_fp8 = True
+    monkeypatch.setattr(startup, "choose_kernels", lambda *_: (kernels, None))
+    monkeypatch.setattr(startup, "check_and_repair", lambda *_, **__: [])
+    llm = LLM(model(name), device="cpu", dtype="float32", cache_memory="2MiB", max_model_len=64)
+    memory = llm._engine.worker.memory
+    memory.bytes.fill_(0xFF)
+    params = SamplingParams(max_tokens=3, temperature=0, logprobs=0, ignore_eos=True)
+    cold = llm.generate([token_ids(length) for length in (19, 2, 3)], params)
+    assert memory.tensors.ssm[:, memory.padding_row.slot].isfinite().all(), "three rows were padded to four"
+    [warm] = llm.generate([cold[0].prompt_token_ids + cold[0].token_ids], params)
+    assert warm.cached_tokens == 21
+    assert max(completion_error(model(oracle_name), completion) for completion in [*cold, warm]) < 2e-4

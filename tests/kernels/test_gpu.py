@@ -1,0 +1,42 @@
+"""What only a GPU can show: real launches, graphs, streams, fla's chunked kernel and cache sizing."""
+
+import pytest
+import torch
+
+from support.models import completion_error, token_ids
+from warmstate import LLM, SamplingParams
+from warmstate.kernels.backends import choose_kernels
+from warmstate.kernels.dims import SHAPES
+from warmstate.kernels.selfcheck import check_and_repair
+
+pytestmark = pytest.mark.gpu
+GREEDY = SamplingParams(max_tokens=8, temperature=0, logprobs=0, ignore_eos=True)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("shape", ["qwen3.5-9b", "qwen3.5-35b-a3b"])
+def test_the_kernels_pass_their_self_check(shape, fp8):
+    kernels, missing = choose_kernels(torch.device("cuda"), torch.bfloat16, 1, False)
+    assert not missing
+    assert [verdict for verdict in check_and_repair(kernels, SHAPES[shape], fp8) if verdict.fault] == []
+
+
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize(
+    ("name", "oracle_name", "dtype", "limit"),
+    [("dense", "dense", "float32", 2e-3), ("fp8", "fp8_widened", "float32", 2e-3), ("dense", "dense", "bfloat16", 0.3)],
+)
+def test_the_engine_matches_transformers_cold_and_warm(model, name, oracle_name, dtype, limit, eager):
+    llm = LLM(model(name), device="cuda", dtype=dtype, cache_memory="64MiB", enforce_eager=eager, max_num_seqs=8)
+    cold = llm.generate([token_ids(length) for length in (1, 17, 300)], GREEDY)
+    warm = llm.generate([c.prompt_token_ids + c.token_ids + token_ids(70) for c in cold], GREEDY)
+    assert all(c.cached_tokens for c in warm)
+    assert max(completion_error(model(oracle_name), c) for c in cold + warm) < limit
+
+
+def test_the_cache_is_sized_from_the_allowed_share_and_its_far_end_works(model):
+    llm = LLM(model(), device="cuda", dtype="float32", gpu_memory_utilization=0.6, max_num_seqs=8)
+    free, total = torch.cuda.mem_get_info()
+    assert 0.4 < 1 - free / total <= 0.6
+    llm._engine.scheduler.cache.slots._arena._free.reverse()
+    assert completion_error(model(), llm.generate([token_ids(100)], GREEDY)[0]) < 2e-3

@@ -1,0 +1,164 @@
+"""The engine on real tensors, against transformers."""
+
+import pytest
+import torch
+
+from support.models import SMOLLM, completion_error, oracle, oracle_logprobs, token_ids
+from warmstate import LLM, RequestError, SamplingParams
+from warmstate.kernels.reference import Kernels
+from warmstate.runtime.worker import memory, startup
+
+GREEDY = SamplingParams(max_tokens=7, temperature=0, logprobs=0, ignore_eos=True)
+EXACT = 2e-4
+
+
+def engine(folder, **options):
+    """Its arena starts as NaN, so whatever is read before it is written shows."""
+    llm = LLM(folder, **{"dtype": "float32", "cache_memory": "16MiB", "device": "cpu", "max_model_len": 2048} | options)
+    llm._engine.worker.memory.bytes.fill_(0xFF)
+    return llm
+
+
+def cold_then_warm(llm):
+    cold = llm.generate([token_ids(length) for length in (1, 2, 16, 17, 150)], GREEDY)
+    warm = llm.generate([c.prompt_token_ids + c.token_ids + token_ids(i) for i, c in enumerate(cold)], GREEDY)
+    assert [c.cached_tokens for c in warm] == [len(c.prompt_token_ids) + 6 for c in cold]
+    return cold + warm
+
+
+@pytest.mark.parametrize(
+    ("name", "oracle_name"),
+    [(name, name) for name in ("dense", "moe", "next", "llama", "qwen3")]
+    + [("published", "dense"), ("moe_published", "moe"), ("fp8", "fp8_widened")],
+)
+def test_every_family_and_layout_matches_transformers_cold_and_warm(model, name, oracle_name):
+    llm = engine(model(name), max_num_batched_tokens=64)
+    assert llm._engine.worker.info.kernel_faults == {}
+    assert max(completion_error(model(oracle_name), c) for c in cold_then_warm(llm)) < EXACT
+
+
+@pytest.mark.parametrize(
+    ("options", "limit"),
+    [
+        ({"enforce_eager": True}, EXACT),
+        ({"block_size": 5}, EXACT),
+        ({"dtype": "bfloat16"}, 0.1),
+        ({"dtype": "bfloat16", "quantization": "int8"}, 0.3),
+    ],
+)
+def test_other_settings_change_only_the_rounding(model, options, limit):
+    assert max(completion_error(model(), c) for c in cold_then_warm(engine(model(), **options))) < limit
+
+
+def test_the_reference_kernels_give_the_same_answers(model, monkeypatch):
+    monkeypatch.setattr(startup, "choose_kernels", lambda device, dtype, *_: (Kernels(device, dtype), "no compiler"))
+    llm = engine(model("moe"))
+    assert "no compiler" in llm._engine.worker.info.warnings
+    assert max(completion_error(model("moe"), c) for c in cold_then_warm(llm)) < EXACT
+
+
+def test_these_checks_notice_a_lost_state(model):
+    llm, prompt = engine(model()), token_ids(100)
+    llm.generate([prompt], GREEDY)
+    llm._engine.worker.memory.tensors.ssm.zero_()
+    [warm] = llm.generate([prompt + token_ids(20)], GREEDY)
+    assert completion_error(model(), warm) > 100 * EXACT
+
+
+def test_a_promotion_moves_no_bytes(model):
+    llm = engine(model())
+    scheduler, worker = llm._engine.scheduler, llm._engine.worker
+    scheduler.add(*llm._intake.requests(llm._intake.prompt(token_ids(40)), GREEDY))
+    step = scheduler.schedule()
+    result = worker.execute(step)
+    written = worker.memory.tensors.ssm.isfinite().all(0).flatten(1).all(1).nonzero().flatten().tolist()
+    before = worker.memory.bytes.clone()
+    scheduler.commit(result)
+    assert torch.equal(worker.memory.bytes, before)
+    assert written == [scheduler.cache.match(step.rows[0].op.save_prefix_hash).slot]
+
+
+@pytest.mark.parametrize("failures", [1, 1000])
+def test_a_failed_restore_starts_cold_and_gives_the_right_answer(model, monkeypatch, failures):
+    llm, prompt = engine(model(), cache_policy="lru"), token_ids(100)
+    llm.generate([prompt], GREEDY)
+    restore, left = memory.restore_linear_state_slots, iter(range(failures))
+
+    def sabotaged(kernels, conv, ssm, ops, has_initial_state):
+        if next(left, None) is not None:
+            ops[0].restore_src_slot_id = -1
+        return restore(kernels, conv, ssm, ops, has_initial_state)
+
+    monkeypatch.setattr(memory, "restore_linear_state_slots", sabotaged)
+    [warm] = llm.generate([prompt + token_ids(40)], GREEDY)
+    assert completion_error(model(), warm) < EXACT
+    assert (warm.cached_tokens, llm.cache_stats()["restore_failures"]) == (0, 1)
+
+
+def test_a_non_finite_state_is_never_published(model):
+    llm = engine(model())
+    layer = llm._engine.worker.model.layers[2].mixer
+    layer.decay[0, 0] = torch.nan
+    [reply] = llm.generate([token_ids(40)], GREEDY)
+    assert (reply.finish_reason, reply.token_ids) == ("error", [])
+    assert llm.cache_stats()["slots"]["checkpoint"] == 0
+
+
+def test_seeded_sampling_survives_preemption(model):
+    prompts = [token_ids(20) for _ in range(6)]
+    params = SamplingParams(max_tokens=150, seed=5, top_p=0.9, frequency_penalty=0.5, ignore_eos=True)
+    roomy, tight = engine(model()), engine(model(), cache_memory="400KiB")
+    alone = [roomy.generate([prompt], params)[0].token_ids for prompt in prompts]
+    assert [c.token_ids for c in tight.generate(prompts, params)] == alone
+    assert tight.cache_stats()["preemptions"] > 0
+
+
+def test_prompt_logprobs_take_no_hit_but_still_save(model):
+    llm, prompt = engine(model(), max_num_batched_tokens=50), token_ids(130)
+    for _ in range(2):
+        [scored] = llm.generate([prompt], SamplingParams(max_tokens=0, prompt_logprobs=2))
+        assert (scored.cached_tokens, scored.token_ids, scored.finish_reason) == (0, [], "length")
+    wanted = oracle_logprobs(model(), prompt)[:-1]
+    assert [s.logprob for s in scored.prompt_logprobs] == pytest.approx(wanted[range(129), prompt[1:]].tolist(), abs=EXACT)
+    assert [s.top[0][0] for s in scored.prompt_logprobs] == wanted.argmax(-1).tolist()
+    assert llm.generate([prompt], GREEDY)[0].cached_tokens == 128
+
+
+def test_penalties_and_biases_follow_their_definitions(model):
+    prompt, bias = token_ids(30), {17: 3.0, 400: -100.0}
+    penalties = {"repetition_penalty": 1.4, "presence_penalty": -2.0, "frequency_penalty": 0.6}
+    [got] = engine(model()).generate([prompt], SamplingParams(max_tokens=25, temperature=0, logit_bias=bias, **penalties))
+    rows = oracle(model())(torch.tensor([prompt + got.token_ids])).logits[0, 29:-1].detach()
+    for i, logits in enumerate(rows):
+        seen, counts = list({*prompt, *got.token_ids[:i]}), torch.bincount(torch.tensor(got.token_ids[:i]).long(), minlength=1000)
+        logits[seen] = torch.minimum(logits[seen] / 1.4, logits[seen] * 1.4)
+        logits -= 0.6 * counts - 2.0 * (counts > 0)
+        logits[list(bias)] += torch.tensor(list(bias.values()))
+    assert got.token_ids == rows.argmax(-1).tolist()
+    assert len(set(got.token_ids)) < 25
+
+
+def test_without_prefix_caching_nothing_is_kept(model):
+    llm, prompt = engine(model(), enable_prefix_caching=False), token_ids(100)
+    assert [llm.generate([prompt], GREEDY)[0].cached_tokens for _ in range(2)] == [0, 0]
+    assert llm.cache_stats()["kv_bytes"] == llm.cache_stats()["state_bytes"] == 0
+
+
+@pytest.mark.parametrize(("prompt", "cause"), [([], "empty"), ([1000], "vocabulary"), ([1] * 2042, "2048 tokens")])
+def test_a_bad_prompt_is_refused_before_anything_runs(model, prompt, cause):
+    llm = engine(model())
+    with pytest.raises(RequestError, match=cause):
+        llm.generate([[1, 2], prompt], GREEDY)
+    assert llm.cache_stats()["prompt_tokens"] == 0
+
+
+def test_smollm2_writes_what_transformers_writes_cold_and_warm():
+    llm = engine(SMOLLM, cache_memory="64MiB", max_model_len=512)
+    hf = llm._intake.tokenizer.hf
+    question = {"role": "user", "content": "Why is the sky blue, and why are sunsets red? Keep it short."}
+    prompt = hf.apply_chat_template([question], tokenize=False, add_generation_prompt=True)
+    inputs = hf(prompt, return_tensors="pt")
+    ids = oracle(SMOLLM).generate(**inputs, max_new_tokens=40, do_sample=False)[0, inputs.input_ids.shape[1] :]
+    cold, warm = (llm.generate(prompt, SamplingParams(max_tokens=40, temperature=0))[0] for _ in range(2))
+    assert cold.text == warm.text == hf.decode(ids, skip_special_tokens=True)
+    assert cold.cached_tokens == 0 and warm.cached_tokens >= 32

@@ -1,0 +1,106 @@
+import itertools
+from collections import Counter
+
+import pytest
+
+from support.rig import Rig
+from warmstate.cache.ops import SaveKind
+from warmstate.runtime.scheduling import router as router_module
+from warmstate.runtime.scheduling.reporter import Reporter
+from warmstate.runtime.scheduling.router import Router
+
+_tokens = itertools.count(100)
+
+
+def fresh(count):
+    return list(itertools.islice(_tokens, count))
+
+
+class Fleet:
+    def __init__(self, ranks=4, routing="prefix"):
+        self.rigs = [Rig(slabs=2048, block_size=16, chunk=8192) for _ in range(ranks)]
+        self.reporters = [Reporter(i, rig.scheduler) for i, rig in enumerate(self.rigs)]
+        self.router = Router(ranks, 16, routing)
+        self.hashed = self.rigs[0].hashed
+        self.report()
+
+    def report(self):
+        return [self.router.update(news) for reporter in self.reporters if (news := reporter.news())]
+
+    def send(self, prompt, **fields):
+        route = self.router.route(self.hashed(prompt))
+        assert self.rigs[route.rank].run(prompt, **fields) == route.expected_hit
+        self.reporters[route.rank].requests_received += 1
+        self.report()
+        return route.rank
+
+
+@pytest.mark.parametrize("system_length", [100, 2000])
+def test_chats_on_one_system_prompt_spread_and_then_stay(system_length):
+    fleet, system = Fleet(), fresh(system_length)
+    hints = ((system_length, SaveKind.SYSTEM),)
+    chats = [system + fresh(40) for _ in range(32)]
+    homes = [fleet.send(chat, hints=hints) for chat in chats]
+    assert min(Counter(homes)[rank] for rank in range(4)) >= 2
+    assert [fleet.send(chat + fresh(40), hints=hints) for chat in chats] == homes
+
+
+def test_questions_about_a_long_document_stay_with_it():
+    fleet, document = Fleet(), fresh(6000)
+    assert len({fleet.send(document + fresh(30)) for _ in range(10)}) == 1
+
+
+def test_retries_stay_on_one_rank():
+    fleet, prompt = Fleet(), fresh(40)
+    assert len({fleet.send(prompt) for _ in range(10)}) == 1
+
+
+def test_requests_just_sent_count_as_load():
+    fleet = Fleet()
+    assert sorted(fleet.router.route(fleet.hashed(fresh(500))).rank for _ in range(8)) == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+def test_a_long_queue_outweighs_a_shallow_hit():
+    fleet, prompt = Fleet(2), fresh(300)
+    home = fleet.send(prompt)
+    fleet.rigs[home].add(fresh(20_000))
+    fleet.report()
+    assert fleet.router.route(fleet.hashed(prompt + fresh(5))) == (1 - home, 0, 300)
+
+
+def test_round_robin_ignores_the_cache():
+    fleet, prompt = Fleet(3, "round-robin"), fresh(500)
+    assert [fleet.send(prompt) for _ in range(4)] == [0, 1, 2, 0]
+
+
+@pytest.mark.parametrize("fault", ["gap", "restart"])
+def test_a_gap_or_a_new_epoch_is_mended_by_a_snapshot(fault):
+    fleet, old, new = Fleet(1), fresh(40), fresh(40)
+    fleet.send(old)
+    fleet.rigs[0].cache.reset()
+    fleet.reporters[0].news()  # lost
+    if fault == "restart":
+        fleet.reporters[0] = Reporter(0, fleet.rigs[0].scheduler)
+        fleet.reporters[0].owes_snapshot = False
+    fleet.rigs[0].run(new)
+    assert fleet.report() == [False]
+    fleet.reporters[0].owes_snapshot = True
+    assert fleet.report() == [True]
+    assert [fleet.router.depths(fleet.hashed(prompt)) for prompt in (old, new)] == [[0], [32]]
+
+
+def test_a_dead_rank_gets_nothing():
+    fleet, prompt = Fleet(2), fresh(500)
+    fleet.router.mark_dead(home := fleet.send(prompt))
+    assert fleet.router.route(fleet.hashed(prompt)) == (1 - home, 0, 0)
+    fleet.router.mark_dead(1 - home)
+    assert fleet.router.route(fleet.hashed(prompt)) is None
+
+
+def test_the_routers_ghosts_are_bounded(monkeypatch):
+    monkeypatch.setattr(router_module, "MAX_GHOSTS", 50)
+    fleet = Fleet()
+    for prompt in (fresh(300) for _ in range(200)):
+        fleet.router.route(fleet.hashed(prompt))
+        fleet.router.route(fleet.hashed(prompt))
+    assert fleet.router.report()["ghosts"] == 100

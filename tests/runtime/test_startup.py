@@ -1,0 +1,75 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from support.models import edit_config, edit_tensors
+from warmstate import LLM, StartupError
+from warmstate.runtime.sizes import parse_size
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "cause"),
+    [
+        ("dense", lambda f: edit_config(f, model_type="qwen4_exp"), "unknown architecture 'qwen4_exp'"),
+        ("dense", lambda f: (f / "config.json").write_text("{"), "cannot read .*config.json"),
+        ("dense", lambda f: edit_config(f, hidden_size="wide"), "not a valid qwen3_5 config"),
+        ("dense", lambda f: edit_config(f, hidden_size=64), "has shape"),
+        ("dense", lambda f: edit_config(f, quantization_config={"quant_method": "awq"}), "awq checkpoints"),
+        ("dense", lambda f: edit_config(f, attention_bias=True), "attention_bias"),
+        ("dense", lambda f: (f / "tokenizer.json").unlink(), "no tokenizer"),
+        ("dense", lambda f: edit_tensors(f, lambda t: t | {"model.extra": torch.ones(1)}), "unknown .* model.extra"),
+        ("dense", lambda f: edit_tensors(f, lambda t: {n: t[n] for n in t if "A_log" not in n}), "lacks .*A_log"),
+        ("published", lambda f: (f / "part-1.safetensors").unlink(), "part-1.safetensors is missing"),
+        ("published", lambda f: truncate(f / "part-2.safetensors"), "part-2.safetensors is truncated"),
+    ],
+)
+def test_a_damaged_model_is_named_in_one_line(model, tmp_path, name, damage, cause):
+    damage(shutil.copytree(model(name), tmp_path / "model"))
+    with pytest.raises(StartupError, match=cause) as error:
+        LLM(tmp_path / "model", cache_memory="4MiB")
+    assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"cache_memory": "10KiB"}, "too little memory"),
+        ({"cache_memory": "900TiB", "device": "cpu"}, "too little memory"),
+        ({"cache_memory": "lots"}, "not a size"),
+        ({"cache_policy": "mru"}, "adaptive, lru, sparse"),
+        ({"max_model_len": 10**6}, "allows 32768"),
+        ({"block_size": 0}, "at least 1"),
+    ],
+)
+def test_impossible_settings_are_named(model, options, cause):
+    with pytest.raises(StartupError, match=cause):
+        LLM(model(), **options)
+
+
+def test_a_small_budget_lowers_the_length_limit_and_says_so(model, caplog):
+    llm = LLM(model(), cache_memory="1MiB")
+    assert f"lowers the length limit from 32768 to {llm._intake.max_length} tokens" in caplog.text
+
+
+def test_sizes():
+    assert list(map(parse_size, ["2GiB", "2GB", "1.5 mib", "4096", 7])) == [2 << 30, 2 * 10**9, 3 << 19, 4096, 7]
+
+
+@pytest.mark.parametrize(
+    ("absent", "code"),
+    [
+        ("torch", "import warmstate.runtime.replay.simulation"),
+        ("ray fastapi pydantic llguidance", "import warmstate; warmstate.LLM(sys.argv[1], cache_memory='4MiB').generate('a')"),
+    ],
+)
+def test_the_engine_runs_without_what_it_does_not_need(model, absent, code):
+    block = f"import sys; sys.modules.update(dict.fromkeys({absent.split()}))"
+    result = subprocess.run([sys.executable, "-c", f"{block}; {code}", model()], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

@@ -1,0 +1,157 @@
+"""The real scheduler and cache, on a worker whose memory holds the tokens themselves.
+
+A state is the tuple of tokens fed so far, and a KV entry is the prefix that made it. Slots and
+pages overlap as they do in the arena. So any row that runs on a wrong state or page fails here.
+"""
+
+import itertools
+from collections import Counter, defaultdict, deque
+
+from warmstate.cache.arena import CacheLayout
+from warmstate.cache.hashing import HashedTokens, root_hash
+from warmstate.cache.policies import POLICIES
+from warmstate.runtime.config import Capacity
+from warmstate.runtime.request import Request, SamplingParams
+from warmstate.runtime.scheduling.scheduler import Scheduler
+from warmstate.runtime.step import RowResult, RowStatus, StepResult
+
+
+def next_token(fed):
+    return hash(tuple(fed)) % 7
+
+
+def continuation(prompt, count, stop_ids=()):
+    ids = list(prompt)
+    while len(ids) < len(prompt) + count and (len(ids) == len(prompt) or ids[-1] not in stop_ids):
+        ids.append(next_token(ids))
+    return ids[len(prompt) :]
+
+
+class TokenWorker:
+    def __init__(self, layout):
+        self.layout = layout
+        self.states, self.kv, self.sessions = {}, defaultdict(dict), {}
+        self.restores_to_fail = self.steps_to_fail = 0
+        self.skips_after_stop = True
+        self.tokens_run = 0
+
+    def execute(self, step):
+        for session in step.leaves:
+            del self.sessions[session]
+        for join in step.joins:
+            self.sessions[join.session] = {"ids": list(join.token_ids), "pages": [], "stop": join.stop_ids, "halted": False}
+        results = [self._run(row, self.sessions[row.session]) for row in step.rows]
+        if self.steps_to_fail:
+            self.steps_to_fail -= 1
+            for row in step.rows:
+                self.states[row.op.linear_state_id] = "half written"
+                self.sessions[row.session]["halted"] = True
+            return StepResult([], 0.01, "the device is on fire")
+        return StepResult(results, 0.01)
+
+    def _run(self, row, session):
+        op, ids, pages, size = row.op, session["ids"], session["pages"], self.layout.block_size
+        if session["halted"]:
+            return RowResult(RowStatus.SKIPPED)
+        if op.restore_prefix_hash and self.restores_to_fail:
+            self.restores_to_fail -= 1
+            session["halted"] = True
+            return RowResult(RowStatus.RESTORE_FAILED)
+        pages += row.new_pages
+        if row.page_copy:
+            self._page(row.page_copy[1]).update(self.kv[row.page_copy[0]])
+        end = row.start + row.num_tokens
+        if self.layout.has_state:
+            source = op.restore_src_slot_id if op.restore_prefix_hash else op.linear_state_id
+            assert not row.start or self.states.get(source) == tuple(ids[: row.start]), "wrong state"
+            self.states[op.linear_state_id] = tuple(ids[:end])
+            for page in range(self.layout.pages_per_slab):
+                self.kv.pop(op.linear_state_id * self.layout.pages_per_slab + page, None)
+        prefixes = list(itertools.accumulate(ids[:end], lambda before, token: hash((before, token)), initial=0))[1:]
+        for at in range(row.start, end):
+            self._page(pages[at // size])[at % size] = prefixes[at]
+        assert [self.kv[pages[at // size]].get(at % size) for at in range(end)] == prefixes, "wrong KV"
+        self.tokens_run += row.num_tokens
+        if not row.samples:
+            return RowResult()
+        ids.append(next_token(ids[:end]))
+        session["halted"] = self.skips_after_stop and ids[-1] in session["stop"]
+        return RowResult(token_ids=ids[-1:])
+
+    def _page(self, page):
+        self.states.pop(page // self.layout.pages_per_slab, None)
+        return self.kv[page]
+
+
+class Rig:
+    def __init__(self, slabs=64, pages_per_slab=4, block_size=4, policy="adaptive", stateless=False, seqs=8, chunk=64):
+        state_bytes = 0 if stateless else pages_per_slab * block_size
+        self.layout = CacheLayout(slabs * pages_per_slab * block_size, state_bytes, 1, block_size)
+        self.scheduler = Scheduler(Capacity(self.layout, self.layout.max_tokens, seqs, chunk), POLICIES[policy](self.layout))
+        self.cache = self.scheduler.cache
+        self.worker = TokenWorker(self.layout)
+        self.in_flight = deque()
+        self.requests, self.tokens, self.last = {}, defaultdict(list), {}
+
+    def hashed(self, ids, salt=None):
+        return HashedTokens(root_hash("rig", salt), self.layout.block_size, ids)
+
+    def add(self, prompt, max_tokens=1, salt=None, **fields):
+        request = Request(str(len(self.requests)), self.hashed(prompt, salt), SamplingParams(), max_tokens, **fields)
+        self.requests[request.id] = request
+        self.scheduler.add(request)
+        return request.id
+
+    def schedule(self):
+        if step := self.scheduler.schedule():
+            self.in_flight.append(step)
+        return step
+
+    def commit(self):
+        for output in self.scheduler.commit(self.worker.execute(self.in_flight.popleft())):
+            self.tokens[output.request_id] += output.token_ids
+            self.last[output.request_id] = output
+
+    def drain(self):
+        for _ in range(100_000):
+            while self.schedule():
+                pass
+            if self.scheduler.is_idle:
+                return
+            assert self.in_flight, "requests are left, but nothing can run"
+            self.commit()
+        raise AssertionError("no progress")
+
+    def run(self, prompt, max_tokens=1, **fields):
+        """Runs one request to its end, and returns its cached tokens."""
+        request_id = self.add(prompt, max_tokens, **fields)
+        self.drain()
+        assert self.tokens[request_id] == self.expected(request_id)
+        return self.last[request_id].cached_tokens
+
+    def expected(self, request_id):
+        request = self.requests[request_id]
+        return continuation(request.prompt.ids, request.max_tokens, request.stop_ids)
+
+    def check_books(self):
+        """Every slab is free, a slot or a run of pages, and every reference has a holder."""
+        cache, running, per_slab = self.cache, self.scheduler.running, self.layout.pages_per_slab
+        blocks = list(cache.checkpoints.tree.blocks.values())
+        assert all(block.children or block.checkpoint for block in blocks), "KV that no checkpoint can use"
+        used = {page for seq in running for page in [*seq.pages, seq.tail_source_page]} - {None}
+        pages = used | {block.page for block in blocks}
+        assert (cache.pages.num_used, cache.pages.num_allocated) == (len(used), len(pages))
+        references = Counter(block.checkpoint.slot for block in blocks if block.checkpoint)
+        references.update(seq.linear_state_id for seq in running)
+        references.update(seq.source.slot for seq in running if seq.source)
+        references.update(promotion.replacement for promotion in cache._saving.values())
+        del references[-1]
+        assert {slot: cache.slots.ref_count(slot) for slot in references} == references
+        assert cache.checkpoints.num_pinned == len({seq.source for seq in running} - {None})
+        kv_slabs = {page // per_slab for page in pages}
+        assert not kv_slabs & references.keys()
+        assert len(kv_slabs) + len(references) + cache.slots.num_free == self.layout.num_slabs
+        assert not any(seq.pages or seq.source for seq in self.scheduler.waiting)
+        for row in (row for step in self.in_flight for row in step.rows):
+            assert {row.op.linear_state_id, row.op.restore_src_slot_id} - {-1} <= references.keys()
+            assert {*row.new_pages, *(row.page_copy or ())} <= used
