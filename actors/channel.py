@@ -11,7 +11,9 @@ import hmac
 import pickle
 import secrets
 import socket
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 HEADER_BYTES = 8
@@ -37,7 +39,9 @@ class Listener:
                 peer, _ = self._socket.accept()
                 peer.settimeout(HANDSHAKE_SECONDS)
                 with contextlib.suppress(OSError):
-                    if hmac.compare_digest(peer.recv(len(self.address.secret), socket.MSG_WAITALL), self.address.secret):
+                    if hmac.compare_digest(
+                        peer.recv(len(self.address.secret), socket.MSG_WAITALL), self.address.secret
+                    ):
                         peer.settimeout(None)
                         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                         return peer
@@ -61,7 +65,8 @@ class Channel:
         return cls(*await asyncio.open_connection(sock=await asyncio.to_thread(listener.accept)))
 
     def send(self, message: object) -> None:
-        self._writer.write(frame(message))
+        if not self._writer.is_closing():  # whoever receives from this peer will find it gone
+            self._writer.write(_frame(message))
 
     async def receive(self) -> Any:
         """Raises EOFError or OSError once the peer has gone."""
@@ -72,13 +77,35 @@ class Channel:
         self._writer.close()
 
 
-def frame(message: object) -> bytes:
+def _frame(message: object) -> bytes:
     payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return len(payload).to_bytes(HEADER_BYTES) + payload
 
 
-def messages(peer: socket.socket) -> Iterator[Any]:
-    """The other kind of end: blocks for each message, until the peer has gone."""
-    with peer.makefile("rb") as stream:
-        while header := stream.read(HEADER_BYTES):
-            yield pickle.loads(stream.read(int.from_bytes(header)))
+def answer(listener: Listener, handle: Callable[[Any], object]) -> None:
+    """The other kind of end: replies to each message in turn, until the peer has gone.
+
+    Two more threads read and write, so that the next message is handled without a pause.
+    """
+    inbox, outbox = SimpleQueue[Any](), SimpleQueue[object]()
+
+    def read() -> None:
+        with contextlib.suppress(OSError), peer.makefile("rb") as stream:
+            while header := stream.read(HEADER_BYTES):
+                inbox.put(pickle.loads(stream.read(int.from_bytes(header))))
+        inbox.put(None)
+
+    def write() -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                peer.sendall(_frame(outbox.get()))
+
+    peer = listener.accept()
+    for work in (read, write):
+        threading.Thread(target=work, daemon=True).start()
+    try:
+        while (message := inbox.get()) is not None:
+            outbox.put(handle(message))
+    finally:
+        with peer, contextlib.suppress(OSError):
+            peer.shutdown(socket.SHUT_RDWR)

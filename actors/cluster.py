@@ -14,6 +14,7 @@ from warmstate.actors.channel import Address, Channel
 from warmstate.actors.subscription import OverloadedError, Subscription, UnavailableError
 from warmstate.cache.hashing import HashedTokens
 from warmstate.runtime.config import WorkerInfo
+from warmstate.runtime.errors import RequestError
 from warmstate.runtime.request import Output, Request
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,10 @@ class Cluster:
         ids = [request.id for group in groups for request in group]
         if not self.can_serve:
             raise UnavailableError("no rank can serve")
-        if len(self._subscriptions) + len(ids) > self.capacity.max_num_seqs * len(self._alive) + max_queued:
+        room = self.capacity.max_num_seqs * len(self._alive) + max_queued
+        if len(ids) > room:
+            raise RequestError(f"{len(ids)} sequences can never fit: the limit, with the queue, is {room}", "n")
+        if len(self._subscriptions) + len(ids) > room:
             raise OverloadedError(f"the queue's limit of {max_queued} requests would be passed")
         subscription = Subscription(ids)
         self._subscriptions.update(dict.fromkeys(ids, subscription))
@@ -70,6 +74,10 @@ class Cluster:
             by_rank[subscription.ranks.get(request_id, -1)].append(request_id)
         for rank in by_rank.keys() & self._alive.keys():
             self._alive[rank].abort.remote(by_rank[rank])
+
+    def shut_down(self) -> None:
+        for subscription in self._subscriptions.values():
+            subscription.fail("the server is shutting down")
 
     async def match(self, prompt: HashedTokens) -> dict[int, int]:
         return await self._ask_ranks("match", prompt)

@@ -1,9 +1,9 @@
 """The actor for one data-parallel rank: its scheduler, its prefix cache and its worker."""
 
 import asyncio
-import os
 import gc
 import logging
+import os
 from typing import Any
 
 import ray
@@ -23,7 +23,9 @@ log = logging.getLogger(__name__)
 
 class RankActor:
     def __init__(self, dp_rank: int, num_gpus: int, worker_class: type[WorkerActor] = WorkerActor) -> None:
-        placement = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group())
+        group = ray.util.get_current_placement_group()
+        assert group, "a rank is started in a placement group, which its worker shares"
+        placement = PlacementGroupSchedulingStrategy(group)
         remote: Any = ray.remote(worker_class)
         self._dp_rank = dp_rank
         self._worker = remote.options(num_cpus=0, num_gpus=num_gpus, scheduling_strategy=placement).remote()

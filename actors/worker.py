@@ -4,7 +4,7 @@ import asyncio
 import gc
 import threading
 
-from warmstate.actors.channel import Address, Listener, frame, messages
+from warmstate.actors.channel import Address, Listener, answer
 from warmstate.runtime.config import EngineConfig, WorkerInfo
 from warmstate.runtime.request import Grammar
 from warmstate.runtime.spec import ModelSpec
@@ -27,7 +27,7 @@ class WorkerActor:
         info = await asyncio.to_thread(self._load, spec, config)
         gc.freeze()
         listener = Listener("127.0.0.1")
-        threading.Thread(target=self._serve, args=(listener,), name="steps", daemon=True).start()
+        threading.Thread(target=answer, args=(listener, self._execute), name="steps", daemon=True).start()
         return info, listener.address
 
     async def progress(self) -> float:
@@ -44,8 +44,3 @@ class WorkerActor:
 
     def _execute(self, step: Step) -> StepResult:
         return self._worker.execute(step)
-
-    def _serve(self, listener: Listener) -> None:
-        with listener.accept() as rank:
-            for step in messages(rank):
-                rank.sendall(frame(self._execute(step)))

@@ -36,17 +36,23 @@ class Client:
     def __init__(self, url: str, api_key: str | None = None) -> None:
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         base = url.rstrip("/").removesuffix("/v1")
-        self.http = httpx.Client(base_url=base, headers=headers, timeout=httpx.Timeout(None, connect=10), trust_env=False)
+        self.http = httpx.Client(
+            base_url=base, headers=headers, timeout=httpx.Timeout(None, connect=10), trust_env=False
+        )
 
     def stream(self, body: dict[str, Any], show: Callable[[str, str], None] = lambda reasoning, content: None) -> Reply:
         """Sends a chat if the body has messages, and otherwise a completion."""
         route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         reply, started = Reply(), time.perf_counter()
-        with self.http.stream("POST", route, json=body | {"stream": True, "stream_options": {"include_usage": True}}) as r:
+        with self.http.stream(
+            "POST", route, json=body | {"stream": True, "stream_options": {"include_usage": True}}
+        ) as r:
             if r.is_error:
                 r.read()
                 is_json = "json" in r.headers.get("content-type", "")
-                raise ServerError(r.json().get("error", {}).get("message", r.text) if is_json else f"HTTP {r.status_code}")
+                raise ServerError(
+                    r.json().get("error", {}).get("message", r.text) if is_json else f"HTTP {r.status_code}"
+                )
             reply.rank = r.headers.get("x-warmstate-rank", "?")
             for line in r.iter_lines():
                 if line.startswith("data: {"):

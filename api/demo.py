@@ -5,6 +5,8 @@ import random
 import sys
 import tempfile
 import uuid
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +54,7 @@ def converse(client: Client) -> None:
 
 def compare(warm: Reply, cold: Reply) -> str:
     if warm.content != cold.content:
-        shared = len(os.path.commonprefix([warm.content, cold.content]))
+        shared = sum(takewhile(bool, map(eq, warm.content, cold.content)))
         return f"texts part after {shared} characters"
     gap = max(abs(a - b) for a, b in zip(warm.logprobs, cold.logprobs, strict=False))
     return f"same text, logprobs within {gap:.0e}"

@@ -84,7 +84,9 @@ class Generation(Response):
 
     async def _stream(self, subscription: Subscription, headers: dict[str, str], send: Send) -> None:
         async def event(data: Json) -> None:
-            await send({"type": "http.response.body", "body": f"data: {json.dumps(data)}\n\n".encode(), "more_body": True})
+            await send(
+                {"type": "http.response.body", "body": f"data: {json.dumps(data)}\n\n".encode(), "more_body": True}
+            )
 
         headers |= {"content-type": "text/event-stream", "cache-control": "no-cache"}
         raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]

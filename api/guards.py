@@ -32,7 +32,9 @@ class RequireKey:
         if scope["type"] != "lifespan" and scope["path"] != "/health":
             scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
             if not (hmac.compare_digest(key, self._key) and scheme.lower() == b"bearer"):
-                app = error_response(HTTPException(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"}))
+                app = error_response(
+                    HTTPException(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
+                )
         await app(scope, receive, send)
 
 

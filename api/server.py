@@ -1,22 +1,26 @@
 """Starts a server in the order that finds mistakes soonest, and runs it until it is told to stop."""
 
+import asyncio
 import contextlib
 import gc
 import ipaddress
 import math
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import FrameType
+from typing import TYPE_CHECKING
 
 import torch
 import uvicorn
 from rich.console import Console
 from rich.progress import Progress
+from starlette.types import ASGIApp
 
 from warmstate.actors.private_ray import ray_session
 from warmstate.api.chat.template import ChatTemplate
+from warmstate.api.listener import listen, unavailable
 from warmstate.runtime.config import EngineConfig
 from warmstate.runtime.errors import StartupError
 from warmstate.runtime.hub import open_model
@@ -28,8 +32,11 @@ from warmstate.runtime.spec import ModelSpec
 from warmstate.runtime.tokenizer import Tokenizer
 from warmstate.runtime.worker.sizing import settle
 
+if TYPE_CHECKING:  # it imports ray, which must wait for the session
+    from warmstate.api.service import Service
+
 PRIVATE_CPUS_PER_RANK = 0.01  # a private Ray only launches: `threads` is what divides the cores
-SHUTDOWN_SECONDS = 3
+GRACE_SECONDS = 2
 
 console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
@@ -48,41 +55,67 @@ class ServerConfig:
     max_queued_requests: int
 
 
+class _Server(uvicorn.Server):
+    """Gives replies a moment to finish at shutdown, and then ends them with an error."""
+
+    def __init__(self, app: ASGIApp, end_replies: Callable[[], None]) -> None:
+        super().__init__(
+            uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=GRACE_SECONDS + 2)
+        )
+        self._end_replies = end_replies
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(GRACE_SECONDS, self._end_replies)
+        await super().shutdown(sockets)
+
+
 def run_server(server: ServerConfig, engine: EngineConfig) -> None:
     _interrupt_on_signals()
-    with _listen(server.host, server.port) as listener:
-        spec = open_model(server.model)
-        TensorReader(spec.folder, spec.fp8_block)  # finds a missing or truncated shard
-        tokenizer = Tokenizer(spec.folder)
-        template = ChatTemplate(tokenizer, server.chat_template)
-        cpus: float = engine.threads or 1
-        if not server.ray_address:
-            engine, cpus = _fit_this_host(engine, spec, server.num_ranks), PRIVATE_CPUS_PER_RANK
-        gpus = server.num_ranks * (engine.device == "cuda")
-        with ray_session(server.ray_address, math.ceil(cpus * server.num_ranks), gpus):
-            from warmstate.actors.launch import launch
+    with listen(server.host, server.port) as listener, contextlib.ExitStack() as ray:
+        with unavailable(listener):
+            service = _start(server, engine, ray)
             from warmstate.api.app import create_app
-            from warmstate.api.service import Service
 
-            _interrupt_on_signals()  # Ray has put in a handler of its own
-            with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-                task = bar.add_task("Loading", total=1)
-                cluster = launch(spec, engine, server.num_ranks, server.routing, cpus, lambda s: bar.update(task, completed=s))
-            for warning in dict.fromkeys(warning for worker in cluster.workers for warning in worker.warnings):
-                console.print(f"warning: {warning}", style="yellow")
-            address, port = listener.getsockname()[:2]
-            if not (server.api_key or ipaddress.ip_address(address).is_loopback):
-                console.print(f"warning: listening on {address} with no --api-key: anyone may use it", style="yellow")
+            app = create_app(service, server.api_key)
+        _announce(server, service, *listener.getsockname()[:2])
+        gc.freeze()
+        _Server(app, service.cluster.shut_down).run([listener])
 
-            name, intake = server.served_model_name or server.model, Intake(spec, tokenizer, cluster.capacity)
-            app = create_app(Service(name, cluster, intake, template, server.max_queued_requests), server.api_key)
-            url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-            ranks = f"{server.num_ranks} x {cluster.workers[0].backend}"
-            cache = format_size(cluster.capacity.layout.budget_bytes)
-            console.print(f"Serving {name} at {url} on {ranks}, with {cache} of cache each")
-            gc.freeze()
-            config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=SHUTDOWN_SECONDS)
-            uvicorn.Server(config).run([listener])
+
+def _start(server: ServerConfig, engine: EngineConfig, ray: contextlib.ExitStack) -> "Service":
+    spec = open_model(server.model)
+    TensorReader(spec.folder, spec.fp8_block)  # finds a missing or truncated shard
+    tokenizer = Tokenizer(spec.folder)
+    template = ChatTemplate(tokenizer, server.chat_template)
+    cpus: float = engine.threads or 1
+    if not server.ray_address:
+        engine, cpus = _fit_this_host(engine, spec, server.num_ranks), PRIVATE_CPUS_PER_RANK
+    gpus = server.num_ranks * (engine.device == "cuda")
+    ray.enter_context(ray_session(server.ray_address, math.ceil(cpus * server.num_ranks), gpus))
+    _interrupt_on_signals()  # Ray has put in a handler of its own
+
+    from warmstate.actors.launch import launch
+    from warmstate.api.service import Service
+
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Loading", total=1)
+        cluster = launch(spec, engine, server.num_ranks, server.routing, cpus, lambda s: bar.update(task, completed=s))
+    intake = Intake(spec, tokenizer, cluster.capacity)
+    return Service(server.served_model_name or server.model, cluster, intake, template, server.max_queued_requests)
+
+
+def _announce(server: ServerConfig, service: "Service", address: str, port: int) -> None:
+    workers = service.cluster.workers
+    warnings = [warning for worker in workers for warning in worker.warnings]
+    if not (server.api_key or ipaddress.ip_address(address).is_loopback):
+        warnings.append(f"listening on {address} with no --api-key: anyone who can reach it may use it")
+    for warning in dict.fromkeys(warnings):
+        console.print(f"warning: {warning}", style="yellow")
+    url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+    cache = format_size(service.cluster.capacity.layout.budget_bytes)
+    console.print(
+        f"Serving {service.name} at {url} on {len(workers)} x {workers[0].backend}, each with {cache} of cache"
+    )
 
 
 def _fit_this_host(engine: EngineConfig, spec: ModelSpec, num_ranks: int) -> EngineConfig:
@@ -90,19 +123,6 @@ def _fit_this_host(engine: EngineConfig, spec: ModelSpec, num_ranks: int) -> Eng
     if device == "cuda" and (gpus := torch.cuda.device_count()) < num_ranks:
         raise StartupError(f"{num_ranks} ranks need a GPU each, and this host has {gpus}")
     return replace(engine, device=device)
-
-
-@contextlib.contextmanager
-def _listen(host: str, port: int) -> Iterator[socket.socket]:
-    """The port is taken first. Connections wait in its backlog until the ranks have started."""
-    try:
-        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-        listener = socket.create_server((host, port), family=family, backlog=2048)
-    except OSError as error:
-        raise StartupError(f"cannot listen on {host} port {port}: {str(error.strerror).partition(' (')[0]}") from error
-    with listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        yield listener
 
 
 def _interrupt_on_signals() -> None:

@@ -56,10 +56,3 @@ def together(client: Client, prompts: list[list[int]], tokens: int) -> float:
 def medians(rounds: Iterable[dict[Any, float]]) -> dict[Any, float]:
     rounds = list(rounds)
     return {key: statistics.median(figures[key] for figures in rounds) for key in rounds[0]}
-
-
-def print_table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
-    header = list(header)
-    for cells in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-    print()

@@ -1,6 +1,6 @@
 """warmstate against llama.cpp on the CPU: the same weights, threads and HTTP client, in alternating runs.
 
-    python -m benchmarks.llama_cpp
+python -m benchmarks.llama_cpp
 """
 
 import argparse
@@ -20,7 +20,8 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from benchmarks import peer
-from benchmarks.common import DIMS, GREEDY, WORK, complete, medians, model_folder, print_table, text, together, token_ids
+from benchmarks.common import DIMS, GREEDY, WORK, complete, medians, model_folder, text, together, token_ids
+from benchmarks.tables import print_table
 from warmstate.api.child import ChildServer
 from warmstate.api.client import Client, Reply
 from warmstate.runtime.worker.sizing import usable_cores
@@ -56,7 +57,9 @@ def speeds(client: Client) -> dict[str, float]:
     one = statistics.median(complete(client, token_ids(8), 48).tokens_per_second for _ in range(3))
     eight = 8 * 64 / together(client, [token_ids(1) for _ in range(8)], 64)
     long = complete(client, token_ids(4096), 64)
-    return dict(zip(SPEEDS, [512 / prefill, one, eight, 4096 / long.first_token_seconds, long.tokens_per_second], strict=True))
+    return dict(
+        zip(SPEEDS, [512 / prefill, one, eight, 4096 / long.first_token_seconds, long.tokens_per_second], strict=True)
+    )
 
 
 def mixed(client: Client) -> dict[str, float]:
@@ -102,7 +105,9 @@ def limit(speed: str, precision: str, limits: dict[str, float]) -> float:
         attention = 2 * context * DIMS.attention_layers * DIMS.heads * DIMS.head_width
         return 1 / (2 * body / limits[precision] + attention / limits["bf16"])
     weights = (body + DIMS.vocab * DIMS.hidden) * (2 if precision == "bf16" else 33 / 32)
-    return streams * limits["bytes"] / (weights + streams * (DIMS.state_bytes(2) + context * DIMS.kv_bytes_per_token(2)))
+    return (
+        streams * limits["bytes"] / (weights + streams * (DIMS.state_bytes(2) + context * DIMS.kv_bytes_per_token(2)))
+    )
 
 
 def report(results: dict[tuple[str, str], dict[str, float]], precision: str, limits: dict[str, float]) -> None:
@@ -112,7 +117,9 @@ def report(results: dict[tuple[str, str], dict[str, float]], precision: str, lim
             cells = [f"{side[name]:.1f} ({side[name] / limit(name, precision, limits):.0%})" for side in (ours, theirs)]
             rows.append([name, *cells, f"{ours[name] / theirs[name]:.2f}"])
         else:
-            rows.append([f"mixed: {name}", f"{ours[name]:.5g}", f"{theirs[name]:.5g}", f"{theirs[name] / ours[name]:.2f}"])
+            rows.append(
+                [f"mixed: {name}", f"{ours[name]:.5g}", f"{theirs[name]:.5g}", f"{theirs[name] / ours[name]:.2f}"]
+            )
     print_table([f"{precision} against {PRECISIONS[precision][0].upper()}", OURS, PEER, "ratio"], rows)
 
 
@@ -144,7 +151,9 @@ def main() -> None:
 
     peer.build()
     limits = measure_limits(args.threads)
-    print(f"{args.threads} threads. Limits: " + ", ".join(f"{rate / 1e9:.0f} G {unit}/s" for unit, rate in limits.items()))
+    print(
+        f"{args.threads} threads. Limits: " + ", ".join(f"{rate / 1e9:.0f} G {unit}/s" for unit, rate in limits.items())
+    )
     rounds: dict[tuple[str, str], list[dict[str, float]]] = {}
     for number in range(args.rounds):
         for precision in args.precisions:

@@ -22,8 +22,7 @@ CMAKE = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_BUILD_TESTS=
 CMAKE += ["-DLLAMA_OPENSSL=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF"]  # the build downloads nothing
 # The converter knows tokenizers by their hash. Ours is new to it, and splits text as GPT-2's does.
 CONVERT = (
-    "import convert_hf_to_gguf as c, conversion.base as b;"
-    "b.TextModel.get_vocab_base_pre = lambda *_: 'gpt-2'; c.main()"
+    "import convert_hf_to_gguf as c, conversion.base as b;b.TextModel.get_vocab_base_pre = lambda *_: 'gpt-2'; c.main()"
 )
 
 
@@ -58,8 +57,25 @@ def convert(model: Path, kind: str) -> Path:
 def serve(gguf: Path, threads: int, flags: list[str]) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [SERVER, "-m", gguf, "--host", "127.0.0.1", "--port", port, "-t", threads, "-tb", threads, "--jinja", *flags]
-    with (HOME / "server.log").open("w") as log, subprocess.Popen(list(map(str, command)), stdout=log, stderr=log) as server:
+    command = [
+        SERVER,
+        "-m",
+        gguf,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "-t",
+        threads,
+        "-tb",
+        threads,
+        "--jinja",
+        *flags,
+    ]
+    with (
+        (HOME / "server.log").open("w") as log,
+        subprocess.Popen(list(map(str, command)), stdout=log, stderr=log) as server,
+    ):
         try:
             url = f"http://127.0.0.1:{port}"
             while not _is_up(url):

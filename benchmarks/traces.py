@@ -1,6 +1,6 @@
 """Writes synthetic Mooncake-format traces, so that policies are judged on more than one kind of traffic.
 
-    python -m benchmarks.traces documents documents.jsonl
+python -m benchmarks.traces documents documents.jsonl
 """
 
 import argparse
@@ -49,7 +49,10 @@ def main() -> None:
     args, rng = parser.parse_args(), random.Random(0)
     with args.out.open("w") as file:
         for at, blocks in sorted(kinds[args.kind](rng)):
-            lengths = {"input_length": BLOCK * len(blocks) + rng.randrange(1, BLOCK), "output_length": rng.randrange(20, 500)}
+            lengths = {
+                "input_length": BLOCK * len(blocks) + rng.randrange(1, BLOCK),
+                "output_length": rng.randrange(20, 500),
+            }
             print(json.dumps({"timestamp": int(1000 * at), **lengths, "hash_ids": blocks + fresh(1)}), file=file)
 
 

@@ -26,9 +26,7 @@ class CheckpointStore:
     of the tree is then resumable.
     """
 
-    def __init__(
-        self, layout: CacheLayout, slots: SingleBlockManager, pages: PagePool, policy: CachePolicy
-    ) -> None:
+    def __init__(self, layout: CacheLayout, slots: SingleBlockManager, pages: PagePool, policy: CachePolicy) -> None:
         self._has_state = layout.has_state
         self._slots = slots
         self._policy = policy

@@ -3,6 +3,7 @@
 Saving is a change of ownership here, with no copy. Restoring is a real copy, in the worker.
 """
 
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -103,7 +104,7 @@ class LinearStatePrefixCache:
         restore = source.key.hash if source else None
         return LinearStateCacheOp(seq.linear_state_id, restore, save_prefix_hash=save)
 
-    def reclaim(self, wanted: list[tuple[CachedSequence, SavePoint]]) -> None:
+    def reclaim(self, wanted: Iterable[tuple[CachedSequence, SavePoint]]) -> None:
         """Frees a slot for each wanted save that is worth more than the cheapest thing held."""
         claimed = 0
         for seq, point in wanted:
@@ -115,7 +116,7 @@ class LinearStatePrefixCache:
     def outbids(self, seq: CachedSequence, point: SavePoint) -> bool:
         return point.awaited or self.policy.outbids(point, point.key.length - seq.num_computed)
 
-    def resolve_cache_ops(self, rows: list[tuple[CachedSequence, LinearStateCacheOp]]) -> list[Promotion]:
+    def resolve_cache_ops(self, rows: Iterable[tuple[CachedSequence, LinearStateCacheOp]]) -> list[Promotion]:
         """Names each restore's pinned source and reserves a replacement for each save.
 
         It never evicts, and leaves the sequences alone: their slots still hold the last step's state.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from warmstate.kernels.dims import Dims
+from warmstate.kernels.dims import Dims, LinearDims
 from warmstate.kernels.interface import FP8_BLOCK, Batch, BatchRow, Draw, Experts, Matrix, Norm, Rotary, Weight
 from warmstate.kernels.reference import Kernels
 
@@ -61,7 +61,8 @@ class Cases:
         return lambda: [self.kernels.embed(self.batch.token_ids, table)]
 
     def _experts(self) -> Case:
-        assert (d := self.dims.experts)
+        d = self.dims.experts
+        assert d
         count, hidden = min(d.count, d.top_k + 3), self.dims.hidden
         gate_up, down = self._weight(count, 2 * d.inner, hidden, gated=True), self._weight(count, hidden, d.inner)
         x, logits, shared = (self._input(width).contiguous() for width in (hidden, count + 1, hidden))
@@ -74,26 +75,26 @@ class Cases:
         return lambda: [*(self.kernels.add_rms_norm(residual, d, norm) for d in (None, delta)), residual]
 
     def _gated_rms_norm(self) -> Case:
-        assert (d := self.dims.linear)
+        d = self._linear_dims
         x, gate = (self._input(d.value_heads * d.value_width) for _ in range(2))
         x, norm = x.contiguous(), self._norm(d.value_width)
         return lambda: [self.kernels.gated_rms_norm(x, gate, norm)]
 
     def _causal_conv(self) -> Case:
-        assert (d := self.dims.linear)
+        d = self._linear_dims
         x, taps = self._input(d.channels), self._normal(d.taps, d.channels).to(self.kernels.device)
         state = self._slots(d.conv_shape, self.kernels.dtype)
         return lambda: [self.kernels.causal_conv(x, taps, state, self.batch), state]
 
     def _gated_delta(self) -> Case:
-        assert (d := self.dims.linear)
+        d = self._linear_dims
         qkv, ba = self._input(d.channels).contiguous(), self._input(2 * d.value_heads)
         decay = torch.stack([-torch.logspace(-3, 0, d.value_heads), self._normal(d.value_heads)])
         decay, state = decay.to(self.kernels.device), self._slots(d.ssm_shape, torch.float32)
         return lambda: [self.kernels.gated_delta(qkv, ba, decay, state, self.batch), state]
 
     def _copy_slots(self) -> Case:
-        assert (d := self.dims.linear)
+        d = self._linear_dims
         conv = self._normal(4, 2, *d.conv_shape).to(self.kernels.device, self.kernels.dtype).transpose(0, 1)
         ssm = self._normal(4, 2, *d.ssm_shape).to(self.kernels.device).transpose(0, 1)
 
@@ -120,6 +121,11 @@ class Cases:
         draws = [Draw(t, int(k), p, floor, 977 * i) for i, (t, k, p, floor) in enumerate(settings)]
         logits = 3 * self._normal(len(draws), self.dims.vocab).to(self.kernels.device)
         return lambda: [self.kernels.sample(logits, draws)]
+
+    @property
+    def _linear_dims(self) -> LinearDims:
+        assert self.dims.linear
+        return self.dims.linear
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._random)

@@ -4,6 +4,7 @@ A back end is a subclass in a folder of its own that overrides what it can do fa
 Activations are [tokens, width] and may be column slices of a wider tensor.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from itertools import accumulate, pairwise
 from typing import TypeVar
@@ -95,7 +96,7 @@ class Kernels:
                 memory += k[t, :, :, None] * delta[:, None]
                 out[t] = (q[t, :, None] @ memory)[:, 0]
             state[slot] = memory
-        return (out * state.shape[2] ** -0.5).flatten(1).to(qkv.dtype)
+        return (out / math.sqrt(state.shape[2])).flatten(1).to(qkv.dtype)
 
     def rotate_and_store(
         self, qkv: Tensor, norms: tuple[Norm, Norm] | None, rotary: Rotary, kv: Tensor, batch: Batch

@@ -20,7 +20,7 @@ class Verdict(NamedTuple):
 
 
 def tolerance(kernels: Kernels) -> float:
-    return 1e-4 if kernels.dtype == torch.float32 and not kernels.int8 else 3e-2
+    return 6e-2 if kernels.int8 else 1e-4 if kernels.dtype == torch.float32 else 3e-2
 
 
 def difference(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:

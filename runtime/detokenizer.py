@@ -32,7 +32,9 @@ class Detokenizer:
     def feed(self, output: Output) -> str:
         """The text that is now certain. At a stop string it sets the output's finish reason."""
         is_special = self._tokenizer.is_special
-        shown = (t for t in output.token_ids if t not in self._stop_ids and (t in self._visible_ids or not is_special(t)))
+        shown = (
+            t for t in output.token_ids if t not in self._stop_ids and (t in self._visible_ids or not is_special(t))
+        )
         ended = output.finish_reason is not None
         text = self._held + self._decoder.decode(b"".join(map(self._tokenizer.token_bytes, shown)), ended)
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:

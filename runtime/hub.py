@@ -100,7 +100,9 @@ def _describe(name: str, folder: Path, model_type: str, top: dict[str, Any], gen
         rotary_scale=scale,
         tied_embeddings=top.get("tie_word_embeddings", config.tie_word_embeddings),
         fp8_block=_fp8_block(top.get("quantization_config") or text.get("quantization_config")),
-        eos_token_ids=frozenset(i for end in ends if end is not None for i in (end if isinstance(end, list) else [end])),
+        eos_token_ids=frozenset(
+            i for end in ends if end is not None for i in (end if isinstance(end, list) else [end])
+        ),
         sampling_defaults={key: generation[key] for key in SAMPLING_DEFAULTS if generation.get(key) is not None},
     )
 

@@ -54,7 +54,9 @@ class Intake:
             asked = f"the prompt has {len(prompt)} tokens and max_tokens is {max_tokens}"
             raise RequestError(f"{asked}; {self._limit}", "max_tokens")
         # A grammar that is complete allows nothing but an end token.
-        stop_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos and not grammar else self.end_token_ids)
+        stop_ids = frozenset(params.stop_token_ids).union(
+            () if params.ignore_eos and not grammar else self.end_token_ids
+        )
         seed = random.getrandbits(64) if params.seed is None else params.seed
         seeds = [xxh3_64_intdigest(b"%d/%d" % (seed, choice)) for choice in range(n)]
         return [Request(uuid.uuid4().hex, prompt, params, max_tokens, s, stop_ids, grammar, hints) for s in seeds]

@@ -57,7 +57,9 @@ class SamplingParams:
             raise RequestError("each logit_bias must be between -100 and 100", "logit_bias")
         stops = self.stop_strings
         if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_CHARACTERS for stop in stops):
-            raise RequestError(f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_CHARACTERS} characters", "stop")
+            raise RequestError(
+                f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_CHARACTERS} characters", "stop"
+            )
 
     @property
     def stop_strings(self) -> list[str]:

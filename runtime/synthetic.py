@@ -15,10 +15,10 @@ from warmstate.kernels.dims import Dims, ExpertDims, LinearDims
 TINY = Dims(1000, 96, 160, 4, 2, 32, 8, 1, 3, LinearDims(2, 4, 16, 32))
 TINY_EXPERTS = ExpertDims(6, 2, 48)
 SMALL = Dims(4096, 256, 768, 4, 2, 128, 32, 2, 6, LinearDims(2, 4, 128, 128))
-WORDS = (
-    "the a of and to in is it for on with as by from that this we you not are system user assistant state cache "
-    "rank token prefix reply page slot model answer question river harbour winter garden signal engine letter market"
-).split()
+WORDS = """
+the a of and to in is it for on with as by from that this we you not are system user assistant state cache
+rank token prefix reply page slot model answer question river harbour winter garden signal engine letter market
+""".split()  # noqa: SIM905
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 CHATML = (
@@ -28,13 +28,15 @@ CHATML = (
 
 
 def write_model(folder: Path, dims: Dims = TINY, model_type: str = "qwen3_5_text", template: str = CHATML) -> Path:
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM
 
-    config = AutoConfig.for_model(model_type, **_config_fields(dims))
+    config = make_config(dims, model_type)
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(config)
     random, centred = torch.Generator().manual_seed(1), dims.linear is not None
-    tensors = {name: _weights(name, part.shape, centred, random).bfloat16() for name, part in skeleton.named_parameters()}
+    tensors = {
+        name: _weights(name, part.shape, centred, random).bfloat16() for name, part in skeleton.named_parameters()
+    }
     config.architectures = [type(skeleton).__name__]
     config.save_pretrained(folder)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
@@ -42,7 +44,10 @@ def write_model(folder: Path, dims: Dims = TINY, model_type: str = "qwen3_5_text
     return folder
 
 
-def _config_fields(dims: Dims) -> dict[str, Any]:
+def make_config(dims: Dims, model_type: str) -> Any:
+    """A transformers config."""
+    from transformers import AutoConfig
+
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": 1e6}
     fields = {
         "vocab_size": dims.vocab,
@@ -67,7 +72,7 @@ def _config_fields(dims: Dims) -> dict[str, Any]:
     if e := dims.experts:
         fields |= {"num_experts": e.count, "num_experts_per_tok": e.top_k, "moe_intermediate_size": e.inner}
         fields |= {"shared_expert_intermediate_size": dims.inner}
-    return fields
+    return AutoConfig.for_model(model_type, **fields)
 
 
 def _weights(name: str, shape: torch.Size, norms_are_centred: bool, random: torch.Generator) -> Tensor:

@@ -20,7 +20,10 @@ MARK = "\ue000"  # a private-use character: no real text goes on this way
 _USER: Json = {"role": "user", "content": MARK}
 _ASSISTANT: Json = {"role": "assistant", "content": MARK}
 _CALL: Json = {"id": "call", "type": "function", "function": {"name": "probe", "arguments": {"key": "value"}}}
-_TOOL_ROUND: list[Json] = [_ASSISTANT | {"tool_calls": [_CALL]}, {"role": "tool", "content": MARK, "tool_call_id": "call"}]
+_TOOL_ROUND: list[Json] = [
+    _ASSISTANT | {"tool_calls": [_CALL]},
+    {"role": "tool", "content": MARK, "tool_call_id": "call"},
+]
 
 
 class RenderedChat(NamedTuple):
@@ -55,11 +58,12 @@ class ChatTemplate:
         messages, options = normalize(body.messages, self._takes_late_system), self._options(body)
         text = self._render(messages, options, body.add_generation_prompt)
         encoding = self._tokenizer.encode(text, max_tokens, add_special_tokens=False)
+        spans = encoding.offsets
 
         def shared_with(future: list[Json]) -> int:
             """One short of the tokens that survive into `future`: the last may merge with what follows."""
             characters = _common_characters(text, self._probe(future, options))
-            return bisect_left(range(len(encoding)), True, key=lambda t: encoding.token_to_chars(t)[1] > characters) - 1
+            return bisect_left(spans, True, key=lambda span: span[1] > characters) - 1
 
         preamble = messages[:1] if messages[0]["role"] == "system" else []
         # In a tool loop these differ: the next round keeps this prompt, and the next user rewrites it.

@@ -36,7 +36,8 @@ def parameter_schemas(tools: list[Json]) -> dict[str, Json]:
 
 def alternatives(schema: Any, root: Json) -> list[Json]:
     """The plain schemas that `schema` is a choice of, through unions, type lists and local references."""
-    found, pending, references = [], [schema], 0
+    found: list[Json] = []
+    pending, references = [schema], 0
     while pending:
         schema = pending.pop()
         if not isinstance(schema, dict):

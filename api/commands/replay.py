@@ -87,4 +87,6 @@ def _print_table(results: list[Result]) -> None:
         )
     console = Console(highlight=False)
     console.print(table)
-    console.print(f"Of {results[0].prompt_tokens:,} prompt tokens, endless memory could reuse {results[0].ceiling:.1%}.")
+    console.print(
+        f"Of {results[0].prompt_tokens:,} prompt tokens, endless memory could reuse {results[0].ceiling:.1%}."
+    )

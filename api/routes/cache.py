@@ -53,7 +53,9 @@ async def match(body: Annotated[MatchBody, Body()], service: Served) -> Response
 
 def _prompt(service: Service, body: ChatBody | CompletionBody) -> HashedTokens:
     if isinstance(body, ChatBody):
-        return service.intake.prompt(service.template.render(body, service.intake.max_length).token_ids, body.cache_salt)
+        return service.intake.prompt(
+            service.template.render(body, service.intake.max_length).token_ids, body.cache_salt
+        )
     prompt, *others = prompts_of(body)
     if others:
         raise RequestError("match takes one prompt at a time", "prompt")

@@ -45,7 +45,9 @@ def _choices(service: Service, body: ChatBody) -> list[Choice]:
     )
     requests = intake.requests(intake.prompt(chat.token_ids, body.cache_salt), params, body.n, grammar, chat.hints)
     return [
-        ChatChoice(request, tokenizer, ReplyParser(chat.opens_thinking, chat.may_think, tools), body.parallel_tool_calls)
+        ChatChoice(
+            request, tokenizer, ReplyParser(chat.opens_thinking, chat.may_think, tools), body.parallel_tool_calls
+        )
         for request in requests
     ]
 
@@ -88,7 +90,9 @@ class ChatChoice(Choice):
         return {
             "delta": delta,
             "logprobs": None if self.request.params.logprobs is None else {"content": logprobs},
-            "finish_reason": "tool_calls" if self._num_calls and output.finish_reason == "stop" else output.finish_reason,
+            "finish_reason": "tool_calls"
+            if self._num_calls and output.finish_reason == "stop"
+            else output.finish_reason,
         }
 
     def whole(self, deltas: list[Json]) -> Json:

@@ -24,7 +24,7 @@ PRIOR_CHANCE = defaultdict(
     lambda: 0.05, {SaveKind.PREEMPTED: 0.5, SaveKind.BREAKPOINT: 0.2, SaveKind.PASSED: 0.002, SaveKind.STRIDE: 0.001}
 )
 PRIOR_WATCHES = 16  # how many watches the prior chance counts for
-PRIOR_HITS = 2  # and how many hits the prior for a position's traits counts for
+PRIOR_HITS = 2.0  # and how many hits the prior for a position's traits counts for
 
 
 @dataclass(eq=False, slots=True)

@@ -10,10 +10,10 @@ FLOOR = tl.constexpr(-1e30)  # stands in for minus infinity, which would give Na
 
 @triton.jit
 def rotate_and_store(
-    q: tl.tensor, qkv: tl.tensor, stride: int, q_norm: tl.tensor, k_norm: tl.tensor, eps: float,
-    frequencies: tl.tensor, scale: float, kv: tl.tensor, page_stride: int, positions: tl.tensor, places: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, PAIRS: tl.constexpr, PAGE: tl.constexpr,
-    NORM: tl.constexpr, BLOCK: tl.constexpr,
+    q: tl.tensor, qkv: tl.tensor, stride: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, eps: tl.tensor,
+    frequencies: tl.tensor, scale: tl.tensor, kv: tl.tensor, page_stride: tl.tensor, positions: tl.tensor,
+    places: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, PAIRS: tl.constexpr,
+    PAGE: tl.constexpr, NORM: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens, then the heads of q, k and v."""
     token, head, column = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
@@ -35,7 +35,9 @@ def rotate_and_store(
         tl.store(q + (token * HEADS + head) * WIDTH + column, x, mask=inside)
     else:
         place = tl.load(places + token).to(tl.int64)
-        tl.store(kv + place // PAGE * page_stride + ((head - HEADS) * PAGE + place % PAGE) * WIDTH + column, x, mask=inside)
+        tl.store(
+            kv + place // PAGE * page_stride + ((head - HEADS) * PAGE + place % PAGE) * WIDTH + column, x, mask=inside
+        )
 
 
 @triton.jit
@@ -47,10 +49,11 @@ def _store_gated(y: tl.tensor, gate: tl.tensor, values: tl.tensor, mask: tl.tens
 
 @triton.jit
 def attend(
-    y: tl.tensor, partials: tl.tensor, log_totals: tl.tensor, q: tl.tensor, gate: tl.tensor, gate_stride: int,
-    kv: tl.tensor, page_stride: int, starts: tl.tensor, lengths: tl.tensor, page_starts: tl.tensor, pages: tl.tensor,
-    scale: float, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr,
-    GATED: tl.constexpr, SPLITS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
+    y: tl.tensor, partials: tl.tensor, log_totals: tl.tensor, q: tl.tensor, gate: tl.tensor, gate_stride: tl.tensor,
+    kv: tl.tensor, page_stride: tl.tensor, starts: tl.tensor, lengths: tl.tensor, page_starts: tl.tensor,
+    pages: tl.tensor, scale: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr,
+    PAGE: tl.constexpr, GATED: tl.constexpr, SPLITS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: blocks of a row's queries, rows, KV heads times splits of the context.
 
@@ -101,7 +104,7 @@ def attend(
 
 @triton.jit
 def merge_splits(
-    y: tl.tensor, partials: tl.tensor, log_totals: tl.tensor, gate: tl.tensor, gate_stride: int,
+    y: tl.tensor, partials: tl.tensor, log_totals: tl.tensor, gate: tl.tensor, gate_stride: tl.tensor,
     WIDTH: tl.constexpr, GATED: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens, heads."""
@@ -112,4 +115,6 @@ def merge_splits(
     weights = tl.exp(logs - tl.max(logs))
     values = tl.load(partials + part[:, None] * WIDTH + column[None, :], mask=column[None, :] < WIDTH, other=0)
     mixed = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
-    _store_gated(y + query * WIDTH + column, gate + token * gate_stride + head * WIDTH + column, mixed, column < WIDTH, GATED)
+    _store_gated(
+        y + query * WIDTH + column, gate + token * gate_stride + head * WIDTH + column, mixed, column < WIDTH, GATED
+    )

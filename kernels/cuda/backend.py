@@ -82,7 +82,9 @@ class CudaKernels(Kernels):
         counts, tile_rows = chosen.new_zeros(count), chosen.new_full((tiles * height,), rows)
         sizes = {"EXPERTS": count, "BLOCK": padded(count)}
         choice = {"TOP_K": top_k, "RENORMALIZE": experts.renormalize, "PICKS": padded(top_k)}
-        self.launch(products.choose_experts, (len(x),), shares, chosen, places, counts, router_logits, **sizes, **choice)
+        self.launch(
+            products.choose_experts, (len(x),), shares, chosen, places, counts, router_logits, **sizes, **choice
+        )
         queues = tile_experts, tile_rows, chosen, places, counts, rows
         self.launch(products.fill_tiles, (cdiv(rows, 16),), *queues, ROWS=height, SPAN=16, **sizes)
 
@@ -102,7 +104,9 @@ class CudaKernels(Kernels):
     def gated_rms_norm(self, x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
         y, width = torch.empty_like(x), len(norm.weight)
         grid = len(x), x.shape[1] // width
-        self.launch(norms.gated_rms_norm, grid, y, x, gate, gate.stride(0), *norm, width, BLOCK=padded(width), num_warps=1)
+        self.launch(
+            norms.gated_rms_norm, grid, y, x, gate, gate.stride(0), *norm, width, BLOCK=padded(width), num_warps=1
+        )
         return y
 
     def causal_conv(self, x: Tensor, taps: Tensor, state: Tensor, batch: Batch) -> Tensor:
@@ -142,7 +146,9 @@ class CudaKernels(Kernels):
         norming = (norms[0].weight, *norms[1]) if norms else (rotary.frequencies, rotary.frequencies, 0.0)
         arguments = q, qkv, qkv.stride(0), *norming, *rotary, kv, kv.stride(0), batch.positions, batch.kv_places
         grid = len(qkv), qkv.shape[1] // kv.shape[4]
-        self.launch(attention.rotate_and_store, grid, *arguments, PAIRS=len(rotary.frequencies), NORM=bool(norms), **shape)
+        self.launch(
+            attention.rotate_and_store, grid, *arguments, PAIRS=len(rotary.frequencies), NORM=bool(norms), **shape
+        )
         return q
 
     def attention(self, q: Tensor, gate: Tensor | None, kv: Tensor, batch: Batch) -> Tensor:
@@ -162,10 +168,23 @@ class CudaKernels(Kernels):
             attention.attend,
             (cdiv(longest * group, queries), batch.num_rows, kv_heads * splits),
             *(y, *partials, q, *gating, kv, kv.stride(0), *rows, width**-0.5),
-            **(shape | options | {"QUERIES": queries, "KEYS": 32, "num_warps": 4 if queries == 16 else 8, "num_stages": 2}),
+            **(
+                shape
+                | options
+                | {"QUERIES": queries, "KEYS": 32, "num_warps": 4 if queries == 16 else 8, "num_stages": 2}
+            ),
         )
         if splits > 1:
-            self.launch(attention.merge_splits, (len(q), heads), y, *partials, *gating, WIDTH=width, BLOCK=shape["BLOCK"], **options)
+            self.launch(
+                attention.merge_splits,
+                (len(q), heads),
+                y,
+                *partials,
+                *gating,
+                WIDTH=width,
+                BLOCK=shape["BLOCK"],
+                **options,
+            )
         return y
 
     def copy_slots(self, conv: Tensor, ssm: Tensor, pairs: list[tuple[int, int]]) -> None:
@@ -174,7 +193,9 @@ class CudaKernels(Kernels):
         grid = cdiv(max(conv[0, 0].numel(), ssm[0, 0].numel()), 4096), len(conv), len(pairs)
         self.launch(linear_state.copy_slots, grid, table, *states, BLOCK=4096)
 
-    def _product(self, x: Tensor, weight: Weight, rows: int, height: int, tiles: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    def _product(
+        self, x: Tensor, weight: Weight, rows: int, height: int, tiles: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
         y, columns = x.new_empty(rows, weight.outputs), 32 if height == 16 else 64
         self.launch(
             products.product,

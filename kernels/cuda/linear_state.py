@@ -8,18 +8,23 @@ import triton.language as tl
 
 
 @triton.jit
-def _conv_input(x: tl.tensor, x_stride: int, window: tl.tensor, channels: int, at: tl.tensor, wanted: tl.tensor, warm: tl.tensor, TAPS: tl.constexpr) -> tl.tensor:
+def _conv_input(
+    x: tl.tensor, x_stride: tl.tensor, window: tl.tensor, channels: tl.tensor, at: tl.tensor, wanted: tl.tensor,
+    warm: tl.tensor, TAPS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The row's inputs at these times. Negative ones come from its window, or are zero when cold."""
     fresh = tl.load(x + at.to(tl.int64) * x_stride, mask=wanted & (at >= 0), other=0).to(tl.float32)
-    past = tl.load(window + (at + TAPS - 1) * channels, mask=wanted & (at < 0) & warm, other=0).to(tl.float32)
+    past = tl.load(window + (at + TAPS - 1) * channels, mask=wanted & (at < 0) & (at >= -TAPS * warm), other=0).to(
+        tl.float32
+    )
     return fresh + past
 
 
 @triton.jit
 def causal_conv(
-    y: tl.tensor, x: tl.tensor, x_stride: int, taps: tl.tensor, windows: tl.tensor, slot_stride: int,
-    starts: tl.tensor, slots: tl.tensor, has_initial_state: tl.tensor, channels: int,
-    TAPS: tl.constexpr, KEPT: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
+    y: tl.tensor, x: tl.tensor, x_stride: tl.tensor, taps: tl.tensor, windows: tl.tensor, slot_stride: tl.tensor,
+    starts: tl.tensor, slots: tl.tensor, has_initial_state: tl.tensor, channels: tl.tensor, TAPS: tl.constexpr,
+    KEPT: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: rows, channel blocks, token blocks. Only a row's first token block touches its window."""
     row, first = tl.program_id(0), tl.program_id(2) * TOKENS
@@ -30,7 +35,7 @@ def causal_conv(
     channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     at = first + tl.arange(0, TOKENS)[:, None]
     wanted = (channel < channels) & (at < length)
-    warm = tl.load(has_initial_state + row) != 0
+    warm = tl.load(has_initial_state + row)
     inputs = x + start * x_stride + channel
     window = windows + tl.load(slots + row).to(tl.int64) * slot_stride + channel
 
@@ -50,10 +55,10 @@ def causal_conv(
 
 @triton.jit
 def gated_delta(
-    y: tl.tensor, qkv: tl.tensor, stride: int, ba: tl.tensor, ba_stride: int, decay: tl.tensor,
-    states: tl.tensor, slot_stride: int, starts: tl.tensor, slots: tl.tensor, has_initial_state: tl.tensor,
-    longest: int, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
-    KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    y: tl.tensor, qkv: tl.tensor, stride: tl.tensor, ba: tl.tensor, ba_stride: tl.tensor, decay: tl.tensor,
+    states: tl.tensor, slot_stride: tl.tensor, starts: tl.tensor, slots: tl.tensor, has_initial_state: tl.tensor,
+    longest: tl.tensor, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: rows, heads, strips of the state's columns. Rows of more than `longest` tokens are left alone."""
     row, head = tl.program_id(0), tl.program_id(1)
@@ -65,7 +70,7 @@ def gated_delta(
     inside = is_key[:, None] & is_column[None, :]
     place = states + tl.load(slots + row).to(tl.int64) * slot_stride
     place += (head * KEY_WIDTH + key[:, None]) * VALUE_WIDTH + column[None, :]
-    state = tl.load(place, mask=inside & (tl.load(has_initial_state + row) != 0), other=0)
+    state = tl.load(place, mask=inside & (key[:, None] < KEY_WIDTH * tl.load(has_initial_state + row)), other=0)
     rate, bias = tl.load(decay + head), tl.load(decay + HEADS + head)
 
     first = start.to(tl.int64)
@@ -92,14 +97,18 @@ def gated_delta(
 
 
 @triton.jit
-def _copy(data: tl.tensor, slot_stride: int, source: tl.tensor, target: tl.tensor, at: tl.tensor, size: int) -> None:
-    tl.store(data + target * slot_stride + at, tl.load(data + source * slot_stride + at, mask=at < size), mask=at < size)
+def _copy(
+    data: tl.tensor, slot_stride: tl.tensor, source: tl.tensor, target: tl.tensor, at: tl.tensor, size: tl.tensor,
+) -> None:  # fmt: skip
+    tl.store(
+        data + target * slot_stride + at, tl.load(data + source * slot_stride + at, mask=at < size), mask=at < size
+    )
 
 
 @triton.jit
 def copy_slots(
-    pairs: tl.tensor, conv: tl.tensor, conv_layer_stride: int, conv_slot_stride: int, conv_size: int,
-    ssm: tl.tensor, ssm_layer_stride: int, ssm_slot_stride: int, ssm_size: int, BLOCK: tl.constexpr,
+    pairs: tl.tensor, conv: tl.tensor, conv_layer_stride: tl.tensor, conv_slot_stride: tl.tensor, conv_size: tl.tensor,
+    ssm: tl.tensor, ssm_layer_stride: tl.tensor, ssm_slot_stride: tl.tensor, ssm_size: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: blocks of one layer's state, layers, pairs."""
     at, layer = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1).to(tl.int64)

@@ -5,13 +5,13 @@ import triton.language as tl
 
 
 @triton.jit
-def inverse_rms(x: tl.tensor, width: int, eps: float) -> tl.tensor:
+def inverse_rms(x: tl.tensor, width: tl.tensor, eps: tl.tensor) -> tl.tensor:
     return tl.rsqrt(tl.sum(x * x) / width + eps)
 
 
 @triton.jit
 def add_rms_norm(
-    y: tl.tensor, residual: tl.tensor, delta: tl.tensor, weight: tl.tensor, eps: float, width: int,
+    y: tl.tensor, residual: tl.tensor, delta: tl.tensor, weight: tl.tensor, eps: tl.tensor, width: tl.tensor,
     ADD: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens."""
@@ -26,8 +26,8 @@ def add_rms_norm(
 
 @triton.jit
 def gated_rms_norm(
-    y: tl.tensor, x: tl.tensor, gate: tl.tensor, gate_stride: int, weight: tl.tensor, eps: float, width: int,
-    BLOCK: tl.constexpr,
+    y: tl.tensor, x: tl.tensor, gate: tl.tensor, gate_stride: tl.tensor, weight: tl.tensor, eps: tl.tensor,
+    width: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens, heads."""
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
@@ -40,7 +40,7 @@ def gated_rms_norm(
 
 
 @triton.jit
-def silu_mul(y: tl.tensor, gate_up: tl.tensor, width: int, BLOCK: tl.constexpr) -> None:
+def silu_mul(y: tl.tensor, gate_up: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
     """Grid: tokens, column blocks."""
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(gate_up + 2 * token * width + column, mask=column < width, other=0).to(tl.float32)

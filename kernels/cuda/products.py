@@ -26,10 +26,10 @@ def _times(
 
 @triton.jit
 def product(
-    y: tl.tensor, x: tl.tensor, x_stride: int, rows: int, weights: tl.tensor, scales: tl.tensor,
-    tile_experts: tl.tensor, tile_rows: tl.tensor, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
-    GATED: tl.constexpr, FP8: tl.constexpr, GROUPED: tl.constexpr, ROWS_PER_INPUT: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    y: tl.tensor, x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor, weights: tl.tensor, scales: tl.tensor,
+    tile_experts: tl.tensor, tile_rows: tl.tensor, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr,
+    FP8: tl.constexpr, GROUPED: tl.constexpr, ROWS_PER_INPUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: tiles of rows, blocks of outputs. A grouped tile names its expert and its rows."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
@@ -80,8 +80,8 @@ def choose_experts(
 
 @triton.jit
 def fill_tiles(
-    tile_experts: tl.tensor, tile_rows: tl.tensor, chosen: tl.tensor, places: tl.tensor, counts: tl.tensor, rows: int,
-    EXPERTS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SPAN: tl.constexpr,
+    tile_experts: tl.tensor, tile_rows: tl.tensor, chosen: tl.tensor, places: tl.tensor, counts: tl.tensor,
+    rows: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: spans of choices. Lays the queues end to end, each padded to whole tiles."""
     row, expert = tl.program_id(0) * SPAN + tl.arange(0, SPAN), tl.arange(0, BLOCK)
@@ -95,7 +95,7 @@ def fill_tiles(
 
 @triton.jit
 def mix_experts(
-    y: tl.tensor, results: tl.tensor, shares: tl.tensor, shared: tl.tensor, logits: tl.tensor, width: int,
+    y: tl.tensor, results: tl.tensor, shares: tl.tensor, shared: tl.tensor, logits: tl.tensor, width: tl.tensor,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens, column blocks."""

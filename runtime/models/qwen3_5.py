@@ -4,7 +4,7 @@ import torch
 
 from warmstate.kernels.dims import ExpertDims, LinearDims
 from warmstate.kernels.interface import Experts, Matrix, Norm
-from warmstate.runtime.models.layers import FeedForward, GatedDeltaNet, MixtureOfExperts, Mixer
+from warmstate.runtime.models.layers import FeedForward, GatedDeltaNet, Mixer, MixtureOfExperts
 from warmstate.runtime.models.llama import Qwen3
 from warmstate.runtime.models.tensors import join, ungroup
 

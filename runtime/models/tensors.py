@@ -14,13 +14,15 @@ from warmstate.runtime.errors import StartupError, first_line
 UNUSED_PREFIXES = ("model.visual.", "mtp.")
 UNUSED_SUFFIX = ".rotary_emb.inv_freq"
 
-Progress = Callable[[float], None]
+Progress = Callable[[float], object]
 
 
 class TensorReader:
     """Names are those of a flat text-only export, whichever layout the files have."""
 
-    def __init__(self, folder: Path, fp8_block: tuple[int, int] | None, progress: Progress = lambda share: None) -> None:
+    def __init__(
+        self, folder: Path, fp8_block: tuple[int, int] | None, progress: Progress = lambda share: None
+    ) -> None:
         self._fp8_block = fp8_block
         self._progress = progress
         self._unread: dict[str, tuple[Path, str]] = {}

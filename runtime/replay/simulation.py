@@ -41,7 +41,9 @@ class Scenario:
     def check(self, dims: Dims) -> None:
         EngineConfig(cache_policy=self.policy)
         if self.cache_bytes < (least := self.layout(dims).min_budget_bytes):
-            raise StartupError(f"a cache of {format_size(self.cache_bytes)} is below the {format_size(least)} of one request")
+            raise StartupError(
+                f"a cache of {format_size(self.cache_bytes)} is below the {format_size(least)} of one request"
+            )
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,11 @@ def _record(fields: Any, numbers: dict[Hashable, int]) -> Record:
 
 def _number(fields: dict[str, Any], name: str, least: int, whole: bool = True) -> float:
     value = fields.get(name)
-    if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < math.inf or (whole and value % 1):
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float)
+        or not least <= value < math.inf
+        or (whole and value % 1)
+    ):
         raise ValueError(f"{name} must be a {'whole ' * whole}number, at least {least}")
     return value

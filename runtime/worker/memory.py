@@ -79,7 +79,9 @@ class DeviceMemory:
         with self._between_forwards():
             for source, target in page_copies:
                 self._pages[target] = self._pages[source]
-            return restore_linear_state_slots(self._kernels, self.tensors.conv, self.tensors.ssm, ops, has_initial_state)
+            return restore_linear_state_slots(
+                self._kernels, self.tensors.conv, self.tensors.ssm, ops, has_initial_state
+            )
 
     @contextlib.contextmanager
     def _between_forwards(self) -> Iterator[None]:
@@ -97,4 +99,4 @@ class DeviceMemory:
 def _carve(units: Tensor, offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     """Views part of each unit's bytes as `shape`, which starts with layers: [layers, units, ...]."""
     part = units[:, offset : offset + math.prod(shape) * dtype.itemsize]
-    return part.view(dtype).unflatten(1, shape).transpose(0, 1)
+    return torch.unflatten(part.view(dtype), 1, shape).transpose(0, 1)

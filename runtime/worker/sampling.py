@@ -17,7 +17,8 @@ def sample(model: Decoder, hidden: Tensor, sessions: list[Session], results: lis
     scored = [i for i, session in enumerate(sessions) if session.params.logprobs is not None]
     logprobs = logits[scored].log_softmax(-1) if scored else None
     for i, session in enumerate(sessions):
-        session.adjust(logits[i])
+        if session.adjusts:
+            session.adjust(logits[i])
     tokens = model.kernels.sample(logits, [session.draw() for session in sessions])
     if logprobs is not None:
         counts = [sessions[i].params.logprobs or 0 for i in scored]

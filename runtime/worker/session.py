@@ -23,6 +23,10 @@ class Session:
         self.pages = array("i")
         self.halted = False  # rows that are already on their way are skipped
         self.constraint = Constraint(join.grammar, grammars.compile(join.grammar).result()) if join.grammar else None
+        p = self.params
+        self.adjusts = any(
+            (join.grammar, p.logit_bias, p.presence_penalty, p.frequency_penalty, p.repetition_penalty != 1)
+        )
         self._seed = join.seed
         self._stop_ids = join.stop_ids
         self._generated: Counter[int] = Counter()

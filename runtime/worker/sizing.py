@@ -76,7 +76,9 @@ def plan_capacity(config: EngineConfig, spec: ModelSpec, budget: int) -> tuple[C
         raise StartupError(f"too little memory: a cache of {format_size(budget)} is below the {least} of one request")
     wanted, warning = config.max_model_len or spec.max_positions, None
     if layout.max_tokens < wanted:
-        warning = f"a cache of {format_size(budget)} lowers the length limit from {wanted} to {layout.max_tokens} tokens"
+        warning = (
+            f"a cache of {format_size(budget)} lowers the length limit from {wanted} to {layout.max_tokens} tokens"
+        )
     length = min(wanted, layout.max_tokens)
     return Capacity(layout, length, config.max_num_seqs, config.max_num_batched_tokens), warning
 

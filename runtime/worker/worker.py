@@ -65,7 +65,9 @@ class Worker:
             result.status = RowStatus.OK
             session.pages.extend(row.new_pages)
             token_ids = session.token_ids[row.start : row.start + row.num_tokens]
-            runnable.append((row, BatchRow(token_ids, row.start, row.op.linear_state_id, warm[i], session.pages), result))
+            runnable.append(
+                (row, BatchRow(token_ids, row.start, row.op.linear_state_id, warm[i], session.pages), result)
+            )
         return runnable
 
     def _forward(self, runnable: list[tuple[Row, BatchRow, RowResult]]) -> None:
@@ -84,4 +86,6 @@ class Worker:
             if not is_finite:
                 session.halted, result.status, result.error = True, RowStatus.FAILED, "the model's state is not finite"
             elif row.scores_prompt:
-                result.prompt_logprobs = score_prompt(self.model, hidden[end - row.num_tokens : end], session, row.start)
+                result.prompt_logprobs = score_prompt(
+                    self.model, hidden[end - row.num_tokens : end], session, row.start
+                )

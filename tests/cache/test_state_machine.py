@@ -41,7 +41,9 @@ class RankMachine(RuleBasedStateMachine):
             history = [*earlier.prompt.ids, *rig.tokens[earlier.id]]
         prompt = (history[:kept] + [parent] * added)[: rig.layout.max_tokens - max_tokens] or [1]
         for _ in range(copies):
-            rig.add(prompt, max_tokens, salt, stop_ids=frozenset({0} if stops else ()), hints=((parent, SaveKind.TURN),))
+            rig.add(
+                prompt, max_tokens, salt, stop_ids=frozenset({0} if stops else ()), hints=((parent, SaveKind.TURN),)
+            )
 
     @rule()
     def schedule(self):

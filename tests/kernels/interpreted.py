@@ -70,7 +70,9 @@ def test_the_recurrent_kernel_stands_by_for_a_chunked_one_that_fails(monkeypatch
 
 
 @pytest.mark.parametrize(("name", "oracle_name"), [("dense", "dense"), ("fp8", "fp8_widened")])
-def test_the_engine_matches_transformers_through_a_save_a_restore_and_a_padded_batch(model, monkeypatch, name, oracle_name):
+def test_the_engine_matches_transformers_through_a_save_a_restore_and_a_padded_batch(
+    model, monkeypatch, name, oracle_name
+):
     kernels = CudaKernels(CPU, torch.float32)
     kernels.keeps_fp8 = True
     monkeypatch.setattr(startup, "choose_kernels", lambda *_: (kernels, None))

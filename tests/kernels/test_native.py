@@ -33,7 +33,9 @@ def test_a_kernel_matches_the_reference_at_awkward_sizes(isa, precision, name):
         for rows in ROWS if name in Cases.names(dims) else ():
             # One output, or one expert column, leaves nothing to measure a rounding error against.
             if precision == "float32" or not (dims is OTHER and name in ("linear", "experts")):
-                assert compare(kernels, name, dims, rows=rows, block_size=block_size, outputs=outputs) <= tolerance(kernels)
+                assert compare(kernels, name, dims, rows=rows, block_size=block_size, outputs=outputs) <= tolerance(
+                    kernels
+                )
 
 
 @pytest.mark.parametrize("int8", [False, True])
@@ -70,7 +72,9 @@ def test_a_non_finite_input_spoils_its_own_row_and_no_other(isa, precision, pois
 def test_sampling_follows_the_distribution(native, settings, shares):
     kernels = CpuKernels(torch.float32, 2) if native else Kernels(torch.device("cpu"), torch.float32)
     logits = torch.tensor([0.4, 0.3, 0.2, 0.1, 0]).log().repeat(20_000, 1)
-    counts = kernels.sample(logits, [Draw(*settings, key * 2654435761 % 2**32) for key in range(20_000)]).bincount(minlength=5)
+    counts = kernels.sample(logits, [Draw(*settings, key * 2654435761 % 2**32) for key in range(20_000)]).bincount(
+        minlength=5
+    )
     assert (counts / 20_000).tolist() == pytest.approx([*shares, 0], abs=0.012)
     assert (counts > 0).tolist() == [share > 0 for share in [*shares, 0]]
 

@@ -57,5 +57,10 @@ def test_every_kernel_compiles_to_a_cubin_at_real_shapes(capability, monkeypatch
             for name in set(Cases.names(dims)) - {"embed", "sample"}:
                 for fp8 in {False, kernels.keeps_fp8 and name in ("linear", "experts")}:
                     Cases(kernels, dims, rows, outputs=64, fp8=fp8).get(name)()
-    written = {f for module in (attention, linear_state, norms, products) for f in vars(module).values() if isinstance(f, JITFunction)}
+    written = {
+        f
+        for module in (attention, linear_state, norms, products)
+        for f in vars(module).values()
+        if isinstance(f, JITFunction)
+    }
     assert kernels.compiled == {f for f in written if f.fn.__doc__ and f.fn.__doc__.startswith("Grid")}

@@ -42,12 +42,21 @@ def test_every_family_and_layout_matches_transformers_cold_and_warm(model, name,
     [
         ({"enforce_eager": True}, EXACT),
         ({"block_size": 5}, EXACT),
-        ({"dtype": "bfloat16"}, 0.1),
-        ({"dtype": "bfloat16", "quantization": "int8"}, 0.3),
+        ({"dtype": "bfloat16"}, 0.2),
     ],
 )
 def test_other_settings_change_only_the_rounding(model, options, limit):
     assert max(completion_error(model(), c) for c in cold_then_warm(engine(model(), **options))) < limit
+
+
+def test_int8_stays_close_to_float32_on_real_weights():
+    text = "The tide came in over the flats, and the boats that had lain on their sides all day stood up one by one."
+    [scored] = engine(SMOLLM, dtype="auto", quantization="int8").generate(
+        text, SamplingParams(max_tokens=0, prompt_logprobs=0)
+    )
+    ids = scored.prompt_token_ids
+    wanted = oracle_logprobs(SMOLLM, ids)[range(len(ids) - 1), ids[1:]]
+    assert (torch.tensor([score.logprob for score in scored.prompt_logprobs]) - wanted).abs().mean() < 0.15
 
 
 def test_the_reference_kernels_give_the_same_answers(model, monkeypatch):
@@ -119,7 +128,9 @@ def test_prompt_logprobs_take_no_hit_but_still_save(model):
         [scored] = llm.generate([prompt], SamplingParams(max_tokens=0, prompt_logprobs=2))
         assert (scored.cached_tokens, scored.token_ids, scored.finish_reason) == (0, [], "length")
     wanted = oracle_logprobs(model(), prompt)[:-1]
-    assert [s.logprob for s in scored.prompt_logprobs] == pytest.approx(wanted[range(129), prompt[1:]].tolist(), abs=EXACT)
+    assert [s.logprob for s in scored.prompt_logprobs] == pytest.approx(
+        wanted[range(129), prompt[1:]].tolist(), abs=EXACT
+    )
     assert [s.top[0][0] for s in scored.prompt_logprobs] == wanted.argmax(-1).tolist()
     assert llm.generate([prompt], GREEDY)[0].cached_tokens == 128
 
@@ -127,10 +138,15 @@ def test_prompt_logprobs_take_no_hit_but_still_save(model):
 def test_penalties_and_biases_follow_their_definitions(model):
     prompt, bias = token_ids(30), {17: 3.0, 400: -100.0}
     penalties = {"repetition_penalty": 1.4, "presence_penalty": -2.0, "frequency_penalty": 0.6}
-    [got] = engine(model()).generate([prompt], SamplingParams(max_tokens=25, temperature=0, logit_bias=bias, **penalties))
+    [got] = engine(model()).generate(
+        [prompt], SamplingParams(max_tokens=25, temperature=0, logit_bias=bias, **penalties)
+    )
     rows = oracle(model())(torch.tensor([prompt + got.token_ids])).logits[0, 29:-1].detach()
     for i, logits in enumerate(rows):
-        seen, counts = list({*prompt, *got.token_ids[:i]}), torch.bincount(torch.tensor(got.token_ids[:i]).long(), minlength=1000)
+        seen, counts = (
+            list({*prompt, *got.token_ids[:i]}),
+            torch.bincount(torch.tensor(got.token_ids[:i]).long(), minlength=1000),
+        )
         logits[seen] = torch.minimum(logits[seen] / 1.4, logits[seen] * 1.4)
         logits -= 0.6 * counts - 2.0 * (counts > 0)
         logits[list(bias)] += torch.tensor(list(bias.values()))

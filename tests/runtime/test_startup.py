@@ -66,7 +66,10 @@ def test_sizes():
     ("absent", "code"),
     [
         ("torch", "import warmstate.runtime.replay.simulation"),
-        ("ray fastapi pydantic llguidance", "import warmstate; warmstate.LLM(sys.argv[1], cache_memory='4MiB').generate('a')"),
+        (
+            "ray fastapi pydantic llguidance",
+            "import warmstate; warmstate.LLM(sys.argv[1], cache_memory='4MiB').generate('a')",
+        ),
     ],
 )
 def test_the_engine_runs_without_what_it_does_not_need(model, absent, code):

@@ -35,10 +35,15 @@ def edit_tensors(folder, change):
 def publish(folder):
     """As on the hub: a nested config, other names, tensors that are not ours, and shards."""
     text = json.loads((folder / "config.json").read_text())
-    top = {"model_type": text["model_type"].removesuffix("_text"), "tie_word_embeddings": text.pop("tie_word_embeddings")}
+    top = {
+        "model_type": text["model_type"].removesuffix("_text"),
+        "tie_word_embeddings": text.pop("tie_word_embeddings"),
+    }
     text.pop("partial_rotary_factor", None)
     (folder / "config.json").write_text(json.dumps(top | {"text_config": text}))
-    tensors = {n.replace("model.", "model.language_model.", 1): t for n, t in load_file(folder / "model.safetensors").items()}
+    tensors = {
+        n.replace("model.", "model.language_model.", 1): t for n, t in load_file(folder / "model.safetensors").items()
+    }
     tensors |= {"model.visual.merger.weight": torch.ones(3), "mtp.fc.weight": torch.ones(3)}
     shards = {name: f"part-{len(name) % 3}.safetensors" for name in tensors}
     for shard in set(shards.values()):

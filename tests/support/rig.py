@@ -39,7 +39,12 @@ class TokenWorker:
         for session in step.leaves:
             del self.sessions[session]
         for join in step.joins:
-            self.sessions[join.session] = {"ids": list(join.token_ids), "pages": [], "stop": join.stop_ids, "halted": False}
+            self.sessions[join.session] = {
+                "ids": list(join.token_ids),
+                "pages": [],
+                "stop": join.stop_ids,
+                "halted": False,
+            }
         results = [self._run(row, self.sessions[row.session]) for row in step.rows]
         if self.steps_to_fail:
             self.steps_to_fail -= 1
@@ -87,7 +92,9 @@ class Rig:
     def __init__(self, slabs=64, pages_per_slab=4, block_size=4, policy="adaptive", stateless=False, seqs=8, chunk=64):
         state_bytes = 0 if stateless else pages_per_slab * block_size
         self.layout = CacheLayout(slabs * pages_per_slab * block_size, state_bytes, 1, block_size)
-        self.scheduler = Scheduler(Capacity(self.layout, self.layout.max_tokens, seqs, chunk), POLICIES[policy](self.layout))
+        self.scheduler = Scheduler(
+            Capacity(self.layout, self.layout.max_tokens, seqs, chunk), POLICIES[policy](self.layout)
+        )
         self.cache = self.scheduler.cache
         self.worker = TokenWorker(self.layout)
         self.in_flight = deque()

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/cpu/csrc/*)
+
+.PHONY: install test lint demo
+
+install: .venv/installed
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: install
+	$(BIN)/python -m warmstate.api.demo
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# trl is here for the copies of Qwen's chat templates in its wheel, so its own needs are left out.
+.venv/installed: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps trl
+	touch $@

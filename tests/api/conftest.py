@@ -1,0 +1,11 @@
+import pytest
+
+from support.server import Server
+
+
+@pytest.fixture(scope="session")
+def server(model):
+    """Two ranks of the tiny hybrid, with Qwen3.5's template."""
+    with Server(model(), "-dp", 2, "--max-model-len", 8192, "--served-model-name", "tiny") as server:
+        yield server
+    assert not any("Traceback" in line for line in server.log), "".join(server.log)

@@ -1,0 +1,55 @@
+"""A real server in a child process."""
+
+import time
+
+import httpx
+import openai
+import psutil
+
+from warmstate.api.child import ChildServer
+
+KEY = "a-key-for-tests"
+GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
+
+
+class Server(ChildServer):
+    def __init__(self, folder, *flags):
+        super().__init__(
+            folder, "--device", "cpu", "--dtype", "float32", "--cache-memory", "128MiB", "--api-key", KEY, *flags
+        )
+        self.http = httpx.Client(
+            base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120, trust_env=False
+        )
+        transport = openai.DefaultHttpxClient(trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, http_client=transport)
+
+    def post(self, route, **body):
+        response = self.http.post(route, json=body)
+        assert response.is_success, response.text
+        return response.json() | {"rank": response.headers.get("x-warmstate-rank")}
+
+    def complete(self, prompt, **body):
+        return self.post("/v1/completions", **GREEDY | {"prompt": prompt, "max_tokens": 4} | body)
+
+    def chat(self, messages, **body):
+        return self.post("/v1/chat/completions", **GREEDY | {"messages": messages, "max_tokens": 4} | body)
+
+    def stats(self):
+        return self.http.get("/v1/cache/stats").json()
+
+    def await_idle(self):
+        wait_for(lambda: (total := self.stats()["total"])["running"] == total["waiting"] == 0)
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+
+def cached(answer):
+    return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
