@@ -35,6 +35,10 @@ class Cluster:
     def can_serve(self) -> bool:
         return bool(self._alive)
 
+    def room(self, max_queued: int) -> int:
+        """How many sequences may be unfinished at once."""
+        return self.capacity.max_num_seqs * len(self._alive) + max_queued
+
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         for rank, address in enumerate(self._addresses):
@@ -51,7 +55,7 @@ class Cluster:
         ids = [request.id for group in groups for request in group]
         if not self.can_serve:
             raise UnavailableError("no rank can serve")
-        room = self.capacity.max_num_seqs * len(self._alive) + max_queued
+        room = self.room(max_queued)
         if len(ids) > room:
             raise RequestError(f"{len(ids)} sequences can never fit: the limit, with the queue, is {room}", "n")
         if len(self._subscriptions) + len(ids) > room:

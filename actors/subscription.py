@@ -6,6 +6,7 @@ from collections import deque
 from warmstate.runtime.request import Output
 
 MAX_UNREAD_OUTPUTS = 16384
+UNREAD_PER_SEQUENCE = 256  # a large batch runs for a while before its last part is handed over
 
 
 class UnavailableError(Exception):
@@ -21,14 +22,15 @@ class Subscription:
         self.unfinished = set(request_ids)
         self.ranks: dict[str, int] = {}  # filled in as ranks take the requests
         self.failure: str | None = None
+        self._limit = max(MAX_UNREAD_OUTPUTS, UNREAD_PER_SEQUENCE * len(request_ids))
         self._unread: deque[Output] = deque()
         self._changed = asyncio.Event()
 
     def put(self, output: Output) -> None:
         self._unread.append(output)
         self._changed.set()
-        if len(self._unread) > MAX_UNREAD_OUTPUTS:
-            self.fail(f"the client fell {MAX_UNREAD_OUTPUTS} tokens behind")
+        if len(self._unread) > self._limit:
+            self.fail(f"the client fell {self._limit} tokens behind")
 
     def fail(self, why: str) -> None:
         self.failure = why

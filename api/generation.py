@@ -6,6 +6,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import ClassVar
 
 from fastapi import Response
@@ -16,9 +17,11 @@ from warmstate.api.errors import EXPECTED, GenerationError, describe, error_resp
 from warmstate.api.schemas import GenerationBody, Json
 from warmstate.api.service import Service
 from warmstate.runtime.detokenizer import Detokenizer
+from warmstate.runtime.errors import RequestError
 from warmstate.runtime.request import Output, Request
 
 RANK_HEADER = "x-warmstate-rank"
+MAX_PROMPT_ITEMS = 1 << 21  # prompt token ids and prompt logprobs in one response
 
 
 class Choice(ABC):
@@ -50,6 +53,10 @@ class Generation(Response):
         super().__init__()
         self._service, self._body, self._groups = service, body, groups
         self._choices = [choice for group in groups for choice in group]
+        scores = self._choices[0].request.params.prompt_logprobs
+        items = body.return_token_ids + (0 if scores is None else scores + 1)
+        if items * sum(len(choice.request.prompt) for choice in self._choices) > MAX_PROMPT_ITEMS:
+            raise RequestError(f"the response would repeat over {MAX_PROMPT_ITEMS} prompt ids and logprobs", "prompt")
         self._envelope = {
             "id": f"{self._choices[0].id_prefix}-{uuid.uuid4().hex}",
             "object": self._choices[0].chunk_name if body.stream else self._choices[0].object_name,
@@ -128,7 +135,9 @@ class Generation(Response):
             if output.finish_reason:
                 del open_choices[output.request_id]
                 self._service.cluster.abort(subscription, [output.request_id])
-            delta = {"index": index} | choice.delta(output, text, first)
+            describe_output = partial(choice.delta, output, text, first)
+            delta = await asyncio.to_thread(describe_output) if output.prompt_logprobs else describe_output()
+            delta["index"] = index
             if self._body.return_token_ids:
                 delta["token_ids"] = output.token_ids
                 if first:

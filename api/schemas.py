@@ -12,6 +12,7 @@ MAX_SEQUENCES = 1024  # prompts times n
 MAX_BREAKPOINTS = 16
 MAX_TOOLS = 512
 MAX_MESSAGES = 16384
+MAX_PARTS = 32768  # content parts and tool calls, over all messages
 
 # Options of other servers that would change the answer, with the values at which they do not.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -173,6 +174,17 @@ class ChatBody(GenerationBody):
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     chat_template_kwargs: Json = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _limit_parts(cls, body: Any) -> Any:
+        """Counts them before they are validated, which is slow enough to stall the streams."""
+        messages = body.get("messages") if isinstance(body, dict) else None
+        given = messages[:MAX_MESSAGES] if isinstance(messages, list) else ()
+        lists = (m.get(key) for m in given if isinstance(m, dict) for key in ("content", "tool_calls"))
+        if sum(len(parts) for parts in lists if isinstance(parts, list)) > MAX_PARTS:
+            raise RequestError(f"the messages have over {MAX_PARTS} content parts and tool calls", "messages")
+        return body
 
 
 class TokenizeText(Addressed):

@@ -9,6 +9,7 @@ from fastapi import Depends, Request
 from starlette.exceptions import HTTPException
 
 from warmstate.actors.cluster import Cluster
+from warmstate.actors.subscription import OverloadedError
 from warmstate.api.chat.template import ChatTemplate
 from warmstate.api.grammars import GrammarWriter
 from warmstate.api.schemas import Addressed, GenerationBody
@@ -30,12 +31,19 @@ class Service:
         self.max_queued = max_queued
         self.grammars = GrammarWriter(intake)
         self._threads = ThreadPoolExecutor(PREPARING_THREADS, "prepare")
+        self._preparing = 0
 
     async def prepare(self, work: Callable[["Service", B], T], body: B) -> T:
         """Runs rendering, tokenising and grammar checks on a thread, so that streams go on meanwhile."""
         if body.model not in ("", self.name):
             raise HTTPException(404, f"the model {body.model[:200]!r} is not served here; {self.name!r} is")
-        return await asyncio.wrap_future(self._threads.submit(work, self, body))
+        if self._preparing >= self.cluster.room(self.max_queued) > 0:
+            raise OverloadedError(f"the queue's limit of {self.max_queued} requests would be passed")
+        self._preparing += 1
+        try:
+            return await asyncio.wrap_future(self._threads.submit(work, self, body))
+        finally:
+            self._preparing -= 1
 
     def sampling(self, body: GenerationBody, default_max_tokens: int | None, **extra: Any) -> SamplingParams:
         """What the body leaves out comes from the model's generation config."""

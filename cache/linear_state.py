@@ -50,22 +50,25 @@ class LinearStatePrefixCache:
         if hit:
             self._hold(seq, hit)  # first, or the allocations below could evict it
         missing = self.layout.pages_for(len(seq.tokens)) - len(seq.pages)
-        if not self._could_free(self.layout.has_state, missing + spare_pages):
-            self.release(seq)
-            return False
-        if self.layout.has_state:
+        fits = self._could_free(self.layout.has_state, missing + spare_pages)
+        if fits and self.layout.has_state:
             seq.linear_state_id = self.allocate_live_slot(seq)
-        return self.grow(seq, len(seq.tokens))
+            fits = seq.linear_state_id != NO_SLOT
+        if fits and self.grow(seq, len(seq.tokens)):
+            return True
+        self.release(seq)
+        return False
 
     def grow(self, seq: CachedSequence, length: int) -> bool:
-        """Makes room for the KV of `length` tokens. Evicts nothing unless that will be enough."""
+        """Makes room for the KV of `length` tokens."""
         missing = self.layout.pages_for(length) - len(seq.pages)
         if missing <= 0:
             return True
         if not self._could_free(0, missing):
             return False
-        while self.pages.num_free < missing and self._evict():
-            pass
+        while self.pages.num_free < missing:
+            if not self._evict():
+                return False
         seq.pages += [self.pages.allocate() for _ in range(missing)]
         return True
 
@@ -221,7 +224,11 @@ class LinearStatePrefixCache:
         seq.source = seq.tail_source_page = None
 
     def _could_free(self, slots: int, pages: int) -> bool:
-        """Whether this much would be free if every unpinned checkpoint were evicted."""
+        """Whether evicting for this much is worth starting.
+
+        It can still fall short: a checkpoint that was just saved is pinned, and may stand on an
+        earlier request's copy of the pages that its own sequence uses.
+        """
         kv_slabs = self.layout.num_slabs - self.slots.num_live - self.checkpoints.num_pinned - slots
         fits = kv_slabs * self.layout.pages_per_slab >= self.pages.num_used + pages
         return fits and kv_slabs >= self.pages.num_used_slabs

@@ -3,13 +3,14 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 FP8_BLOCK = 128  # input columns that share a scale
+ALIGNMENT = 4  # of a batch's fields, in words: Triton compiles anew for each pattern of alignments
 
 
 class BatchRow(NamedTuple):
@@ -42,18 +43,21 @@ class Batch:
     @staticmethod
     def flatten(rows: Sequence[BatchRow], block_size: int) -> Tensor:
         """All the fields in one host tensor, in order, so that they reach a device in one copy."""
-        flat = array("i")
-        for row in rows:
-            flat.extend(row.token_ids)
         spans = [range(row.start, row.start + len(row.token_ids)) for row in rows]
-        flat.extend(at for span in spans for at in span)
-        for row, span in zip(rows, spans, strict=True):
-            flat.extend(row.pages[at // block_size] * block_size + at % block_size for at in span)
-        flat.extend(accumulate(map(len, spans), initial=0))
-        flat.extend(span.stop for span in spans)
-        flat.extend(row.slot for row in rows)
-        flat.extend(row.has_initial_state for row in rows)
-        flat.extend(accumulate((len(row.pages) for row in rows[:-1]), initial=0))
+        placed = zip(rows, spans, strict=True)
+        flat = array("i")
+        for values in (
+            chain.from_iterable(row.token_ids for row in rows),
+            chain.from_iterable(spans),
+            (row.pages[at // block_size] * block_size + at % block_size for row, span in placed for at in span),
+            accumulate(map(len, spans), initial=0),
+            (span.stop for span in spans),
+            (row.slot for row in rows),
+            (row.has_initial_state for row in rows),
+            accumulate((len(row.pages) for row in rows[:-1]), initial=0),
+        ):
+            flat.extend(values)
+            flat.extend([0] * (-len(flat) % ALIGNMENT))
         for row in rows:
             flat.extend(row.pages)
         return torch.frombuffer(flat, dtype=torch.int32)
@@ -61,9 +65,12 @@ class Batch:
     @staticmethod
     def view(flat: Tensor, query_lengths: tuple[int, ...]) -> "Batch":
         tokens, rows = sum(query_lengths), len(query_lengths)
-        ends = list(accumulate([tokens] * 3 + [rows + 1] + [rows] * 4))
-        ids, positions, places, starts, lengths, slots, warm, page_starts, pages = flat.tensor_split(ends)
-        return Batch(ids, positions, places, starts, lengths, slots, warm, page_starts, pages, query_lengths)
+        sizes = [tokens] * 3 + [rows + 1] + [rows] * 4
+        *parts, pages = flat.tensor_split(list(accumulate(size + -size % ALIGNMENT for size in sizes)))
+        ids, positions, places, starts, lengths, slots, warm, firsts = (
+            p[:n] for p, n in zip(parts, sizes, strict=True)
+        )
+        return Batch(ids, positions, places, starts, lengths, slots, warm, firsts, pages, query_lengths)
 
     @staticmethod
     def of(rows: Sequence[BatchRow], block_size: int, device: torch.device) -> "Batch":

@@ -143,20 +143,11 @@ class Kernels:
 
         Each token draws its own noise, so a rounding change in one logit cannot shift the others.
         """
-        if not any(draw.temperature for draw in draws):
-            return logits.argmax(-1)
-        vocab = logits.shape[1]
-        limits = [min(draw.top_k or vocab, vocab) if draw.temperature else 1 for draw in draws]
-        table = [(d.temperature or 1, limit, d.top_p, d.min_p, d.key) for d, limit in zip(draws, limits, strict=True)]
-        columns = torch.tensor(table, dtype=torch.float64).to(logits.device).T[..., None]
-        temperature, top_k, top_p, min_p = columns[:4].float()
-        best, tokens = logits.topk(max(limits))
-        weights = ((best - best[:, :1]) / temperature).exp()
-        weights = weights * (weights >= min_p) * (torch.arange(max(limits), device=logits.device) < top_k)
-        before = weights.cumsum(-1) - weights
-        weights = weights * ((before < top_p * weights.sum(-1, keepdim=True)) | (top_p >= 1))
-        uniform = (_mix(_mix(tokens) ^ columns[4].long()).float() + 0.5) * 2.0**-32
-        return tokens.gather(1, (weights / -torch.log1p(-uniform)).argmax(-1, keepdim=True))[:, 0]
+        tokens = logits.argmax(-1)
+        for limited in (True, False):  # apart, so that only rows with no top-k pay for a full sort
+            if rows := [i for i, draw in enumerate(draws) if draw.temperature and (draw.top_k > 0) == limited]:
+                tokens[rows] = _race(logits[rows], [draws[i] for i in rows])
+        return tokens
 
 
 def route(router_logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
@@ -174,6 +165,20 @@ def delta_inputs(qkv: Tensor, ba: Tensor, decay: Tensor, state: Tensor) -> tuple
     q, k = qk.repeat_interleave(heads // qk.shape[2], dim=2).unbind(1)
     b, a = ba.float().chunk(2, dim=1)
     return q, k, v.unflatten(1, (heads, value_width)), b.sigmoid(), decay[0] * F.softplus(a + decay[1])
+
+
+def _race(logits: Tensor, draws: list[Draw]) -> Tensor:
+    vocab = logits.shape[1]
+    draws = [draw._replace(top_k=min(draw.top_k or vocab, vocab)) for draw in draws]
+    columns = torch.tensor(draws, dtype=torch.float64).to(logits.device).T[..., None]
+    temperature, top_k, top_p, min_p = columns[:4].float()
+    best, tokens = logits.topk(max(draw.top_k for draw in draws))
+    weights = ((best - best[:, :1]) / temperature).exp()
+    weights = weights * (weights >= min_p) * (torch.arange(best.shape[1], device=logits.device) < top_k)
+    before = weights.cumsum(-1) - weights
+    weights = weights * ((before < top_p * weights.sum(-1, keepdim=True)) | (top_p >= 1))
+    uniform = (_mix(_mix(tokens) ^ columns[4].long()).float() + 0.5) * 2.0**-32
+    return tokens.gather(1, (weights / -torch.log1p(-uniform)).argmax(-1, keepdim=True))[:, 0]
 
 
 def _product(x: Tensor, matrix: Tensor, gated: bool) -> Tensor:

@@ -27,5 +27,5 @@ def median_seconds(run: Callable[[], object], device: torch.device, repeats: int
 
 
 def kernel_seconds(kernels: Kernels, name: str, dims: Dims, rows: Sequence[tuple[int, int]]) -> float:
-    """One of `Cases`, with its data in cache and its launch included. `linear` is a whole MLP's size."""
+    """One of `Cases`, with its data in cache and its launch included."""
     return median_seconds(Cases(kernels, dims, rows, outputs=dims.hidden).get(name), kernels.device)

@@ -10,6 +10,7 @@ from warmstate.cache.ops import SaveKind
 from warmstate.runtime.errors import RequestError
 
 MAX_LOGPROBS = 20
+MAX_TOKEN_RULES = 1024  # entries of logit_bias, and of stop_token_ids
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 FinishReason = Literal["stop", "length", "error"]
@@ -53,6 +54,9 @@ class SamplingParams:
             if (value := getattr(self, name)) is not None and not low <= value <= high:
                 bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
                 raise RequestError(f"{name} must be {bounds}", name)
+        for name in ("logit_bias", "stop_token_ids"):
+            if len(getattr(self, name)) > MAX_TOKEN_RULES:
+                raise RequestError(f"{name} takes at most {MAX_TOKEN_RULES} entries", name)
         if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
             raise RequestError("each logit_bias must be between -100 and 100", "logit_bias")
         stops = self.stop_strings

@@ -33,8 +33,9 @@ class ChunkedPrefill:
         starts = list(accumulate(lengths, initial=0))
         rows = [row for row, length in enumerate(lengths) if length >= MIN_CHUNKED_TOKENS]
         self._tokens = torch.cat([torch.arange(starts[row], starts[row + 1]) for row in rows]).to(device)
-        self._host_bounds = torch.tensor(list(accumulate((lengths[row] for row in rows), initial=0)))
-        self._bounds = self._host_bounds.to(device)
+        with torch.inference_mode(False):  # or fla will not keep what it derives from them between layers
+            self._host_bounds = torch.tensor(list(accumulate((lengths[row] for row in rows), initial=0)))
+            self._bounds = self._host_bounds.to(device)
         self._slots = batch.slots[rows].long()
         self._warm = batch.has_initial_state[rows].bool()[:, None, None, None]
 

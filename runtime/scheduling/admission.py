@@ -19,6 +19,7 @@ class Admission:
         self._cache = cache
         self._planner = planner
         self._max_running = max_running
+        self._failed_attempt: tuple[int, ...] | None = None
         self.waiting: list[Sequence] = []  # these hold no memory
         self.running: list[Sequence] = []
 
@@ -53,11 +54,16 @@ class Admission:
         return not seq.scores_prompt and self._planner.follow(seq, leaders)
 
     def _place(self, seq: Sequence) -> bool:
+        # A try costs as much as the hit is long, so one that failed waits for something to change.
+        attempt = seq.arrival, len(self.running), self._cache.checkpoints.num_pinned, self._cache.stats.promotions
+        if self.running and attempt == self._failed_attempt:
+            return False
         hit = None if seq.scores_prompt else self._cache.checkpoints.find(seq.tokens)
-        if self._cache.admit(seq, hit, spare_pages=len(self.running)):
-            return True
+        placed = self._cache.admit(seq, hit, spare_pages=len(self.running))
         # A hit's pages may be scattered over every slab. Cold, a request always fits when alone.
-        return not self.running and self._cache.admit(seq, None)
+        placed = placed or (not self.running and self._cache.admit(seq, None))
+        self._failed_attempt = None if placed else attempt
+        return placed
 
     def _account(self, seq: Sequence) -> None:
         if seq.cached_tokens is None:

@@ -15,6 +15,8 @@ from warmstate.runtime.request import Grammar
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+KEPT_GRAMMARS = 1024  # one that is dropped while its request waits is compiled again, in a step
+
 
 @lru_cache(1)
 def grammar_tokenizer(folder: Path, vocab: int, end_token_ids: frozenset[int]) -> "LLTokenizer":
@@ -31,7 +33,7 @@ class GrammarCompiler:
         self._vocab = vocab
         self._thread = ThreadPoolExecutor(1, "grammar")
         self._lock = Lock()
-        self._compiled = lru_cache(64)(lambda grammar: self._thread.submit(self._compile, grammar))
+        self._compiled = lru_cache(KEPT_GRAMMARS)(lambda grammar: self._thread.submit(self._compile, grammar))
 
     def compile(self, grammar: Grammar) -> "Future[LLMatcher]":
         with self._lock:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from warmstate.kernels.interface import Batch, BatchRow
+from warmstate.kernels.interface import ALIGNMENT, Batch, BatchRow
 from warmstate.runtime.config import Capacity
 from warmstate.runtime.models.layers import Decoder
 from warmstate.runtime.worker.memory import DeviceMemory
@@ -20,7 +20,7 @@ class Runner:
         self._block_size = capacity.layout.block_size
         sizes = () if eager else model.kernels.graph_sizes
         self._sizes = sizes[: bisect_left(sizes, capacity.max_num_seqs) + 1]
-        words_per_row = 9 + capacity.layout.pages_for(capacity.max_model_len)
+        words_per_row = 9 * ALIGNMENT + capacity.layout.pages_for(capacity.max_model_len)
         words = max(self._sizes, default=0) * words_per_row
         self._inputs = torch.zeros(words, dtype=torch.int32, device=model.kernels.device)
         # Largest first, so that the smaller ones fit in the memory that it leaves.

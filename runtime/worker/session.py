@@ -30,14 +30,15 @@ class Session:
         self._seed = join.seed
         self._stop_ids = join.stop_ids
         self._generated: Counter[int] = Counter()
-        self._present = set(self.token_ids) if self.params.repetition_penalty != 1 else set()
+        self._present = array("q", set(self.token_ids) if p.repetition_penalty != 1 else ())  # a repeat is harmless
         for token in join.token_ids[join.prompt_length :]:
             self.append(token)
 
     def append(self, token: int) -> None:
         self.token_ids.append(token)
+        if token not in self._generated:
+            self._present.append(token)
         self._generated[token] += 1
-        self._present.add(token)
         if token in self._stop_ids:
             self.halted = True
         elif self.constraint:
@@ -58,7 +59,8 @@ class Session:
             return torch.tensor(list(values), dtype=dtype, device=logits.device)
 
         if p.repetition_penalty != 1:
-            seen = logits[present := vector(self._present)]
+            present = torch.frombuffer(self._present[:], dtype=torch.int64).to(logits.device)
+            seen = logits[present]
             logits[present] = torch.where(seen > 0, seen / p.repetition_penalty, seen * p.repetition_penalty)
         if p.presence_penalty or p.frequency_penalty:
             counts = vector(self._generated.values(), logits.dtype)

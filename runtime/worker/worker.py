@@ -30,7 +30,7 @@ class Worker:
 
     @torch.inference_mode()
     def execute(self, step: Step) -> StepResult:
-        """Steps must come in order. One that fails is reported, and the worker stays usable."""
+        """Steps must come in order. One that fails is reported, unless it has left the device unusable."""
         started = time.perf_counter()
         try:
             for session in step.leaves:
@@ -42,6 +42,8 @@ class Worker:
                 self._forward(runnable)
         except Exception as error:
             log.exception("step %d failed", step.number)
+            if self.model.kernels.device.type == "cuda":
+                torch.cuda.synchronize()  # raises again if the device is lost, which ends the rank
             for row in step.rows:
                 self._sessions.pop(row.session, None)
             return StepResult([], time.perf_counter() - started, first_line(error))

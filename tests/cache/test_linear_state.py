@@ -201,3 +201,14 @@ def test_without_linear_layers_every_block_boundary_is_a_checkpoint():
     rig.run(list(range(50)))
     assert [rig.run([*range(length), 99]) for length in (4, 21, 43)] == [4, 20, 40]
     assert rig.scheduler.report()["state_bytes"] == 0
+
+
+def test_admission_waits_when_a_pinned_checkpoint_stands_on_pages_that_nobody_uses():
+    rig, shared = Rig(slabs=14, policy="lru", chunk=500), list(range(48))
+    rig.run(shared + [100] * 10)
+    rig.add(shared + [101] * 10)  # computes the shared pages again, and saves a fork on the first one's
+    rig.schedule()
+    rig.commit()
+    late = rig.add([102] * 100)
+    rig.drain()
+    assert rig.tokens[late] == rig.expected(late)
