@@ -5,6 +5,7 @@ import random
 import sys
 import tempfile
 import uuid
+import warnings
 from itertools import takewhile
 from operator import eq
 from pathlib import Path
@@ -57,11 +58,12 @@ def compare(warm: Reply, cold: Reply) -> str:
         shared = sum(takewhile(bool, map(eq, warm.content, cold.content)))
         return f"texts part after {shared} characters"
     gap = max(abs(a - b) for a, b in zip(warm.logprobs, cold.logprobs, strict=False))
-    return f"same text, logprobs within {gap:.0e}"
+    return f"same text, logprobs within {gap:.0e}" if gap else "same text, same logprobs"
 
 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    warnings.filterwarnings("ignore", module="fla")  # transformers imports it, and it misses a GPU
     try:
         with tempfile.TemporaryDirectory() as scratch:
             flags = "-dp", 2, "--cache-memory", "1GiB", "--max-model-len", 8192

@@ -38,15 +38,15 @@ double best_seconds(Work work) {
 template <class Step>
 double operations(int per_lane, Step step) {
     return threads * ROUNDS * CHAINS * (BYTES / 4) * per_lane / best_seconds([=](int) {
-        Vector sums[CHAINS], x = Vector{} + sink;
+               Vector sums[CHAINS], x = Vector{} + sink;
 #pragma GCC unroll 16
-        for (int c = 0; c < CHAINS; c++) sums[c] = x + sink;
-        for (long i = 0; i < ROUNDS; i++)
+               for (int c = 0; c < CHAINS; c++) sums[c] = x + sink;
+               for (long i = 0; i < ROUNDS; i++)
 #pragma GCC unroll 16
-            for (int c = 0; c < CHAINS; c++) step(sums[c], x);
+                   for (int c = 0; c < CHAINS; c++) step(sums[c], x);
 #pragma GCC unroll 16
-        for (int c = 0; c < CHAINS; c++) sink = sums[c][0];
-    });
+               for (int c = 0; c < CHAINS; c++) sink = sums[c][0];
+           });
 }
 
 // The best over one to eight streams a thread, since CPUs differ in how many they need.
@@ -60,17 +60,18 @@ double bandwidth() {
     double best = 1e9;
     for (long streams : {1, 2, 4, 8})
         best = std::min(best, best_seconds([=](int t) {
-            Vector sums[8] = {};
-            long length = count / streams - 72;  // not a power of two apart
-            for (long i = 0; i < length; i += 8 / streams)
+                            Vector sums[8] = {};
+                            long length = count / streams - 72;  // not a power of two apart
+                            for (long i = 0; i < length; i += 8 / streams)
 #pragma GCC unroll 8
-                for (long j = 0; j < 8; j++) {
-                    const Vector* at = data + t * count + (j & (streams - 1)) * length + i + (j >> __builtin_ctz(streams));
-                    __builtin_prefetch((const char*)at + 2048);
-                    sums[j] += *at;
-                }
-            for (auto sum : sums) sink = sum[0];
-        }));
+                                for (long j = 0; j < 8; j++) {
+                                    const Vector* at = data + t * count + (j & (streams - 1)) * length + i +
+                                                       (j >> __builtin_ctz(streams));
+                                    __builtin_prefetch((const char*)at + 2048);
+                                    sums[j] += *at;
+                                }
+                            for (auto sum : sums) sink = sum[0];
+                        }));
     return threads * count * BYTES / best;
 }
 

@@ -75,11 +75,11 @@ def mixed(client: Client) -> dict[str, float]:
         for end in range(2, len(turns) + 1, 2):
             ask(*turns[:end])
 
-    system, document, started = text(1000, rng), text(1500, rng), time.perf_counter()
+    system, document, started = text(600, rng), text(1000, rng), time.perf_counter()
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(ask, [system] * 8, [text(30, rng) for _ in range(8)]))
         list(pool.map(chat, [[text(200, rng), *(text(40, rng) for _ in range(7))] for _ in range(4)]))
-    for _ in range(6):
+    for _ in range(5):
         ask("Answer from the document.", f"{document} {text(20, rng)}")
     waits = statistics.quantiles([reply.first_token_seconds for reply in replies], n=100, method="inclusive")
     return {

@@ -76,7 +76,7 @@ class Kernels:
         out = torch.empty_like(x, memory_format=torch.contiguous_format)
         for span, slot, warm in _state_rows(batch):
             past = state[slot] if warm else torch.zeros_like(state[slot])
-            window = torch.cat([past.float(), x[span].float()])
+            window = torch.cat([past, x[span].to(past.dtype)]).float()
             out[span] = F.silu((window.unfold(0, len(taps), 1) * taps.T).sum(-1))
             state[slot] = window[len(window) - len(past) :]
         return out

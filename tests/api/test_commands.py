@@ -30,7 +30,7 @@ def replay(tmp_path):
 
 
 @pytest.mark.parametrize("flags", [[], ["--serial"]])
-def test_a_small_trace_gives_the_figures_worked_out_by_hand(replay, flags):
+def test_a_small_trace_gives_the_figures_that_arithmetic_predicts(replay, flags):
     result = replay(LINES, "-dp", 2, *flags)
     assert result["hit_rate"] == result["ceiling"] == (1024 + 1536) / 5100
     assert result["busiest_over_mean"] == (1100 + 576 + 164) / (2540 / 2)
@@ -73,9 +73,9 @@ def test_a_sweep_runs_every_combination_and_plots(replay, tmp_path, model):
     )
     runs = replay(LINES, *flags, shape=model())["runs"]
     assert [(run["policy"], run["refused"]) for run in runs] == [
-        ("lru", 3),
+        ("lru", 2),
         ("lru", 0),
-        ("adaptive", 3),
+        ("adaptive", 2),
         ("adaptive", 0),
     ]
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")

@@ -59,6 +59,16 @@ def test_int8_stays_close_to_float32_on_real_weights():
     assert (torch.tensor([score.logprob for score in scored.prompt_logprobs]) - wanted).abs().mean() < 0.15
 
 
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_in_bf16_and_int8_a_hit_inside_a_prompt_changes_no_bit(model, quantization):
+    llm, shared = engine(model(), dtype="bfloat16", quantization=quantization), token_ids(100)
+    llm.generate([shared], GREEDY)
+    prompt = shared + token_ids(40)
+    warm, cold = (llm.generate([prompt], GREEDY, cache_salt=salt)[0] for salt in (None, "cold"))
+    assert (warm.cached_tokens, cold.cached_tokens) == (96, 0)
+    assert warm.logprobs == cold.logprobs
+
+
 def test_the_reference_kernels_give_the_same_answers(model, monkeypatch):
     monkeypatch.setattr(startup, "choose_kernels", lambda device, dtype, *_: (Kernels(device, dtype), "no compiler"))
     llm = engine(model("moe"))

@@ -37,8 +37,8 @@ constexpr long QUERIES = 2 * LANES, KEYS = 32, TILE = REGISTERS / 4;
 INLINE void outer_products(Floats (&sums)[TILE][2], const float* a, long row_stride, long step, const Floats (*b)[2],
                            long count) {
     for (long i = 0; i < count; i++, a += step)
-        UNROLL for (int r = 0; r < TILE; r++)
-            UNROLL for (int v = 0; v < 2; v++) sums[r][v] += a[r * row_stride] * b[i][v];
+        UNROLL for (int r = 0; r < TILE; r++) UNROLL for (int v = 0; v < 2; v++) sums[r][v] +=
+            a[r * row_stride] * b[i][v];
 }
 
 // Queries are numbered token by token, and within a token head by head.
@@ -71,9 +71,8 @@ void attend_block(const Head<T> head, long first, long count, long past) {
         for (long j = 0; j < keys; j += TILE) {
             Floats sums[TILE][2] = {};
             outer_products(sums, staged + j * padded, padded, 1, q, width);
-            UNROLL for (int r = 0; r < TILE; r++)
-                UNROLL for (int v = 0; v < 2; v++)
-                    scores[j + r][v] = last[v] >= int(start + j + r) ? sums[r][v] : splat(-INFINITY);
+            UNROLL for (int r = 0; r < TILE; r++) UNROLL for (int v = 0; v < 2; v++) scores[j + r][v] =
+                last[v] >= int(start + j + r) ? sums[r][v] : splat(-INFINITY);
         }
         for (int v = 0; v < 2; v++) {
             Floats before = top[v];
@@ -85,7 +84,8 @@ void attend_block(const Head<T> head, long first, long count, long past) {
         stage(head.to_values);
         for (long d = 0; d < width; d += TILE) {
             Floats sums[TILE][2];
-            UNROLL for (int r = 0; r < TILE; r++) UNROLL for (int v = 0; v < 2; v++) sums[r][v] = out[d + r][v] * fade[v];
+            UNROLL for (int r = 0; r < TILE; r++) UNROLL for (int v = 0; v < 2; v++) sums[r][v] =
+                out[d + r][v] * fade[v];
             outer_products(sums, staged + d, 1, padded, scores, keys);
             UNROLL for (int r = 0; r < TILE; r++) UNROLL for (int v = 0; v < 2; v++) out[d + r][v] = sums[r][v];
         }
@@ -137,13 +137,12 @@ void attend_split(const Head<T> head, long g, long first, long count, float* par
     with_divisor<REGISTERS / 8>(width / LANES, [&]<int VECTORS>() {
         for (long d = 0; d < width; d += VECTORS * LANES) {
             Floats sums[HEADS][VECTORS] = {};
-            for (long j = 0; j < count; j++)
-                UNROLL for (int c = 0; c < VECTORS; c++) {
+            for (long j = 0; j < count; j++) UNROLL for (int c = 0; c < VECTORS; c++) {
                     Floats value = load(rows[j] + head.to_values + d + c * LANES);
                     UNROLL for (int h = 0; h < HEADS; h++) sums[h][c] += scores[h][j] * value;
                 }
-            UNROLL for (int h = 0; h < HEADS; h++)
-                UNROLL for (int c = 0; c < VECTORS; c++) store(partials + (g + h) * size + d + c * LANES, sums[h][c]);
+            UNROLL for (int h = 0; h < HEADS; h++) UNROLL for (int c = 0; c < VECTORS; c++)
+                store(partials + (g + h) * size + d + c * LANES, sums[h][c]);
         }
     });
 }
@@ -173,7 +172,9 @@ void attention(float* y, const float* q, const float* gate, long gate_stride, lo
     };
     long group = heads / kv_heads, split_size = group * (width + LANES), count = 0, splits = 0;
     auto queries = [&](long row) -> long { return starts[row + 1] - starts[row]; };
-    auto parts = [&](long row) { return queries(row) == 1 ? ceil_div(lengths[row], SPLIT) : ceil_div(queries(row) * group, QUERIES); };
+    auto parts = [&](long row) {
+        return queries(row) == 1 ? ceil_div(lengths[row], SPLIT) : ceil_div(queries(row) * group, QUERIES);
+    };
     for (long row = 0; row < rows; row++) count += kv_heads * parts(row);
     Task *tasks = scratch<Task>(pool::TASKS, count + rows * kv_heads), *merges = tasks + count, *merges_end = merges;
     for (long row = 0, i = 0; row < rows; row++)
@@ -187,10 +188,18 @@ void attention(float* y, const float* q, const float* gate, long gate_stride, lo
     with_cache_type(kv, kv_is_bf16, [&]<class T>(T* pages) {
         auto head_of = [&](const Task& task) -> Head<T> {
             long start = starts[task.row], column = task.kv_head * group * width, stride = heads * width;
-            return {q + start * stride + column, gate ? gate + start * gate_stride + column : nullptr,
-                    y + start * stride + column, stride, gate_stride, group, width,
-                    pages + task.kv_head * block_size * width, page_ids + page_starts[task.row],
-                    page_stride, block_size, kv_heads * block_size * width};
+            return {q + start * stride + column,
+                    gate ? gate + start * gate_stride + column : nullptr,
+                    y + start * stride + column,
+                    stride,
+                    gate_stride,
+                    group,
+                    width,
+                    pages + task.kv_head * block_size * width,
+                    page_ids + page_starts[task.row],
+                    page_stride,
+                    block_size,
+                    kv_heads * block_size * width};
         };
         parallel(count, [&](long i) {
             const Task& task = tasks[i];
@@ -202,7 +211,8 @@ void attention(float* y, const float* q, const float* gate, long gate_stride, lo
             with_divisor<4>(group, [&]<int HEADS>() {
                 long first = task.part * SPLIT;
                 for (long g = 0; g < group; g += HEADS)
-                    attend_split<HEADS>(head_of(task), g, first, least(SPLIT, length - first), partials + task.partials);
+                    attend_split<HEADS>(head_of(task), g, first, least(SPLIT, length - first),
+                                        partials + task.partials);
             });
         });
         parallel_rows(merges_end - merges, [&](long i) {

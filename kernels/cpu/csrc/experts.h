@@ -28,7 +28,8 @@ void experts(float* y, const float* x, const float* logits, const float* shared,
     long rows = tokens * top_k;
     auto routes = (Route*)pool::scratch(pool::ROUTES, rows * sizeof(Route) + (rows + count + 1) * sizeof(int));
     int *token_at = (int*)(routes + rows), *starts = token_at + rows;
-    parallel_rows(tokens, [&](long t) { choose(routes + t * top_k, logits + t * (count + 1), count, top_k, renormalize); });
+    parallel_rows(tokens,
+                  [&](long t) { choose(routes + t * top_k, logits + t * (count + 1), count, top_k, renormalize); });
 
     memset(starts, 0, (count + 1) * sizeof(int));
     for (long i = 0; i < rows; i++) starts[routes[i].expert]++;
@@ -39,7 +40,8 @@ void experts(float* y, const float* x, const float* logits, const float* shared,
     with_format(bits, [&]<class Format>(Format) {
         auto layer = [&](const auto& row, const void* matrices, Shape shape, float* out) {
             Job *jobs = scratch<Job>(pool::TASKS, rows), *end = jobs;
-            for (long e = 0; e < count; e++) end = add_jobs<Format>(end, e, starts[e], starts[e + 1] - starts[e], shape);
+            for (long e = 0; e < count; e++)
+                end = add_jobs<Format>(end, e, starts[e], starts[e + 1] - starts[e], shape);
             multiply<Format>(jobs, end - jobs, row, matrices, shape, out);
         };
         layer([=](long i) { return x + token_at[i] * hidden; }, gate_up, {inner, hidden, true}, middle);

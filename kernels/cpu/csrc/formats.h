@@ -178,9 +178,8 @@ struct Int8 {
         }
         __builtin_prefetch((const char*)weights.scales + PREFETCH_BYTES);
         Floats scales[2] = {load(weights.scales), load(weights.scales + LANES)};
-        UNROLL for (int r = 0; r < ROWS; r++)
-            UNROLL for (int v = 0; v < 2; v++)
-                sums[r][v] += __builtin_convertvector(totals[r][v], Floats) * (scales[v] * in[r].scale);
+        UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < 2; v++) sums[r][v] +=
+            __builtin_convertvector(totals[r][v], Floats) * (scales[v] * in[r].scale);
     }
 };
 

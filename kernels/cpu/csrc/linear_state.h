@@ -6,6 +6,10 @@ namespace {
 
 constexpr long MAX_TAPS = 8;
 
+// Inputs are rounded as the window will round them, so where a prompt is cut changes no bit.
+INLINE Floats as_stored(const float*, Floats x) { return x; }
+INLINE Floats as_stored(const bf16*, Floats x) { return (Floats)(round_to_bf16(x) & 0xffff0000); }
+
 void causal_conv(float* y, const float* x, long x_stride, long channels, const float* taps, long width, void* state,
                  bool state_is_bf16, long slot_stride, long rows, const int32_t* starts, const int32_t* slots,
                  const int32_t* has_initial_state) {
@@ -20,7 +24,9 @@ void causal_conv(float* y, const float* x, long x_stride, long channels, const f
             for (long j = 0; j < kept; j++)
                 for (long c = 0; c < count; c += LANES)
                     store(past[j] + c, has_initial_state[row] ? load(window + j * channels + c) : Floats{});
-            auto input = [&](long t) -> const float* { return t < 0 ? past[kept + t] : x + (start + t) * x_stride + first; };
+            auto input = [&](long t) -> const float* {
+                return t < 0 ? past[kept + t] : x + (start + t) * x_stride + first;
+            };
 
             for (long t = 0; t < length; t++) {
                 const float* inputs[MAX_TAPS];
@@ -28,12 +34,14 @@ void causal_conv(float* y, const float* x, long x_stride, long channels, const f
                 for (long c = 0; c < count; c += LANES) {
                     __builtin_prefetch(inputs[kept] + x_stride + c);
                     Floats total = {};
-                    for (long j = 0; j < width; j++) total += load(inputs[j] + c) * load(taps + j * channels + first + c);
+                    for (long j = 0; j < width; j++)
+                        total += as_stored(windows, load(inputs[j] + c)) * load(taps + j * channels + first + c);
                     store(y + (start + t) * channels + first + c, silu(total));
                 }
             }
             for (long j = 0; j < kept; j++)
-                for (long c = 0; c < count; c += LANES) store(window + j * channels + c, load(input(length - kept + j) + c));
+                for (long c = 0; c < count; c += LANES)
+                    store(window + j * channels + c, load(input(length - kept + j) + c));
         });
     });
 }
@@ -66,7 +74,8 @@ void delta_strip(const DeltaHead head, long column, float* state, bool warm, flo
     for (long t = 0; t < head.length; t++) {
         auto [q_scale, k_scale, beta, decay] = head.scalars[t];
         bool last = t + 1 == head.length;
-        const float *q = head.q + t * head.stride, *k = head.k + t * head.stride, *v = head.v + t * head.stride + column;
+        const float *q = head.q + t * head.stride, *k = head.k + t * head.stride,
+                    *v = head.v + t * head.stride + column;
         const float* next_k = last ? k : k + head.stride;
         float* to = last ? state + column : strip;
         long to_stride = last ? head.value_width : WIDTH;
@@ -92,7 +101,8 @@ void delta_strip(const DeltaHead head, long column, float* state, bool warm, flo
                 recalled[c] += next_i * s;
             }
         }
-        UNROLL for (int c = 0; c < VECTORS; c++) store(head.y + t * head.y_stride + column + c * LANES, out[c] * q_scale);
+        UNROLL for (int c = 0; c < VECTORS; c++)
+            store(head.y + t * head.y_stride + column + c * LANES, out[c] * q_scale);
     }
 }
 
@@ -114,7 +124,8 @@ void gated_delta(float* y, const float* qkv, long stride, const float* ba, long 
                           expf(decay[h] * (dt > 20 ? dt : log1pf(expf(dt))))};
         }
         long y_stride = heads * value_width;
-        DeltaHead head = {q, k, v, y + start * y_stride + h * value_width, stride, y_stride, length, key_width, value_width, scalars};
+        DeltaHead head = {
+            q, k, v, y + start * y_stride + h * value_width, stride, y_stride, length, key_width, value_width, scalars};
         float* state = states + slots[row] * slot_stride + h * key_width * value_width;
         with_divisor<REGISTERS / 8>(value_width / LANES, [&]<int VECTORS>() {
             for (long column = 0; column < value_width; column += VECTORS * LANES)

@@ -39,8 +39,18 @@ constexpr const char* signature(void (*)(Args...)) {
 
 #define OP(kernel) {#kernel, signature(kernel), caller<kernel>(kernel)}
 constexpr Op OPS[] = {
-    OP(pack),        OP(embed),       OP(linear),           OP(experts),   OP(add_rms_norm), OP(gated_rms_norm),
-    OP(causal_conv), OP(gated_delta), OP(rotate_and_store), OP(attention), OP(copy_rows),    OP(sample),
+    OP(pack),
+    OP(embed),
+    OP(linear),
+    OP(experts),
+    OP(add_rms_norm),
+    OP(gated_rms_norm),
+    OP(causal_conv),
+    OP(gated_delta),
+    OP(rotate_and_store),
+    OP(attention),
+    OP(copy_rows),
+    OP(sample),
     {},
 };
 

@@ -96,7 +96,9 @@ private:
     }
 
     void wake() {
-        { std::lock_guard lock(mutex_); }
+        {
+            std::lock_guard lock(mutex_);
+        }
         alarm_.notify_all();
     }
 

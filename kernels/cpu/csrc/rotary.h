@@ -29,7 +29,8 @@ void rotate_and_store(float* q, const float* qkv, long stride, long tokens, long
                     y[pairs + i] = b * cos[i] + a * sin[i];
                 }
                 if (h >= heads)
-                    for (long i = 0; i < width; i += LANES) store(place + (h - heads) * block_size * width + i, load(y + i));
+                    for (long i = 0; i < width; i += LANES)
+                        store(place + (h - heads) * block_size * width + i, load(y + i));
             }
         });
     });

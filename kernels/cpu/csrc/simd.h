@@ -101,13 +101,17 @@ INLINE float fold(Floats x, Combine combine) {
     typedef float Four __attribute__((vector_size(16)));
     Four parts[LANES / 4];
     memcpy(parts, &x, sizeof x);
-    UNROLL for (int half = LANES / 8; half; half /= 2)
-        UNROLL for (int i = 0; i < half; i++) parts[i] = combine(parts[i], parts[i + half]);
+    UNROLL for (int half = LANES / 8; half; half /= 2) UNROLL for (int i = 0; i < half; i++) parts[i] =
+        combine(parts[i], parts[i + half]);
     return combine(combine(parts[0][0], parts[0][2]), combine(parts[0][1], parts[0][3]));
 }
 
-INLINE float sum(Floats x) { return fold(x, [](auto a, auto b) { return a + b; }); }
-INLINE float peak(Floats x) { return fold(x, [](auto a, auto b) { return most(a, b); }); }
+INLINE float sum(Floats x) {
+    return fold(x, [](auto a, auto b) { return a + b; });
+}
+INLINE float peak(Floats x) {
+    return fold(x, [](auto a, auto b) { return most(a, b); });
+}
 
 // Within two units in the last place. It underflows to exactly zero, and NaN stays NaN.
 INLINE Floats exp(Floats x) {
