@@ -8,6 +8,7 @@ from warmstate.kernels.dims import Dims, ExpertDims, LinearDims
 from warmstate.kernels.interface import FP8_BLOCK
 from warmstate.runtime.errors import StartupError, first_line
 from warmstate.runtime.models import FAMILIES
+from warmstate.runtime.models.tensors import shard_names
 from warmstate.runtime.spec import ModelSpec
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
@@ -28,11 +29,15 @@ def locate(name: str, weights: bool = True) -> Path:
         return Path(name).resolve()
     if name.startswith(("/", ".", "~")) or Path(name).exists():
         raise StartupError(f"{name} is not a folder")
+    folder = _download(name, SMALL_FILES)
+    return _download(name, [*SMALL_FILES, *shard_names(folder)]) if weights else folder
+
+
+def _download(name: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
-    patterns = [*SMALL_FILES, "model*.safetensors"] if weights else SMALL_FILES
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:
         raise StartupError(f"{name} is not a folder, and could not be downloaded: {first_line(error)}") from error
 

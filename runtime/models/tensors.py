@@ -26,7 +26,9 @@ class TensorReader:
         self._fp8_block = fp8_block
         self._progress = progress
         self._unread: dict[str, tuple[Path, str]] = {}
-        for shard in _shards(folder):
+        for shard in (folder / name for name in shard_names(folder)):
+            if not shard.is_file():
+                raise StartupError(f"the shard {shard} is missing")
             try:
                 with safe_open(shard, "pt") as file:
                     stored = list(file.keys())
@@ -91,14 +93,11 @@ def ungroup(matrix: Matrix, sizes: Sequence[int]) -> list[Matrix]:
     return list(map(Matrix, parts(matrix.values), parts(matrix.scales)))
 
 
-def _shards(folder: Path) -> list[Path]:
-    index, names = folder / "model.safetensors.index.json", ["model.safetensors"]
-    if index.exists():
-        try:
-            names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise StartupError(f"{index} is damaged: {first_line(error)}") from error
-    for name in names:
-        if not (folder / name).is_file():
-            raise StartupError(f"the shard {folder / name} is missing")
-    return [folder / name for name in names]
+def shard_names(folder: Path) -> list[str]:
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        return ["model.safetensors"]
+    try:
+        return sorted(map(str, set(json.loads(index.read_bytes())["weight_map"].values())))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise StartupError(f"{index} is damaged: {first_line(error)}") from error

@@ -67,6 +67,8 @@ def _record(fields: Any, numbers: dict[Hashable, int]) -> Record:
     ids, expected = fields.get("hash_ids"), -(-input_length // BLOCK_TOKENS)
     if not isinstance(ids, list) or not all(type(block) in (int, str) for block in ids):
         raise ValueError("hash_ids must be a list of ids")
+    if len(ids) == input_length // BLOCK_TOKENS < expected:
+        ids = [*ids, object()]  # a partial block with no id is like no other
     if len(ids) != expected:
         raise ValueError(f"{input_length} tokens need {expected} hash_ids, one for each {BLOCK_TOKENS}, not {len(ids)}")
     blocks = [-1]

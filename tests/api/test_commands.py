@@ -48,11 +48,15 @@ def test_blank_lines_crlf_a_bom_and_any_order_change_nothing(replay, encoding):
         ("[]", "not a JSON object"),
         ("{}", "timestamp"),
         (line(1, 0, []), "input_length"),
-        (line(1, 600, [1]), "600 tokens need 2"),
+        (line(1, 1600, [1]), "1600 tokens need 4"),
     ],
 )
 def test_a_bad_line_is_reported_with_its_number(replay, bad, cause):
     assert f"line 3: {cause}" in replay([LINES[0], "", bad])
+
+
+def test_a_partial_block_may_have_no_id(replay):
+    assert replay([line(0, 1100, [1, 2]), line(9, 1100, [1, 2])])["ceiling"] == 1024 / 2200
 
 
 def test_timestamps_make_requests_wait_for_each_other(replay):
