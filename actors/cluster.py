@@ -1,144 +1,190 @@
-"""The running actors, as the API process uses them."""
+"""The ranks as the API uses them: requests go in and outputs come back, whatever dies meanwhile."""
 
 import asyncio
 import contextlib
-import logging
+import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
-import ray
-from ray.exceptions import RayError
-
-from warmstate.actors.channel import Address, Channel
+from warmstate.actors.errand import Errand, original_id
+from warmstate.actors.plan import Plan
+from warmstate.actors.remote import LostError, Remote
+from warmstate.actors.replica import Replica
 from warmstate.actors.subscription import OverloadedError, Subscription, UnavailableError
+from warmstate.actors.supervisor import Supervisor
+from warmstate.actors.tasks import background
 from warmstate.cache.hashing import HashedTokens
-from warmstate.runtime.config import WorkerInfo
 from warmstate.runtime.errors import RequestError
 from warmstate.runtime.request import Output, Request
 
-log = logging.getLogger(__name__)
+RESTART_PATIENCE_SECONDS = 300  # for which a request waits while nothing can serve it
+POLL_SECONDS = 0.1
 
 
 class Cluster:
-    def __init__(self, router: Any, ranks: list[Any], started: list[tuple[WorkerInfo, Address]]) -> None:
-        self.num_ranks = len(ranks)
-        self.workers = [worker for worker, _ in started]
+    """Needs a Ray session, and is used on one event loop from `start` on."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.num_ranks = plan.num_ranks
+        self._supervisor = Supervisor(plan, self._deliver)
+        self._errands: dict[str, Errand] = {}  # for each unfinished request
+        self._probation = asyncio.Lock()
+
+    async def start(self, progress: Callable[[float], object] = lambda share: None) -> None:
+        await self._supervisor.start(progress)
+        self.workers = [replica.info for replica in self._supervisor.replicas.values()]
         self.capacity = min((worker.capacity for worker in self.workers), key=lambda capacity: capacity.max_model_len)
-        self._addresses = [address for _, address in started]
-        self._router = router
-        self._alive = dict(enumerate(ranks))
-        self._subscriptions: dict[str, Subscription] = {}  # for each unfinished request
-        self._tasks: set[asyncio.Task[None]] = set()
 
     @property
     def can_serve(self) -> bool:
-        return bool(self._alive)
+        return bool(self._supervisor.replicas)
 
     def room(self, max_queued: int) -> int:
         """How many sequences may be unfinished at once."""
-        return self.capacity.max_num_seqs * len(self._alive) + max_queued
-
-    @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        for rank, address in enumerate(self._addresses):
-            self._spawn(self._attend(rank, await Channel.connect(address)))
-        try:
-            yield
-        finally:
-            for task in self._tasks:
-                task.cancel()
+        return self.capacity.max_num_seqs * self.num_ranks + max_queued
 
     @contextlib.asynccontextmanager
     async def submit(self, groups: list[list[Request]], max_queued: int) -> AsyncIterator[Subscription]:
         """Each group shares a prompt, and goes to one rank. Leaving aborts whatever is unfinished."""
-        ids = [request.id for group in groups for request in group]
-        if not self.can_serve:
-            raise UnavailableError("no rank can serve")
-        room = self.room(max_queued)
+        ids, room = [request.id for group in groups for request in group], self.room(max_queued)
         if len(ids) > room:
             raise RequestError(f"{len(ids)} sequences can never fit: the limit, with the queue, is {room}", "n")
-        if len(self._subscriptions) + len(ids) > room:
+        if len(self._errands) + len(ids) > room:
             raise OverloadedError(f"the queue's limit of {max_queued} requests would be passed")
         subscription = Subscription(ids)
-        self._subscriptions.update(dict.fromkeys(ids, subscription))
+        errands = [Errand(group, subscription) for group in groups]
+        self._errands |= {request_id: errand for errand in errands for request_id in errand.unfinished}
+        tasks = [background(self._see_through(errand)) for errand in errands]
         try:
-            # A hand-over runs to its end even if the client leaves, so that it can be undone.
-            await asyncio.wait([self._spawn(self._hand_over(group, subscription)) for group in groups])
+            await errands[0].placed.wait()
             if subscription.failure:
                 raise UnavailableError(subscription.failure)
             yield subscription
         finally:
             self.abort(subscription, subscription.unfinished)
+            for task in tasks:
+                task.cancel()
 
     def abort(self, subscription: Subscription, request_ids: Iterable[str]) -> None:
         by_rank = defaultdict(list)
         for request_id in subscription.unfinished.intersection(request_ids):
+            by_rank[subscription.ranks.get(request_id, -1)].append(self._errands[request_id].alias(request_id))
             self._forget(request_id)
-            by_rank[subscription.ranks.get(request_id, -1)].append(request_id)
-        for rank in by_rank.keys() & self._alive.keys():
-            self._alive[rank].abort.remote(by_rank[rank])
+        for rank in by_rank.keys() & self._supervisor.replicas.keys():
+            self._supervisor.replicas[rank].abort(by_rank[rank])
 
     def shut_down(self) -> None:
-        for subscription in self._subscriptions.values():
-            subscription.fail("the server is shutting down")
+        for errand in list(self._errands.values()):
+            self._fail(errand, "the server is shutting down")
 
-    async def match(self, prompt: HashedTokens) -> dict[int, int]:
-        return await self._ask_ranks("match", prompt)
+    def status(self) -> dict[str, Any]:
+        return self._supervisor.status()
+
+    async def match(self, prompt: HashedTokens) -> dict[int, Any]:
+        return await self._supervisor.ask_ranks("match", prompt)
 
     async def reset(self) -> None:
-        await self._ask_ranks("reset")
+        await self._supervisor.reset()
 
     async def rank_stats(self) -> dict[int, dict[str, Any]]:
-        return await self._ask_ranks("stats")
+        entries, status = await self._supervisor.ask_ranks("stats"), self.status()["ranks"]
+        return {rank: entry | {"restarts": status[rank]["restarts"]} for rank, entry in entries.items()}
 
     async def router_stats(self) -> dict[str, Any]:
-        with contextlib.suppress(RayError):
-            return dict(await self._router.stats.remote())
-        raise UnavailableError("the router has died")
+        """Empty while the router is being replaced."""
+        with contextlib.suppress(LostError):
+            if router := self._supervisor.router:
+                return dict(await router.call("stats"))
+        return {}
 
-    async def _ask_ranks(self, method: str, *arguments: object) -> dict[int, Any]:
-        calls = {rank: getattr(actor, method).remote(*arguments) for rank, actor in self._alive.items()}
-        answers = await asyncio.gather(*calls.values(), return_exceptions=True)
-        return {rank: answer for rank, answer in zip(calls, answers, strict=True) if not isinstance(answer, RayError)}
+    async def _see_through(self, errand: Errand) -> None:
+        """Tries again each time that the errand's rank is lost, until it is cancelled."""
+        try:
+            while errand.unfinished:
+                on_probation = errand.is_suspect
+                async with self._probation if on_probation else contextlib.nullcontext():
+                    replica, reached_a_rank = await self._hand_over(errand)
+                    if replica and on_probation:
+                        await _until(replica, errand.cleared)
+                if replica:
+                    await asyncio.wait([replica.lost])
+                if errand.unfinished and (verdict := errand.setback(reached_a_rank)):
+                    self._fail(errand, verdict)
+        except UnavailableError as error:
+            self._fail(errand, str(error))
 
-    async def _hand_over(self, group: list[Request], subscription: Subscription) -> None:
-        rank = None
-        with contextlib.suppress(RayError):
-            rank = await self._router.submit.remote(group)
-        if rank is None or rank not in self._alive:
-            subscription.fail("no rank could take the request")
-            return
-        subscription.ranks.update({request.id: rank for request in group})
-        if gone := [request.id for request in group if request.id not in subscription.unfinished]:
-            self._alive[rank].abort.remote(gone)
+    async def _hand_over(self, errand: Errand) -> tuple[Replica | None, bool]:
+        """The rank that now has the errand, if any, and whether it is known to have been sent to one."""
+        deadline, requests = time.monotonic() + RESTART_PATIENCE_SECONDS, errand.next_try()
+        while requests:
+            # A hand-over runs to its end even if the client leaves, so that it can be undone.
+            router = self._supervisor.router
+            if router and (outcome := await asyncio.shield(background(self._send(router, errand, requests)))):
+                return outcome
+            if time.monotonic() > deadline:
+                raise UnavailableError(f"no rank has been able to serve for {RESTART_PATIENCE_SECONDS} s")
+            await asyncio.sleep(POLL_SECONDS)
+        return None, False
 
-    async def _attend(self, rank: int, channel: Channel) -> None:
-        """Relays a rank's outputs until it dies, and then fails what it was working on."""
-        with contextlib.suppress(EOFError, OSError):
-            while True:
-                for output in await channel.receive():
-                    self._deliver(output)
-        log.error("rank %d or its worker has died", rank)
-        ray.kill(self._alive.pop(rank))
-        self._router.mark_dead.remote(rank)
-        for request_id, subscription in self._subscriptions.items():
-            if subscription.ranks.get(request_id) == rank:
-                subscription.fail(f"rank {rank} has died")
+    async def _send(
+        self, router: Remote, errand: Errand, requests: list[Request]
+    ) -> tuple[Replica | None, bool] | None:
+        replicas = self._supervisor.replicas
+        if router.lost.done() or not replicas:
+            return None
+        try:
+            handover = await router.call("submit", requests)
+        except LostError:  # any rank may have them, or none
+            for other in replicas.values():
+                other.abort([request.id for request in requests])
+            return None, False
+        if handover is None:
+            return None
+        replica = replicas.get(handover.rank)
+        if not replica or replica.epoch != handover.epoch:
+            return None, True
+        if not handover.taken:
+            replica.lose("did not answer the router")
+        errand.place(replica.number)
+        replica.abort([request.id for request in requests if not self._awaiting(request.id)])
+        return replica, True
 
-    def _deliver(self, output: Output) -> None:
-        if subscription := self._subscriptions.get(output.request_id):
-            subscription.put(output)
+    def _deliver(self, replica: Replica, outputs: list[Output]) -> None:
+        strays = []
+        for output in outputs:
+            if not (errand := self._awaiting(output.request_id)):
+                strays.append(output.request_id)
+                continue
+            errand.subscription.ranks[original_id(output.request_id)] = replica.number
+            errand.accept(output)
             if output.finish_reason:
                 self._forget(output.request_id)
-            if subscription.failure:
-                self.abort(subscription, subscription.unfinished)
+            if errand.subscription.failure:
+                self.abort(errand.subscription, errand.subscription.unfinished)
+        replica.abort(strays)
+
+    def _awaiting(self, alias: str) -> Errand | None:
+        errand = self._errands.get(request_id := original_id(alias))
+        return errand if errand and errand.alias(request_id) == alias else None
 
     def _forget(self, request_id: str) -> None:
-        self._subscriptions.pop(request_id).unfinished.remove(request_id)
+        errand = self._errands.pop(request_id)
+        errand.subscription.unfinished.remove(request_id)
+        if not errand.unfinished:
+            errand.cleared.set()
 
-    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+    def _fail(self, errand: Errand, why: str) -> None:
+        subscription = errand.subscription
+        subscription.fail(why)
+        for request_id in subscription.unfinished:
+            self._errands[request_id].placed.set()
+        self.abort(subscription, subscription.unfinished)
+
+
+async def _until(replica: Replica, event: asyncio.Event) -> None:
+    waiting: asyncio.Future[Any] = asyncio.create_task(event.wait())
+    try:
+        await asyncio.wait([replica.lost, waiting], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        waiting.cancel()

@@ -1,35 +1,68 @@
 """The actor that hands each request to a rank."""
 
-from typing import Any
+import contextlib
+import os
+from typing import Any, NamedTuple
 
-from ray.exceptions import RayActorError
-
+from warmstate.actors.remote import LostError, Remote
+from warmstate.runtime.config import EngineConfig
 from warmstate.runtime.request import Request
 from warmstate.runtime.scheduling.router import RankReport, Router, Routing
 
 
-class RouterActor:
-    def __init__(self, ranks: list[Any], block_size: int, routing: Routing) -> None:
-        self._ranks = ranks
-        self._router = Router(len(ranks), block_size, routing)
+class Handover(NamedTuple):
+    """Which life of which rank was sent the requests, and whether it answered."""
 
-    async def submit(self, requests: list[Request]) -> int | None:
-        """Returns the rank that has taken these requests, which share a prompt; None if none can."""
-        while route := self._router.route(requests[0].prompt, len(requests)):
-            routed = [request.routed(route.expected_hit, route.best_hit_elsewhere) for request in requests]
-            try:
-                await self._ranks[route.rank].submit.remote(routed)
-            except RayActorError:
-                self._router.mark_dead(route.rank)
-            else:
-                return route.rank
-        return None
+    rank: int
+    epoch: str
+    taken: bool
+
+
+class _Attached(NamedTuple):
+    epoch: str
+    actor: Remote
+
+
+class RouterActor:
+    def __init__(self, num_ranks: int, config: EngineConfig, routing: Routing) -> None:
+        self._router = Router(num_ranks, config.block_size, routing)
+        self._ranks: dict[int, _Attached] = {}
+        for rank in range(num_ranks):
+            self._router.mark_dead(rank)  # until its first snapshot
+
+    async def attach(self, rank: int, epoch: str, handle: Any, own_handle: Any) -> None:
+        if previous := self._ranks.get(rank):
+            await self.detach(rank, previous.epoch)
+        attached = self._ranks[rank] = _Attached(epoch, Remote(handle))
+        with contextlib.suppress(LostError):
+            await attached.actor.call("report_to", own_handle)
+
+    async def detach(self, rank: int, epoch: str) -> None:
+        if self._is_attached(rank, epoch):
+            self._ranks.pop(rank).actor.lose("was detached")
+            self._router.mark_dead(rank)
+
+    async def submit(self, requests: list[Request]) -> Handover | None:
+        """These requests share a prompt. None if there is no rank to send them to."""
+        if not (route := self._router.route(requests[0].prompt, len(requests))):
+            return None
+        epoch, rank = self._ranks[route.rank]
+        try:
+            await rank.call("submit", [r.routed(route.expected_hit, route.best_hit_elsewhere) for r in requests])
+        except LostError:
+            await self.detach(route.rank, epoch)
+            return Handover(route.rank, epoch, taken=False)
+        return Handover(route.rank, epoch, taken=True)
 
     async def update(self, report: RankReport) -> bool:
-        return self._router.update(report)
-
-    async def mark_dead(self, rank: int) -> None:
-        self._router.mark_dead(rank)
+        """The last words of a rank that has been given up are ignored."""
+        return not self._is_attached(report.rank, report.epoch) or self._router.update(report)
 
     async def stats(self) -> dict[str, Any]:
-        return self._router.report()
+        return {"pid": os.getpid()} | self._router.report()
+
+    async def beat(self) -> None:
+        """Answering is the proof of life."""
+
+    def _is_attached(self, rank: int, epoch: str) -> bool:
+        return rank in self._ranks and self._ranks[rank].epoch == epoch

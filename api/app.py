@@ -15,7 +15,6 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
     app = FastAPI(
         title="warmstate",
         version=version("warmstate"),
-        lifespan=lambda _: service.cluster.running(),
         docs_url=None,
         redoc_url=None,
     )

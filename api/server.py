@@ -4,23 +4,21 @@ import asyncio
 import contextlib
 import gc
 import ipaddress
+import logging
 import math
-import signal
-import socket
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from types import FrameType
 from typing import TYPE_CHECKING
 
 import torch
-import uvicorn
+import uvloop
 from rich.console import Console
 from rich.progress import Progress
-from starlette.types import ASGIApp
 
+from warmstate.actors.plan import Plan
 from warmstate.actors.private_ray import ray_session
 from warmstate.api.chat.template import ChatTemplate
 from warmstate.api.listener import listen, unavailable
+from warmstate.api.shutdown import DrainingServer, ignore_signals, interrupt_on_signals
 from warmstate.runtime.config import EngineConfig
 from warmstate.runtime.errors import StartupError
 from warmstate.runtime.hub import open_model
@@ -32,11 +30,11 @@ from warmstate.runtime.spec import ModelSpec
 from warmstate.runtime.tokenizer import Tokenizer
 from warmstate.runtime.worker.sizing import settle
 
-if TYPE_CHECKING:  # it imports ray, which must wait for the session
+if TYPE_CHECKING:  # these import ray, which must wait for the session
+    from warmstate.actors.cluster import Cluster
     from warmstate.api.service import Service
 
 PRIVATE_CPUS_PER_RANK = 0.01  # a private Ray only launches: `threads` is what divides the cores
-GRACE_SECONDS = 2
 
 console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
@@ -53,55 +51,65 @@ class ServerConfig:
     chat_template: str | None
     api_key: str | None
     max_queued_requests: int
-
-
-class _Server(uvicorn.Server):
-    """Gives replies a moment to finish at shutdown, and then ends them with an error."""
-
-    def __init__(self, app: ASGIApp, end_replies: Callable[[], None]) -> None:
-        super().__init__(
-            uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=GRACE_SECONDS + 2)
-        )
-        self._end_replies = end_replies
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(GRACE_SECONDS, self._end_replies)
-        await super().shutdown(sockets)
+    log_requests: bool
+    placement_timeout: float
+    heartbeat_timeout: float
+    drain_timeout: float
 
 
 def run_server(server: ServerConfig, engine: EngineConfig) -> None:
-    _interrupt_on_signals()
-    with listen(server.host, server.port) as listener, contextlib.ExitStack() as ray:
+    interrupt_on_signals()
+    _log_to_stderr(server.log_requests)
+    with listen(server.host, server.port) as listener, contextlib.ExitStack() as stack:
         with unavailable(listener):
-            service = _start(server, engine, ray)
+            spec = open_model(server.model)
+            TensorReader(spec.folder, spec.fp8_block)  # finds a missing or truncated shard
+            tokenizer = Tokenizer(spec.folder)
+            template = ChatTemplate(tokenizer, server.chat_template)
+            plan = _plan(server, engine, spec)
+            cpus, gpus = plan.cpus_per_rank * plan.num_ranks, plan.num_ranks * (plan.config.device == "cuda")
+            stack.enter_context(ray_session(server.ray_address, math.ceil(cpus), gpus))
+            interrupt_on_signals()  # Ray has put in a handler of its own
             from warmstate.api.app import create_app
+            from warmstate.api.service import Service
 
+            loop = stack.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
+            cluster = loop.run(_start_cluster(plan))
+            intake, name = Intake(spec, tokenizer, cluster.capacity), server.served_model_name or server.model
+            service = Service(name, cluster, intake, template, server.max_queued_requests)
             app = create_app(service, server.api_key)
         _announce(server, service, *listener.getsockname()[:2])
         gc.freeze()
-        _Server(app, service.cluster.shut_down).run([listener])
+        loop.run(DrainingServer(app, cluster, server.drain_timeout).serve([listener]))
+        ignore_signals()
 
 
-def _start(server: ServerConfig, engine: EngineConfig, ray: contextlib.ExitStack) -> "Service":
-    spec = open_model(server.model)
-    TensorReader(spec.folder, spec.fp8_block)  # finds a missing or truncated shard
-    tokenizer = Tokenizer(spec.folder)
-    template = ChatTemplate(tokenizer, server.chat_template)
+def _plan(server: ServerConfig, engine: EngineConfig, spec: ModelSpec) -> Plan:
     cpus: float = engine.threads or 1
     if not server.ray_address:
         engine, cpus = _fit_this_host(engine, spec, server.num_ranks), PRIVATE_CPUS_PER_RANK
-    gpus = server.num_ranks * (engine.device == "cuda")
-    ray.enter_context(ray_session(server.ray_address, math.ceil(cpus * server.num_ranks), gpus))
-    _interrupt_on_signals()  # Ray has put in a handler of its own
+    return Plan(
+        spec, engine, server.num_ranks, cpus, server.routing, server.placement_timeout, server.heartbeat_timeout
+    )
 
-    from warmstate.actors.launch import launch
-    from warmstate.api.service import Service
 
+async def _start_cluster(plan: Plan) -> "Cluster":
+    from warmstate.actors.cluster import Cluster
+
+    cluster = Cluster(plan)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Loading", total=1)
-        cluster = launch(spec, engine, server.num_ranks, server.routing, cpus, lambda s: bar.update(task, completed=s))
-    intake = Intake(spec, tokenizer, cluster.capacity)
-    return Service(server.served_model_name or server.model, cluster, intake, template, server.max_queued_requests)
+        await cluster.start(lambda share: bar.update(task, completed=share))
+    return cluster
+
+
+def _log_to_stderr(requests: bool) -> None:
+    handler, ours = logging.StreamHandler(), logging.getLogger("warmstate")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    ours.addHandler(handler)
+    ours.setLevel(logging.INFO)
+    ours.propagate = False
+    ours.getChild("requests").setLevel(logging.INFO if requests else logging.WARNING)
 
 
 def _announce(server: ServerConfig, service: "Service", address: str, port: int) -> None:
@@ -123,17 +131,3 @@ def _fit_this_host(engine: EngineConfig, spec: ModelSpec, num_ranks: int) -> Eng
     if device == "cuda" and (gpus := torch.cuda.device_count()) < num_ranks:
         raise StartupError(f"{num_ranks} ranks need a GPU each, and this host has {gpus}")
     return replace(engine, device=device)
-
-
-def _interrupt_on_signals() -> None:
-    """The first signal unwinds through the clean-up, and later ones cannot cut that short."""
-    signals = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
-
-    def interrupt(number: int, frame: FrameType | None) -> None:
-        for other in signals:
-            signal.signal(other, signal.SIG_IGN)
-        raise KeyboardInterrupt
-
-    for number in signals:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            signal.signal(number, interrupt)

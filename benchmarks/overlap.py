@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.tables import print_table
+from warmstate.actors.plan import Plan
 from warmstate.actors.private_ray import ray_session
 from warmstate.actors.worker import WorkerActor
 from warmstate.cache.hashing import HashedTokens, root_hash
@@ -37,7 +38,11 @@ class StandIn(WorkerActor):
         self._spans.append((started, time.perf_counter(), len(step.rows)))
         return StepResult([RowResult(token_ids=[1] * row.samples) for row in step.rows], STEP_SECONDS)
 
-    async def figures(self) -> tuple[float, float, float]:
+    async def progress(self) -> Any:
+        """Once steps have run, this carries the figures out."""
+        return self._figures() if self._spans else await super().progress()
+
+    def _figures(self) -> tuple[float, float, float]:
         """Steps a second, rows a step, and the share of the time spent between steps."""
         spans = self._spans[100:-400]  # the streams' start and end
         wall = spans[-1][1] - spans[0][0]
@@ -45,7 +50,11 @@ class StandIn(WorkerActor):
         return len(spans) / wall, sum(rows for _, _, rows in spans) / len(spans), 1 - busy / wall
 
 
-async def drive(cluster: Any) -> None:
+async def drive(plan: Plan) -> Any:
+    from warmstate.actors.cluster import Cluster
+
+    cluster = Cluster(plan)
+    await cluster.start()
     numbers, deadline = itertools.count(), time.monotonic() + SECONDS
 
     async def stream() -> None:
@@ -58,21 +67,16 @@ async def drive(cluster: Any) -> None:
                 while not (await outputs.get()).finish_reason:
                     pass
 
-    async with cluster.running():
-        await asyncio.gather(*(stream() for _ in range(STREAMS)))
+    await asyncio.gather(*(stream() for _ in range(STREAMS)))
+    return (await cluster._supervisor.ask_ranks("progress"))[0]
 
 
 def main() -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path.cwd()), os.environ.get("PYTHONPATH")]))
     with tempfile.TemporaryDirectory() as folder, ray_session(None, 1, 0):
-        import ray
-
-        from warmstate.actors.launch import launch
-
         config = EngineConfig(device="cpu", cache_memory="256MiB", max_num_seqs=STREAMS, threads=1)
-        cluster = launch(open_model(str(write_model(Path(folder)))), config, 1, "prefix", 0.01, worker_class=StandIn)
-        asyncio.run(drive(cluster))
-        steps, rows, idle = ray.get(ray.get(cluster._alive[0].worker.remote()).figures.remote())
+        plan = Plan(open_model(str(write_model(Path(folder)))), config, 1, 0.01, worker_class=StandIn)
+        steps, rows, idle = asyncio.run(drive(plan))
     print_table(["steps/s", "rows a step", "worker idle"], [(f"{steps:.0f}", f"{rows:.1f}", f"{idle:.1%}")])
 
 

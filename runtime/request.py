@@ -90,6 +90,7 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     grammar: Grammar | None = None
     hints: tuple[tuple[int, SaveKind], ...] = ()
+    reply: tuple[int, ...] = ()  # what a rank that has been lost had generated
     expected_hit: int = 0  # the router's prediction for this rank
     best_hit_elsewhere: int = 0
 

@@ -37,6 +37,10 @@ def serve(
     served_model_name: Annotated[str | None, Option(help="The model's name in the API.")] = None,
     chat_template: Annotated[str | None, Option(help="A Jinja file, or its text.")] = None,
     api_key: Annotated[str | None, Option(envvar=API_KEY_VARIABLE, help="Required on all but /health.")] = None,
+    log_requests: Annotated[bool, Option(help="A line for each request, without its text.")] = True,
+    placement_timeout: Annotated[float, Option(min=0, help="Seconds to wait for nodes or GPUs.")] = 600,
+    heartbeat_timeout: Annotated[float, Option(min=1, help="Seconds of silence that count as a hang.")] = 10,
+    drain_timeout: Annotated[float, Option(min=0, help="Seconds that open replies get after SIGTERM.")] = 30,
 ) -> None:
     """Serve a model through OpenAI's API. Limits that are left out are fitted to the machine."""
     engine = EngineConfig(
@@ -69,5 +73,9 @@ def serve(
             chat_template=chat_template,
             api_key=api_key,
             max_queued_requests=max_queued_requests,
+            log_requests=log_requests,
+            placement_timeout=placement_timeout,
+            heartbeat_timeout=heartbeat_timeout,
+            drain_timeout=drain_timeout,
         )
         run_server(server, engine)

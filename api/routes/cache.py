@@ -5,26 +5,31 @@ from typing import Annotated
 from fastapi import APIRouter, Body, Response
 from starlette.exceptions import HTTPException
 
+from warmstate.actors.cluster import Cluster
 from warmstate.actors.subscription import UnavailableError
 from warmstate.api.errors import json_response
 from warmstate.api.guards import StrictRoute
 from warmstate.api.routes.completions import prompts_of
-from warmstate.api.schemas import ChatBody, CompletionBody, MatchBody
+from warmstate.api.schemas import ChatBody, CompletionBody, Json, MatchBody
 from warmstate.api.service import Served, Service
 from warmstate.cache.hashing import HashedTokens
 from warmstate.cache.stats import add_up
 from warmstate.runtime.errors import RequestError
 
 router = APIRouter(prefix="/v1/cache", route_class=StrictRoute)
-NOT_COUNTS = ("dp_rank", "pid", "worker_pid", "backend", "kernel_faults")
+NOT_COUNTS = ("dp_rank", "host", "pid", "worker_pid", "backend", "slot_bytes", "kernel_faults")
+
+
+async def stats_of(cluster: Cluster) -> Json:
+    ranks = list((await cluster.rank_stats()).values())
+    total = add_up([{key: value for key, value in rank.items() if key not in NOT_COUNTS} for rank in ranks])
+    routing = await cluster.router_stats() | {"actual_cached_tokens": total.get("cached_tokens", 0)}
+    return {"ranks": ranks, "total": total, "router": routing, "supervisor": cluster.status()}
 
 
 @router.get("/stats")
 async def stats(service: Served) -> Response:
-    ranks = list((await service.cluster.rank_stats()).values())
-    total = add_up([{key: value for key, value in rank.items() if key not in NOT_COUNTS} for rank in ranks])
-    routing = await service.cluster.router_stats() | {"actual_cached_tokens": total.get("cached_tokens", 0)}
-    return json_response({"ranks": ranks, "total": total, "router": routing})
+    return json_response(await stats_of(service.cluster))
 
 
 @router.get("/stats/{dp_rank}")
@@ -32,7 +37,7 @@ async def rank_stats(dp_rank: int, service: Served) -> Response:
     if not 0 <= dp_rank < service.cluster.num_ranks:
         raise HTTPException(404, f"dp_rank must be between 0 and {service.cluster.num_ranks - 1}")
     if not (entry := (await service.cluster.rank_stats()).get(dp_rank)):
-        raise UnavailableError(f"rank {dp_rank} has died")
+        raise UnavailableError(f"rank {dp_rank} is restarting")
     return json_response(entry)
 
 

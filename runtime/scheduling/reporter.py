@@ -1,17 +1,15 @@
 """A rank's side of the conversation with the router."""
 
-import uuid
-
 from warmstate.cache.checkpoints import CacheEvent
 from warmstate.runtime.scheduling.router import RankReport
 from warmstate.runtime.scheduling.scheduler import Scheduler
 
 
 class Reporter:
-    def __init__(self, rank: int, scheduler: Scheduler) -> None:
+    def __init__(self, rank: int, scheduler: Scheduler, epoch: str = "first") -> None:
         self._rank = rank
         self._scheduler = scheduler
-        self._epoch = uuid.uuid4().hex
+        self._epoch = epoch
         self._events: list[CacheEvent] = []
         self._next_event = 0
         self._load = 0, 0, 0

@@ -56,6 +56,7 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         seq = Sequence(request=request, tokens=request.prompt.copy(), hints=request.hints, arrival=next(self._serials))
+        seq.tokens.extend(request.reply)
         self._sequences[request.id] = seq
         self._admission.arrive(seq)
 

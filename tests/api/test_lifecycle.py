@@ -2,7 +2,6 @@
 
 import ipaddress
 import json
-import os
 import shutil
 import signal
 import socket
@@ -15,8 +14,8 @@ import psutil
 import pytest
 
 from support.chat import say, words
-from support.models import edit_config, edit_tensors, token_ids
-from support.server import GREEDY, Server, wait_for
+from support.models import edit_config, edit_tensors
+from support.server import GREEDY, Server
 from warmstate.api.child import COMMAND
 from warmstate.api.listener import listen, unavailable
 
@@ -58,20 +57,6 @@ def test_chats_spread_over_four_ranks_and_return_and_sigterm_leaves_nothing(mode
         assert len(Counter(ranks[0] for ranks in chats)) == 4
         assert sum(ranks[i] == ranks[i - 1] for ranks in chats for i in (1, 2, 3)) >= 0.9 * 96
         assert stop_and_find_survivors(server, signal.SIGTERM) == []
-
-
-def test_a_dead_worker_fails_its_requests_and_the_other_rank_serves_on(model):
-    with Server(model(), "-dp", 2) as server:
-        ranks = server.stats()["ranks"]
-        with server.http.stream("POST", "/v1/completions", json=ENDLESS) as response:
-            dead = int(response.headers["x-warmstate-rank"])
-            os.kill(ranks[dead]["worker_pid"], signal.SIGKILL)
-            assert f"rank {dead} has died" in response.read().decode()[-300:]
-        assert server.http.get("/health").status_code == 200
-        assert {server.complete(token_ids(50))["rank"] for _ in range(4)} == {str(1 - dead)}
-        os.kill(ranks[1 - dead]["pid"], signal.SIGKILL)
-        wait_for(lambda: server.http.get("/health").status_code == 503)
-        assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
 
 
 def test_model_defaults_a_custom_template_a_full_queue_and_ctrl_c(model, tmp_path):

@@ -1,0 +1,22 @@
+"""How long to wait before starting again what keeps dying."""
+
+import math
+from time import monotonic
+
+FIRST_SECONDS, LAST_SECONDS = 0.25, 60
+
+
+class Backoff:
+    """Each pause is twice the last, until a life has lasted as long as the longest pause."""
+
+    def __init__(self) -> None:
+        self._delay = FIRST_SECONDS / 2
+        self._born = monotonic()
+
+    def born(self) -> None:
+        self._born = monotonic()
+
+    def next_delay(self) -> float:
+        was_steady, self._born = monotonic() - self._born >= LAST_SECONDS, math.inf
+        self._delay = FIRST_SECONDS if was_steady else min(2 * self._delay, LAST_SECONDS)
+        return self._delay

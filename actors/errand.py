@@ -1,0 +1,67 @@
+"""The requests for one prompt, and how far each has come, so that another rank can go on from there."""
+
+import asyncio
+from dataclasses import replace
+
+from warmstate.actors.subscription import Subscription
+from warmstate.runtime.request import Output, Request
+
+# Whatever shares a rank with a request that kills it gets a strike too. Suspects therefore run one
+# at a time, and a request is blamed only if its rank dies again then.
+STRIKES_OF_A_SUSPECT = 2
+TOKENS_THAT_CLEAR = 32
+MAX_TRIES = 8  # however they ended
+
+
+class Errand:
+    """Each try goes under ids of its own, since a rank may still be at work on an earlier one."""
+
+    def __init__(self, requests: list[Request], subscription: Subscription) -> None:
+        self.subscription = subscription
+        self.placed = asyncio.Event()  # or failed
+        self.cleared = asyncio.Event()  # this try has gone far enough to lift any suspicion
+        self._requests = {request.id: request for request in requests}
+        self._replies: dict[str, list[int]] = {request.id: [] for request in requests}
+        self._cached_tokens: dict[str, int] = {}
+        self._tries = self._strikes = self._tokens_this_try = 0
+
+    @property
+    def unfinished(self) -> list[str]:
+        return [request_id for request_id in self._requests if request_id in self.subscription.unfinished]
+
+    @property
+    def is_suspect(self) -> bool:
+        return self._strikes >= STRIKES_OF_A_SUSPECT
+
+    def alias(self, request_id: str) -> str:
+        return f"{request_id}/{self._tries}"
+
+    def next_try(self) -> list[Request]:
+        self._tries, self._tokens_this_try = self._tries + 1, 0
+        self.cleared.clear()
+        return [replace(self._requests[i], id=self.alias(i), reply=tuple(self._replies[i])) for i in self.unfinished]
+
+    def place(self, rank: int) -> None:
+        self.subscription.ranks.update(dict.fromkeys(self._requests, rank))
+        self.placed.set()
+
+    def accept(self, output: Output) -> None:
+        request_id = output.request_id = original_id(output.request_id)
+        output.cached_tokens = self._cached_tokens.setdefault(request_id, output.cached_tokens)
+        self._replies[request_id] += output.token_ids
+        self._tokens_this_try += len(output.token_ids)
+        if self._tokens_this_try >= TOKENS_THAT_CLEAR * len(self._requests):
+            self._strikes = 0
+            self.cleared.set()
+        self.subscription.put(output)
+
+    def setback(self, rank_was_lost: bool) -> str | None:
+        """Counts a try that came to nothing. Returns why there will be no other, if so."""
+        self._strikes += rank_was_lost
+        if self._strikes > STRIKES_OF_A_SUSPECT or self._tries >= MAX_TRIES:
+            return f"gave up after {self._tries} tries, each of which ended with the loss of a rank or the router"
+        return None
+
+
+def original_id(alias: str) -> str:
+    return alias.rpartition("/")[0]

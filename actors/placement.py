@@ -1,0 +1,84 @@
+"""Finds each rank a place in the cluster: one bundle, which its worker shares."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from typing import NamedTuple
+
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
+
+from warmstate.runtime.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+PREFERENCE_SECONDS = 3  # for which the emptiest node is asked alone: others' work may fill it
+NOTICE_SECONDS = 30
+
+
+class Place(NamedTuple):
+    group: PlacementGroup
+    node: str
+
+
+class Placer:
+    def __init__(self, cpus: float, gpus: int, timeout: float) -> None:
+        self._bundle = {"CPU": cpus, "GPU": gpus}
+        self._timeout = timeout
+        self._one_at_a_time = asyncio.Lock()
+        self.ranks_on: Counter[str] = Counter()
+
+    async def place(self, rank: int) -> Place:
+        async with self._one_at_a_time:
+            if node := await asyncio.to_thread(self._emptiest_node):
+                group = await asyncio.to_thread(self._reserve, {"ray.io/node-id": node})
+                if await self._is_ready(group, PREFERENCE_SECONDS):
+                    return await self._take(group)
+                await asyncio.to_thread(remove_placement_group, group)
+        # A pending group is also what makes an autoscaler add a node.
+        group = await asyncio.to_thread(self._reserve, {})
+        deadline, wait = time.monotonic() + self._timeout, 1
+        while not await self._is_ready(group, min(wait, deadline - time.monotonic())):
+            lack = f"rank {rank} needs {await asyncio.to_thread(self._lack)}"
+            if time.monotonic() >= deadline:
+                await asyncio.to_thread(remove_placement_group, group)
+                raise StartupError(f"gave up after {self._timeout:g} s: {lack}")
+            log.info("waiting for room: %s", lack)
+            wait = NOTICE_SECONDS
+        return await self._take(group)
+
+    async def release(self, place: Place) -> None:
+        """Ray kills what still runs there, even if it is stopped."""
+        self.ranks_on[place.node] -= 1
+        await asyncio.to_thread(remove_placement_group, place.group)
+
+    def _emptiest_node(self) -> str | None:
+        def fits(node: str, resources: dict[str, float]) -> bool:
+            return all(resources.get(name, 0) >= (self.ranks_on[node] + 1) * n for name, n in self._bundle.items())
+
+        nodes: list[str] = [n["NodeID"] for n in ray.nodes() if n["Alive"] and fits(n["NodeID"], n["Resources"])]
+        return min(nodes, key=self.ranks_on.__getitem__, default=None)
+
+    def _reserve(self, labels: dict[str, str]) -> PlacementGroup:
+        group: PlacementGroup = placement_group([self._bundle], "STRICT_PACK", bundle_label_selector=[labels])
+        return group
+
+    async def _is_ready(self, group: PlacementGroup, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not await asyncio.to_thread(group.wait, 1):
+            if time.monotonic() >= deadline:
+                return False
+        return True
+
+    async def _take(self, group: PlacementGroup) -> Place:
+        node = (await asyncio.to_thread(placement_group_table, group))["bundles_to_node_id"][0]
+        self.ranks_on[node] += 1
+        return Place(group, node)
+
+    def _lack(self) -> str:
+        free, total = ray.available_resources(), ray.cluster_resources()
+        needs = {name: count for name, count in self._bundle.items() if count}
+        wanted = " and ".join(f"{count:g} {name}" for name, count in needs.items())
+        there = ", ".join(f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in needs)
+        return f"{wanted} on one node; free on {sum(node['Alive'] for node in ray.nodes())} node(s): {there}"

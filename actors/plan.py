@@ -1,0 +1,20 @@
+"""What a cluster is to run. This module imports without Ray."""
+
+from dataclasses import dataclass
+
+from warmstate.actors.worker import WorkerActor
+from warmstate.runtime.config import EngineConfig
+from warmstate.runtime.scheduling.router import Routing
+from warmstate.runtime.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: ModelSpec
+    config: EngineConfig
+    num_ranks: int
+    cpus_per_rank: float
+    routing: Routing = "prefix"
+    placement_timeout: float = 600
+    heartbeat_timeout: float = 10
+    worker_class: type[WorkerActor] = WorkerActor

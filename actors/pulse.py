@@ -1,0 +1,34 @@
+"""Tells a long step from a hang, by whether the thread that runs it still uses its core.
+
+A thread that waits for a GPU spins, and so counts as working. A limit on a step's length catches
+what spins for ever.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+
+MAX_STEP_SECONDS = 600
+
+
+class Pulse:
+    def __init__(self) -> None:
+        self._step: tuple[float, int] | None = None  # when it began, and its thread's clock
+        self._last_seen: tuple[float, float] | None = None
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        self._step = time.monotonic(), time.pthread_getcpuclockid(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._step = None
+
+    def has_moved(self) -> bool:
+        """Since the last call. A worker with nothing to do is well, too."""
+        if not (step := self._step):
+            return True
+        began, clock = step
+        previous, self._last_seen = self._last_seen, (began, time.clock_gettime(clock))
+        return self._last_seen != previous and time.monotonic() - began < MAX_STEP_SECONDS

@@ -1,0 +1,54 @@
+"""One life of a rank and its worker, as the API process sees it."""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import Callable
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from warmstate.actors.channel import Channel
+from warmstate.actors.placement import Place
+from warmstate.actors.plan import Plan
+from warmstate.actors.rank import RankActor
+from warmstate.actors.remote import Remote, spawn_actor
+from warmstate.actors.tasks import background
+from warmstate.runtime.config import EngineConfig, WorkerInfo
+from warmstate.runtime.request import Output
+
+STARTING_PATIENCE_SECONDS = 300  # imports block an actor's event loop, and may come over a slow disk
+
+Deliver = Callable[["Replica", list[Output]], None]
+
+
+class Replica(Remote):
+    def __init__(self, plan: Plan, number: int, place: Place) -> None:
+        self.number, self.place, self.epoch = number, place, uuid.uuid4().hex
+        gpus, placement = int(plan.config.device == "cuda"), PlacementGroupSchedulingStrategy(place.group)
+        super().__init__(spawn_actor(RankActor, placement, number, self.epoch, gpus, plan.worker_class))
+        self._plan = plan
+        self._watching = background(self.watch(STARTING_PATIENCE_SECONDS))
+
+    async def start(self, config: EngineConfig, deliver: Deliver) -> None:
+        self.info: WorkerInfo
+        self.info, address = await self.call("start", self._plan.spec, config)
+        self._channel = await Channel.connect(address)
+        self._watching.cancel()
+        self._watching = background(self.watch(self._plan.heartbeat_timeout))
+        relay = background(self._relay(deliver))
+        self.lost.add_done_callback(lambda _: relay.cancel())
+
+    def abort(self, request_ids: list[str]) -> None:
+        if request_ids:
+            self._channel.send(request_ids)
+
+    async def kill(self) -> None:
+        self.lose("was ended")
+        await asyncio.to_thread(ray.kill, self.handle)
+
+    async def _relay(self, deliver: Deliver) -> None:
+        with contextlib.suppress(EOFError, OSError), contextlib.closing(self._channel):
+            while True:
+                deliver(self, await self._channel.receive())
+        self.lose("died")

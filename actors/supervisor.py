@@ -1,0 +1,161 @@
+"""Starts the router and the ranks, and replaces each one that dies or hangs.
+
+A scheduler's books describe its worker's memory, so the two are replaced together.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from warmstate.actors.backoff import Backoff
+from warmstate.actors.placement import Placer
+from warmstate.actors.plan import Plan
+from warmstate.actors.remote import LostError, Remote, spawn_actor
+from warmstate.actors.replica import STARTING_PATIENCE_SECONDS, Deliver, Replica
+from warmstate.actors.router import RouterActor
+from warmstate.actors.tasks import background
+from warmstate.runtime.config import EngineConfig
+from warmstate.runtime.errors import StartupError, first_line
+
+log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    def __init__(self, plan: Plan, deliver: Deliver) -> None:
+        if plan.config.device == "auto":
+            device: Any = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
+            plan = replace(plan, config=replace(plan.config, device=device))
+        self._plan = plan
+        self._deliver = deliver
+        self._placer = Placer(plan.cpus_per_rank, int(plan.config.device == "cuda"), plan.placement_timeout)
+        self._restarts: Counter[int | str] = Counter()
+        self._missed_reset: set[int] = set()
+        self._router: Remote | None = None  # from its birth, where `router` waits for its index
+        self.router: Remote | None = None
+        self.replicas: dict[int, Replica] = {}  # those that serve
+
+    async def start(self, progress: Callable[[float], object]) -> None:
+        """Returns once every rank serves. A first start that fails is not tried again."""
+        plan = self._plan
+        try:
+            places = await asyncio.gather(*(self._placer.place(number) for number in range(plan.num_ranks)))
+            replicas = [Replica(plan, number, place) for number, place in enumerate(places)]
+            router = await self._start_router()
+            # All ranks look at the free memory before any of them starts to fill it.
+            sharing = self._placer.ranks_on
+            configs = await asyncio.gather(
+                *(r.call("settle", plan.spec, plan.config, sharing[r.place.node]) for r in replicas)
+            )
+            starts = asyncio.gather(*map(self._start_replica, replicas, configs))
+            while not (await asyncio.wait([starts], timeout=0.2))[0]:
+                with contextlib.suppress(LostError):
+                    progress(sum(await asyncio.gather(*(r.call("progress") for r in replicas))) / plan.num_ranks)
+            starts.result()
+        except LostError as error:
+            raise StartupError(f"a rank {error} while starting; the usual cause is too little memory") from error
+        except Exception as error:
+            raise StartupError(first_line(error)) from error
+        background(self._keep_router(router))
+        for replica, config in zip(replicas, configs, strict=True):
+            # Requests were checked against this capacity, so a successor must have the same.
+            background(
+                self._keep_rank(replica, replace(config, cache_memory=replica.info.capacity.layout.budget_bytes))
+            )
+
+    def status(self) -> dict[str, Any]:
+        ranks = [
+            {"dp_rank": number, "serving": number in self.replicas, "restarts": self._restarts[number]}
+            for number in range(self._plan.num_ranks)
+        ]
+        return {"ranks": ranks, "router": {"serving": self.router is not None, "restarts": self._restarts["router"]}}
+
+    async def ask_ranks(self, method: str, *arguments: object) -> dict[int, Any]:
+        """The answers of the ranks that serve, and live long enough to give one."""
+        answers = {}
+
+        async def ask(replica: Replica) -> None:
+            with contextlib.suppress(LostError):
+                answers[replica.number] = await replica.call(method, *arguments)
+
+        await asyncio.gather(*map(ask, self.replicas.values()))
+        return dict(sorted(answers.items()))
+
+    async def reset(self) -> None:
+        """A rank that is away may have left checkpoints on disk, so it resets when it is back."""
+        self._missed_reset = set(range(self._plan.num_ranks)) - self.replicas.keys()
+        serving = set(self.replicas)
+        self._missed_reset |= serving - (await self.ask_ranks("reset")).keys()
+
+    async def _keep_rank(self, replica: Replica, config: EngineConfig) -> None:
+        number, backoff = replica.number, Backoff()
+        while True:
+            why = await asyncio.shield(replica.lost)
+            del self.replicas[number]
+            log.error("rank %d or its worker %s; restarting it", number, why)
+            await self._end(replica)
+            replica = await self._revive(number, config, backoff)
+            self._restarts[number] += 1
+            backoff.born()
+            log.info("rank %d serves again", number)
+
+    async def _revive(self, number: int, config: EngineConfig, backoff: Backoff) -> Replica:
+        while True:
+            await asyncio.sleep(backoff.next_delay())
+            replica = None
+            try:
+                replica = Replica(self._plan, number, await self._placer.place(number))
+                await self._start_replica(replica, config)
+            except Exception as error:
+                log.error("rank %d could not restart: %s", number, first_line(error))
+                if replica:
+                    await self._end(replica)
+            else:
+                return replica
+
+    async def _start_replica(self, replica: Replica, config: EngineConfig) -> None:
+        await replica.start(config, self._deliver)
+        if replica.number in self._missed_reset:
+            await replica.call("reset")
+            self._missed_reset.discard(replica.number)
+        self.replicas[replica.number] = replica
+        await self._introduce(replica)
+
+    async def _end(self, replica: Replica) -> None:
+        if self._router:
+            self._router.handle.detach.remote(replica.number, replica.epoch)
+        await replica.kill()
+        await self._placer.release(replica.place)
+
+    async def _keep_router(self, router: Remote) -> None:
+        backoff = Backoff()
+        while True:
+            await router.watch(self._plan.heartbeat_timeout)
+            self.router = None
+            log.error("the router %s; restarting it", router.lost.result())
+            await asyncio.to_thread(ray.kill, router.handle)
+            await asyncio.sleep(backoff.next_delay())
+            router = await self._start_router()
+            self._restarts["router"] += 1
+            backoff.born()
+
+    async def _start_router(self) -> Remote:
+        """It runs on this host, and builds its index from the ranks' snapshots."""
+        plan, here = self._plan, NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        router = self._router = Remote(spawn_actor(RouterActor, here, plan.num_ranks, plan.config, plan.routing))
+        watching = background(router.watch(STARTING_PATIENCE_SECONDS))
+        await asyncio.gather(*map(self._introduce, self.replicas.values()))
+        watching.cancel()
+        self.router = router
+        return router
+
+    async def _introduce(self, replica: Replica) -> None:
+        if router := self._router:
+            with contextlib.suppress(LostError):  # the next router will be told
+                await router.call("attach", replica.number, replica.epoch, replica.handle, router.handle)

@@ -1,0 +1,50 @@
+"""What counts as a hang, who is blamed for a death, and how long the supervisor waits."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def report(model, tmp_path_factory):
+    paths = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    env = os.environ | {"PYTHONPATH": paths, "STUCK_MARK": str(tmp_path_factory.mktemp("cues") / "mark")}
+    run = subprocess.run([sys.executable, "-m", "support.troubled", model()], env=env, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return json.loads(run.stdout.splitlines()[-1])
+
+
+def test_it_gives_up_on_a_place_and_says_what_it_lacks(report):
+    assert report["no_gpu"] == (
+        "gave up after 3 s: rank 0 needs 0.01 CPU and 1 GPU on one node; free on 1 node(s): 1 of 1 CPU, 0 of 0 GPU"
+    )
+
+
+def test_a_long_step_is_not_a_hang(report):
+    assert report["slow"] == {"outcomes": [5], "restarts": 0}
+
+
+def test_a_step_that_is_blocked_is_a_hang_though_its_process_answers(report):
+    assert report["stuck"] == {"outcomes": [5], "restarts": 1}
+
+
+def test_a_request_that_kills_workers_fails_after_three_tries_and_its_neighbours_do_not(report):
+    deadly, *neighbours = report["deadly"]["outcomes"]
+    assert deadly.startswith("gave up after 3 tries")
+    assert (neighbours, report["deadly"]["restarts"]) == ([5, 5], 1 + 3)
+
+
+def test_pauses_double_up_to_a_limit_and_a_steady_life_ends_the_series(monkeypatch):
+    from warmstate.actors import backoff
+
+    now = 0
+    monkeypatch.setattr(backoff, "monotonic", lambda: now)
+    pauses = backoff.Backoff()
+    assert [pauses.next_delay() for _ in range(10)] == [0.25, 0.5, 1, 2, 4, 8, 16, 32, 60, 60]
+    pauses.born()
+    now += 60
+    assert [pauses.next_delay() for _ in range(2)] == [0.25, 0.5]

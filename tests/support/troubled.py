@@ -1,0 +1,74 @@
+"""A cluster whose workers misbehave on cue, in a process of its own: Ray must be confined before its import.
+
+python -m support.troubled FOLDER prints what came of each trouble, as JSON.
+"""
+
+import asyncio
+import json
+import os
+import sys
+import time
+import uuid
+from dataclasses import replace
+
+from warmstate.actors.plan import Plan
+from warmstate.actors.private_ray import ray_session
+from warmstate.actors.subscription import UnavailableError
+from warmstate.actors.worker import WorkerActor
+from warmstate.cache.hashing import HashedTokens, root_hash
+from warmstate.runtime.config import EngineConfig
+from warmstate.runtime.errors import StartupError
+from warmstate.runtime.hub import open_model
+from warmstate.runtime.request import Request, SamplingParams
+
+PATIENCE = 4
+DEADLY, SLOW, STUCK_ONCE, HARMLESS = 11, 12, 13, 14
+
+
+class TroubledWorker(WorkerActor):
+    def _execute(self, step):
+        for cue in (join.token_ids[0] for join in step.joins):
+            if cue == DEADLY:
+                os._exit(1)
+            until = time.monotonic() + 2.5 * PATIENCE * (cue == SLOW)
+            while time.monotonic() < until:
+                pass
+            if cue == STUCK_ONCE and not os.path.exists(mark := os.environ["STUCK_MARK"]):
+                os.mkdir(mark)
+                time.sleep(1000)
+        return super()._execute(step)
+
+
+async def outcome(cluster, cue, max_tokens=5):
+    request = Request(uuid.uuid4().hex, HashedTokens(root_hash("cues"), 16, [cue] * 9), SamplingParams(), max_tokens)
+    try:
+        async with cluster.submit([[request]], 0) as outputs:
+            return len([await outputs.get() for _ in range(max_tokens)])
+    except UnavailableError as error:
+        return str(error)
+
+
+async def main(plan):
+    from warmstate.actors.cluster import Cluster
+
+    report = {}
+    try:
+        await Cluster(replace(plan, config=replace(plan.config, device="cuda"), placement_timeout=3)).start()
+    except StartupError as error:
+        report["no_gpu"] = str(error)
+    cluster = Cluster(plan)
+    await cluster.start()
+    for name, cues in {"slow": [SLOW], "stuck": [STUCK_ONCE], "deadly": [DEADLY, HARMLESS, HARMLESS]}.items():
+        outcomes = await asyncio.gather(*(outcome(cluster, cue) for cue in cues))
+        await outcome(cluster, HARMLESS)
+        report[name] = {"outcomes": outcomes, "restarts": cluster.status()["ranks"][0]["restarts"]}
+    return report
+
+
+if __name__ == "__main__":
+    from support.troubled import TroubledWorker  # by a name that the actors can import
+
+    config = EngineConfig(device="cpu", cache_memory="64MiB", threads=1)
+    plan = Plan(open_model(sys.argv[1]), config, 1, 0.01, heartbeat_timeout=PATIENCE, worker_class=TroubledWorker)
+    with ray_session(None, 1, 0):
+        print(json.dumps(asyncio.run(main(plan))))
