@@ -12,7 +12,7 @@ import pickle
 import secrets
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Iterator
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -82,30 +82,28 @@ def _frame(message: object) -> bytes:
     return len(payload).to_bytes(HEADER_BYTES) + payload
 
 
-def answer(listener: Listener, handle: Callable[[Any], object]) -> None:
-    """The other kind of end: replies to each message in turn, until the peer has gone.
+class ThreadChannel:
+    """An end for threads. One more does the writing, so that sending never blocks."""
 
-    Two more threads read and write, so that the next message is handled without a pause.
-    """
-    inbox, outbox = SimpleQueue[Any](), SimpleQueue[object]()
+    def __init__(self, peer: socket.socket) -> None:
+        self._peer = peer
+        self._outbox = SimpleQueue[object]()
+        threading.Thread(target=self._write, name="channel", daemon=True).start()
 
-    def read() -> None:
-        with contextlib.suppress(OSError), peer.makefile("rb") as stream:
+    def send(self, message: object) -> None:
+        self._outbox.put(message)
+
+    def __iter__(self) -> Iterator[Any]:
+        """The messages, until the peer has gone."""
+        with contextlib.suppress(OSError), self._peer.makefile("rb") as stream:
             while header := stream.read(HEADER_BYTES):
-                inbox.put(pickle.loads(stream.read(int.from_bytes(header))))
-        inbox.put(None)
+                yield pickle.loads(stream.read(int.from_bytes(header)))
 
-    def write() -> None:
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._peer.shutdown(socket.SHUT_RDWR)
+
+    def _write(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                peer.sendall(_frame(outbox.get()))
-
-    peer = listener.accept()
-    for work in (read, write):
-        threading.Thread(target=work, daemon=True).start()
-    try:
-        while (message := inbox.get()) is not None:
-            outbox.put(handle(message))
-    finally:
-        with peer, contextlib.suppress(OSError):
-            peer.shutdown(socket.SHUT_RDWR)
+                self._peer.sendall(_frame(self._outbox.get()))

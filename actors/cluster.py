@@ -87,6 +87,9 @@ class Cluster:
     async def reset(self) -> None:
         await self._supervisor.reset()
 
+    async def flush(self) -> None:
+        await self._supervisor.ask_ranks("flush")
+
     async def rank_stats(self) -> dict[int, dict[str, Any]]:
         entries, status = await self._supervisor.ask_ranks("stats"), self.status()["ranks"]
         return {rank: entry | {"restarts": status[rank]["restarts"]} for rank, entry in entries.items()}

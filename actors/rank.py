@@ -12,17 +12,24 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from warmstate.actors.channel import Address, Channel, Listener
+from warmstate.actors.lending import Borrower, Lender
 from warmstate.actors.remote import spawn_actor
 from warmstate.actors.tasks import background
 from warmstate.actors.worker import WorkerActor
+from warmstate.cache.events import Tier
 from warmstate.cache.hashing import HashedTokens
+from warmstate.cache.tiers.messages import Inquiry, Move, Notice, Place, Rescan
 from warmstate.runtime.config import EngineConfig, WorkerInfo
 from warmstate.runtime.request import Request
 from warmstate.runtime.scheduling.reporter import Reporter
 from warmstate.runtime.scheduling.scheduler import Scheduler
 from warmstate.runtime.spec import ModelSpec
+from warmstate.runtime.step import StepResult
 
 log = logging.getLogger(__name__)
+
+RESCAN_SECONDS = 1
+POLL_SECONDS = 0.01
 
 
 class RankActor:
@@ -50,6 +57,10 @@ class RankActor:
         self._steps = await Channel.connect(address)
         self._scheduler = Scheduler(self._info.capacity, config.policy(self._info.capacity.layout))
         self._reporter = Reporter(self._dp_rank, self._scheduler, self._epoch)
+        self._lender, self._borrower = Lender(self._scheduler, self._advance), Borrower(self._worker, self._hear)
+        if self._info.capacity.has_disk_cache:
+            self._hear(await self._steps.receive())
+            background(self._rescan_disk())
         gc.freeze()
         listener = Listener(ray.util.get_node_ip_address())
         background(self._run(listener))
@@ -64,7 +75,9 @@ class RankActor:
             await router.update.remote(self._reporter.news())
             self._reporting = background(self._keep_reporting(router))
 
-    async def submit(self, requests: list[Request]) -> None:
+    async def submit(self, requests: list[Request], donor: Any) -> None:
+        if (number := requests[0].route.donor) is not None:
+            self._borrower.peers[number] = donor
         if grammar := requests[0].grammar:
             await self._worker.compile.remote(grammar)
         for request in requests:
@@ -72,13 +85,29 @@ class RankActor:
         self._reporter.requests_received += len(requests)
         self._advance()
 
-    async def match(self, prompt: HashedTokens) -> int:
-        hit = self._scheduler.cache.checkpoints.find(prompt)
-        return hit.key.length if hit else 0
+    async def lendable(self, tokens: HashedTokens) -> int:
+        return await self._lender.lendable(tokens)
+
+    async def lend(self, tokens: HashedTokens) -> tuple[int, Place | None, Any]:
+        """The loan, where it lies, and the worker to read it from."""
+        return *(self._lender.lend(tokens) or (-1, None)), self._worker
+
+    async def take_back(self, loan: int) -> bool:
+        return self._lender.take_back(loan)
+
+    async def match(self, prompt: HashedTokens) -> dict[Tier, int]:
+        return self._scheduler.tiers.depths(prompt)
 
     async def reset(self) -> None:
-        self._scheduler.cache.reset()
+        self._scheduler.tiers.reset()
         self._advance()
+        while self._scheduler.tiers.clears_pending:
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def flush(self) -> None:
+        """Returns once all that is worth keeping is on disk."""
+        while self._info.capacity.has_disk_cache and not self._scheduler.caches.is_settled:
+            await asyncio.sleep(POLL_SECONDS)
 
     async def stats(self) -> dict[str, Any]:
         info = self._info
@@ -89,7 +118,21 @@ class RankActor:
     def _advance(self) -> None:
         while step := self._scheduler.schedule():
             self._steps.send(step)
+        for order in self._scheduler.take_orders():
+            if isinstance(order, Inquiry) or (isinstance(order, Move) and order.source.tier is Tier.PEER):
+                self._borrower.submit(order)
+            else:
+                self._steps.send(order)
         self._has_news.set()
+
+    def _hear(self, notice: Notice) -> None:
+        self._scheduler.caches.hear(notice)
+        self._advance()
+
+    async def _rescan_disk(self) -> None:
+        while True:
+            await asyncio.sleep(RESCAN_SECONDS)
+            self._steps.send(Rescan())
 
     async def _run(self, listener: Listener) -> None:
         api = await Channel.accept(listener)
@@ -103,7 +146,10 @@ class RankActor:
 
     async def _commit_steps(self, api: Channel) -> None:
         while True:
-            outputs = self._scheduler.commit(await self._steps.receive())
+            if not isinstance(message := await self._steps.receive(), StepResult):
+                self._hear(message)
+                continue
+            outputs = self._scheduler.commit(message)
             self._advance()
             if outputs:
                 api.send(outputs)

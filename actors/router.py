@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from warmstate.actors.remote import LostError, Remote
@@ -47,8 +48,9 @@ class RouterActor:
         if not (route := self._router.route(requests[0].prompt, len(requests))):
             return None
         epoch, rank = self._ranks[route.rank]
+        donor = None if route.donor is None else self._ranks[route.donor].actor.handle
         try:
-            await rank.call("submit", [r.routed(route.expected_hit, route.best_hit_elsewhere) for r in requests])
+            await rank.call("submit", [replace(request, route=route) for request in requests], donor)
         except LostError:
             await self.detach(route.rank, epoch)
             return Handover(route.rank, epoch, taken=False)

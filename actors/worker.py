@@ -1,15 +1,25 @@
 """The actor that holds a model and its device memory."""
 
 import asyncio
+import contextlib
 import gc
 import threading
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
 
-from warmstate.actors.channel import Address, Listener, answer
+from warmstate.actors.channel import Address, Listener, ThreadChannel
 from warmstate.actors.pulse import Pulse
+from warmstate.cache.events import Tier
+from warmstate.cache.tiers.messages import Move
 from warmstate.runtime.config import EngineConfig, WorkerInfo
 from warmstate.runtime.request import Grammar
 from warmstate.runtime.spec import ModelSpec
 from warmstate.runtime.step import Step, StepResult
+
+if TYPE_CHECKING:
+    from warmstate.runtime.moving.pool import Bytes, Span
+
+PARCEL_BYTES = 16 << 20  # what one object in Ray's store holds of a checkpoint
 
 
 class WorkerActor:
@@ -25,11 +35,11 @@ class WorkerActor:
         return settle(config, spec, ranks_here)
 
     async def start(self, spec: ModelSpec, config: EngineConfig) -> tuple[WorkerInfo, Address]:
-        """Loads the model. Steps are then taken from the channel at this address, in order."""
+        """Loads the model. The channel at this address then takes steps and moves."""
         info = await asyncio.to_thread(self._load, spec, config)
         gc.freeze()
         listener = Listener("127.0.0.1")
-        threading.Thread(target=answer, args=(listener, self._step), name="steps", daemon=True).start()
+        threading.Thread(target=self._take_orders, args=(listener,), name="orders", daemon=True).start()
         return info, listener.address
 
     async def progress(self) -> float:
@@ -43,15 +53,47 @@ class WorkerActor:
     async def compile(self, grammar: Grammar) -> None:
         await asyncio.wait([asyncio.wrap_future(self._worker.grammars.compile(grammar))])
 
+    async def parcel(self, tier: Tier, spans: "list[Span]") -> "Bytes":
+        return await asyncio.to_thread(self._worker.mover.pools[tier].gather, spans)
+
+    async def pull(self, move: Move, lender: Any, seconds: float) -> int | None:
+        """Copies from another worker through Ray's object store. Returns the bytes, or None if that worker is lost."""
+        from ray.exceptions import RayError
+
+        from warmstate.runtime.moving.pool import parcels, spans_of
+
+        mover = self._worker.mover
+        sources, targets = (spans_of(mover.layout, place, move.first_page) for place in (move.source, move.target))
+        with contextlib.suppress(RayError, TimeoutError):
+            for theirs, ours in parcels(sources, targets, PARCEL_BYTES):
+                data = await asyncio.wait_for(lender.parcel.remote(move.source.tier, theirs).as_future(), seconds)
+                await asyncio.to_thread(mover.pools[Tier.DEVICE].scatter, ours, data)
+            return sum(span.size for span in targets)
+        return None
+
     def _load(self, spec: ModelSpec, config: EngineConfig) -> WorkerInfo:
         from warmstate.runtime.worker.startup import start_worker
 
         self._worker = start_worker(spec, config, lambda share: setattr(self, "_progress", share))
         return self._worker.info
 
-    def _step(self, step: Step) -> StepResult:
-        with self._pulse.step():
-            return self._execute(step)
+    def _take_orders(self, listener: Listener) -> None:
+        """The next step is read while the last one runs, and a move waits for neither."""
+        channel, steps = ThreadChannel(listener.accept()), SimpleQueue[Step]()
+        self._worker.mover.report_to(channel.send)
+        threading.Thread(target=self._run_steps, args=(steps, channel), name="steps", daemon=True).start()
+        with contextlib.closing(channel):
+            for order in channel:
+                if isinstance(order, Step):
+                    steps.put(order)
+                else:
+                    self._worker.mover.submit(order)
+
+    def _run_steps(self, steps: SimpleQueue[Step], channel: ThreadChannel) -> None:
+        with contextlib.closing(channel):  # an error that gets here has left the device unusable
+            while step := steps.get():
+                with self._pulse.step():
+                    channel.send(self._execute(step))
 
     def _execute(self, step: Step) -> StepResult:
         return self._worker.execute(step)

@@ -22,9 +22,9 @@ def check_target(path: Path) -> None:
 def plot_sweep(results: list[Result], path: Path) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    for policy, ranks in dict.fromkeys((r.policy, r.ranks) for r in results):
-        points = sorted((r.cache_bytes, 100 * r.hit_rate) for r in results if (r.policy, r.ranks) == (policy, ranks))
-        axes.plot(*zip(*points, strict=True), marker="o", label=f"{policy}, {ranks} ranks")
+    for label in dict.fromkeys(map(_label, results)):
+        points = sorted((r.cache_bytes, 100 * r.hit_rate) for r in results if _label(r) == label)
+        axes.plot(*zip(*points, strict=True), marker="o", label=label)
     axes.axhline(100 * results[0].ceiling, color="grey", linestyle="--", label="endless memory")
     budgets = sorted({r.cache_bytes for r in results})
     axes.set(xscale="log", xlabel="cache memory for each rank", ylabel="prompt tokens reused, %", ylim=(0, None))
@@ -35,3 +35,8 @@ def plot_sweep(results: list[Result], path: Path) -> None:
         figure.savefig(path, dpi=150)
     except OSError as error:
         raise StartupError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _label(result: Result) -> str:
+    tiers = ((result.host_cache_bytes, "host"), (result.disk_cache_bytes, "disk"))
+    return ", ".join([result.policy, f"{result.ranks} ranks", *(f"{format_size(n)} {name}" for n, name in tiers if n)])

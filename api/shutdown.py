@@ -18,7 +18,7 @@ HURRIED_SECONDS = 2  # what replies get after Ctrl-C, and clients to take their 
 class DrainingServer(uvicorn.Server):
     """Stops taking requests, gives open replies time to finish, and ends the rest with an error.
 
-    A second signal cuts the time short.
+    The disk cache then gets as long again for its last writes. A second signal cuts both short.
     """
 
     def __init__(self, app: ASGIApp, cluster: "Cluster", drain_seconds: float) -> None:
@@ -38,6 +38,7 @@ class DrainingServer(uvicorn.Server):
         await self._allow_time(closing)
         self._cluster.shut_down()
         await asyncio.wait([closing], timeout=HURRIED_SECONDS)
+        await self._allow_time(asyncio.create_task(self._cluster.flush()))
 
     async def _allow_time(self, work: asyncio.Task[None]) -> None:
         clock = asyncio.get_running_loop().time

@@ -10,7 +10,7 @@ import time
 
 from benchmarks.tables import print_table
 from warmstate.cache.arena import CacheLayout
-from warmstate.cache.checkpoints import CacheEvent
+from warmstate.cache.events import CacheEvent
 from warmstate.cache.hashing import HashedTokens, root_hash
 from warmstate.cache.policies import POLICIES
 from warmstate.runtime.config import Capacity

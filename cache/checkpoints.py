@@ -1,8 +1,9 @@
 """The public side of the cache: what can be resumed, what is pinned, and what goes next."""
 
-from typing import NamedTuple
+from collections.abc import Callable
 
 from warmstate.cache.arena import CacheLayout
+from warmstate.cache.events import CacheEvent, Tier
 from warmstate.cache.hashing import HashedTokens, PrefixHash, PrefixKey
 from warmstate.cache.history import History
 from warmstate.cache.index import PrefixIndex
@@ -12,13 +13,6 @@ from warmstate.cache.slots import NO_SLOT, SingleBlockManager
 from warmstate.cache.tree import Block, BlockTree, Checkpoint
 
 
-class CacheEvent(NamedTuple):
-    """A prefix became resumable on this rank, or stopped being so."""
-
-    key: PrefixKey
-    resumable: bool
-
-
 class CheckpointStore:
     """Listed checkpoints and their KV. The policy is offered exactly those that are not pinned.
 
@@ -26,7 +20,10 @@ class CheckpointStore:
     of the tree is then resumable.
     """
 
-    def __init__(self, layout: CacheLayout, slots: SingleBlockManager, pages: PagePool, policy: CachePolicy) -> None:
+    def __init__(
+        self, layout: CacheLayout, slots: SingleBlockManager, pages: PagePool, policy: CachePolicy, tier: Tier
+    ) -> None:
+        self.tier = tier
         self._has_state = layout.has_state
         self._slots = slots
         self._policy = policy
@@ -34,6 +31,7 @@ class CheckpointStore:
         self.resumable = PrefixIndex[Block](layout.block_size)
         self.history = History(layout)
         self.events: list[CacheEvent] | None = None  # a listener sets a list, and drains it
+        self.on_listed: Callable[[PrefixKey], None] = lambda key: None
         self.num_pinned = 0
 
     def get(self, prefix_hash: PrefixHash) -> Checkpoint | None:
@@ -59,6 +57,7 @@ class CheckpointStore:
             self._announce(block.key, True)
         self._offer(tip)
         self._offer(tip.previous_checkpoint())
+        self.on_listed(checkpoint.key)
         return True
 
     def remove(self, checkpoint: Checkpoint) -> None:
@@ -104,13 +103,18 @@ class CheckpointStore:
             if checkpoint.listed:
                 self._offer(self.tree.blocks[checkpoint.key.hash])
 
+    def touch(self, block: Block) -> None:
+        """Tells the policy of a use that needed no pin."""
+        if block.checkpoint:
+            self._policy.withdraw(block.checkpoint)
+            self._offer(block)
+
     def _offer(self, block: Block | None) -> None:
         if block and block.checkpoint and not self.is_pinned(block.checkpoint):
-            previous = block.previous_checkpoint()
             block.checkpoint.is_leaf = not block.children
-            block.checkpoint.gap_tokens = block.key.length - (previous.key.length if previous else 0)
+            block.checkpoint.gap_tokens = block.gap_tokens
             self._policy.offer(block.checkpoint)
 
     def _announce(self, key: PrefixKey, resumable: bool) -> None:
         if self.events is not None:
-            self.events.append(CacheEvent(key, resumable))
+            self.events.append(CacheEvent(key, resumable, self.tier))

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import json
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterable
@@ -22,7 +23,7 @@ class PrefixKey(NamedTuple):
 
 def root_hash(model_identity: str, cache_salt: str | None = None) -> PrefixHash:
     """The start of every chain. Salts separate tenants, so this one hash resists collisions."""
-    return PrefixHash(hashlib.sha256(repr((model_identity, cache_salt)).encode()).digest()[:16])
+    return PrefixHash(hashlib.sha256(json.dumps([model_identity, cache_salt]).encode()).digest()[:16])
 
 
 class HashedTokens:
@@ -43,8 +44,11 @@ class HashedTokens:
             self.hashes.append(self._chain(self.hashes[-1], end))
 
     def copy(self) -> "HashedTokens":
+        return self.prefix(len(self))
+
+    def prefix(self, length: int) -> "HashedTokens":
         twin = copy.copy(self)
-        twin.ids, twin.hashes = self.ids[:], self.hashes[:]
+        twin.ids, twin.hashes = self.ids[:length], self.hashes[: length // self.block_size + 1]
         return twin
 
     def key(self, length: int) -> PrefixKey:

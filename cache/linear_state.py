@@ -9,6 +9,7 @@ from typing import Any
 
 from warmstate.cache.arena import Arena, CacheLayout
 from warmstate.cache.checkpoints import CheckpointStore
+from warmstate.cache.events import Tier
 from warmstate.cache.hashing import PrefixHash, PrefixKey
 from warmstate.cache.ops import CachedSequence, LinearStateCacheOp, Promotion, SavePoint
 from warmstate.cache.pages import PagePool
@@ -19,13 +20,13 @@ from warmstate.cache.tree import Block, Checkpoint
 
 
 class LinearStatePrefixCache:
-    def __init__(self, layout: CacheLayout, policy: CachePolicy) -> None:
+    def __init__(self, layout: CacheLayout, policy: CachePolicy, tier: Tier = Tier.DEVICE) -> None:
         arena = Arena(layout.num_slabs)
         self.layout = layout
         self.policy = policy
         self.slots = SingleBlockManager(arena)
         self.pages = PagePool(arena, layout.pages_per_slab)
-        self.checkpoints = CheckpointStore(layout, self.slots, self.pages, policy)
+        self.checkpoints = CheckpointStore(layout, self.slots, self.pages, policy, tier)
         self.stats = CacheStats()
         self._saving: dict[PrefixHash, Promotion] = {}  # reserved by the steps in flight
         self._latest: dict[CachedSequence, Promotion] = {}
@@ -48,9 +49,9 @@ class LinearStatePrefixCache:
     def admit(self, seq: CachedSequence, hit: Block | None, spare_pages: int = 0) -> bool:
         """Gives `seq` the hit, a live slot and pages for all its tokens, or nothing at all."""
         if hit:
-            self._hold(seq, hit)  # first, or the allocations below could evict it
+            self.hold(seq, hit)  # first, or the allocations below could evict it
         missing = self.layout.pages_for(len(seq.tokens)) - len(seq.pages)
-        fits = self._could_free(self.layout.has_state, missing + spare_pages)
+        fits = self.could_free(self.layout.has_state, missing + spare_pages)
         if fits and self.layout.has_state:
             seq.linear_state_id = self.allocate_live_slot(seq)
             fits = seq.linear_state_id != NO_SLOT
@@ -59,12 +60,34 @@ class LinearStatePrefixCache:
         self.release(seq)
         return False
 
+    def hold(self, seq: CachedSequence, hit: Block) -> None:
+        self.hold_kv(seq, hit)
+        if self.layout.has_state:
+            seq.source = self.match(hit.key.hash)
+
+    def hold_kv(self, seq: CachedSequence, tip: Block) -> None:
+        seq.num_computed = seq.num_scheduled = tip.key.length
+        seq.pages = [block.page for block in tip.lineage()][::-1]
+        self.pages.retain(seq.pages)
+        if tip.key.length % self.layout.block_size:
+            seq.tail_source_page = seq.pages.pop()
+
+    def could_free(self, slots: int, pages: int) -> bool:
+        """Whether evicting for this much is worth starting.
+
+        It can still fall short: a checkpoint that was just saved is pinned, and may stand on an
+        earlier request's copy of the pages that its own sequence uses.
+        """
+        kv_slabs = self.layout.num_slabs - self.slots.num_live - self.checkpoints.num_pinned - slots
+        fits = kv_slabs * self.layout.pages_per_slab >= self.pages.num_used + pages
+        return fits and kv_slabs >= self.pages.num_used_slabs
+
     def grow(self, seq: CachedSequence, length: int) -> bool:
         """Makes room for the KV of `length` tokens."""
         missing = self.layout.pages_for(length) - len(seq.pages)
         if missing <= 0:
             return True
-        if not self._could_free(0, missing):
+        if not self.could_free(0, missing):
             return False
         while self.pages.num_free < missing:
             if not self._evict():
@@ -117,7 +140,7 @@ class LinearStatePrefixCache:
                 claimed += 1
 
     def outbids(self, seq: CachedSequence, point: SavePoint) -> bool:
-        return point.awaited or self.policy.outbids(point, point.key.length - seq.num_computed)
+        return point.awaited or self.policy.outbids(point.key, point.key.length - seq.num_computed)
 
     def resolve_cache_ops(self, rows: Iterable[tuple[CachedSequence, LinearStateCacheOp]]) -> list[Promotion]:
         """Names each restore's pinned source and reserves a replacement for each save.
@@ -207,31 +230,12 @@ class LinearStatePrefixCache:
             "free_bytes": self.pages.num_free * layout.page_bytes,
         }
 
-    def _hold(self, seq: CachedSequence, hit: Block) -> None:
-        seq.num_computed = seq.num_scheduled = hit.key.length
-        seq.pages = [block.page for block in hit.lineage()][::-1]
-        self.pages.retain(seq.pages)
-        if hit.key.length % self.layout.block_size:
-            seq.tail_source_page = seq.pages.pop()
-        if self.layout.has_state:
-            seq.source = self.match(hit.key.hash)
-
     def _drop_sources(self, seq: CachedSequence) -> None:
         if seq.source:
             self.checkpoints.unpin(seq.source)
         if seq.tail_source_page is not None:
             self.pages.release([seq.tail_source_page])
         seq.source = seq.tail_source_page = None
-
-    def _could_free(self, slots: int, pages: int) -> bool:
-        """Whether evicting for this much is worth starting.
-
-        It can still fall short: a checkpoint that was just saved is pinned, and may stand on an
-        earlier request's copy of the pages that its own sequence uses.
-        """
-        kv_slabs = self.layout.num_slabs - self.slots.num_live - self.checkpoints.num_pinned - slots
-        fits = kv_slabs * self.layout.pages_per_slab >= self.pages.num_used + pages
-        return fits and kv_slabs >= self.pages.num_used_slabs
 
     def _evict(self) -> bool:
         victim = self.policy.cheapest()

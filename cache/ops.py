@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from warmstate.cache.hashing import HashedTokens, PrefixHash, PrefixKey
 from warmstate.cache.slots import NO_SLOT
+from warmstate.cache.stats import MissCause
 from warmstate.cache.tree import Checkpoint
 
 
@@ -72,6 +73,7 @@ class CachedSequence:
     saves: list[SavePoint] = field(default_factory=list)  # ascending
     awaits: SavePoint | None = None  # another sequence's save that this one would resume from
     seen_length: int = 0  # how much of the prompt this rank had seen when it arrived
+    out_of_reach: dict[MissCause, int] = field(default_factory=dict)  # how much another tier had, by why
     traits: Traits = field(default_factory=Traits)
 
 

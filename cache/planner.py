@@ -33,6 +33,7 @@ class SavePlanner:
         stats.prompt_tokens += len(seq.tokens)
         stats.cached_tokens += done
         for cause, end in (
+            *((cause, seq.out_of_reach.get(cause, 0)) for cause in (MissCause.FETCH_FAILED, MissCause.NOT_FETCHED)),
             (MissCause.OTHER_RANK, elsewhere),
             (MissCause.EVICTED, self._history.evicted.deepest(seq.tokens)),
             (MissCause.NO_CHECKPOINT, seq.seen_length),

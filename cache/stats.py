@@ -14,6 +14,8 @@ class SkipReason(StrEnum):
 
 
 class MissCause(StrEnum):
+    FETCH_FAILED = "fetch_failed"
+    NOT_FETCHED = "not_fetched"  # computing was quicker, or there was no room for a fetch
     OTHER_RANK = "cached_on_another_rank"
     EVICTED = "evicted"
     NO_CHECKPOINT = "no_checkpoint"
@@ -30,6 +32,18 @@ class CacheStats:
     evictions: int = 0
     saves_skipped: dict[str, int] = field(default_factory=lambda: {r.value: 0 for r in SkipReason})
     computed_tokens: dict[str, int] = field(default_factory=lambda: {c.value: 0 for c in MissCause})
+
+
+@dataclass
+class MoveStats:
+    """Between the device and one other tier."""
+
+    fetches: int = 0
+    fetched_tokens: int = 0
+    fetched_bytes: int = 0
+    stores: int = 0
+    stored_bytes: int = 0
+    failures: int = 0
 
 
 def add_up(reports: list[dict[str, Any]]) -> dict[str, Any]:

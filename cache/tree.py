@@ -39,6 +39,19 @@ class Block:
     def previous_checkpoint(self) -> "Block | None":
         return next((block for block in self.lineage() if block.checkpoint and block is not self), None)
 
+    @property
+    def gap_tokens(self) -> int:
+        previous = self.previous_checkpoint()
+        return self.key.length - (previous.key.length if previous else 0)
+
+    def prefix(self, block_size: int) -> HashedTokens:
+        """The tokens from the root to this block's end."""
+        blocks = list(self.lineage())[::-1]
+        tokens = HashedTokens(blocks[0].key.parent, block_size)
+        tokens.ids.frombytes(b"".join(block.tokens for block in blocks))
+        tokens.hashes += [block.key.hash for block in blocks[: self.key.length // block_size]]
+        return tokens
+
     def spells(self, tokens: HashedTokens) -> bool:
         """Whether `tokens` really starts with this prefix. XXH3 does not resist chosen collisions."""
         for block in self.lineage():
@@ -51,6 +64,11 @@ class BlockTree:
     def __init__(self, pages: PagePool) -> None:
         self._pages = pages
         self.blocks: dict[PrefixHash, Block] = {}
+
+    def deepest(self, tokens: HashedTokens) -> Block | None:
+        """The last whole block of `tokens` whose KV is here, with or without a checkpoint."""
+        blocks = filter(None, map(self.blocks.get, reversed(tokens.hashes)))
+        return next((block for block in blocks if block.spells(tokens)), None)
 
     def graft(self, tokens: HashedTokens, pages: list[int], length: int) -> Block | None:
         """The block that ends at `length`, keeping those of `pages` that the tree lacks.

@@ -1,5 +1,6 @@
 """The settings of one rank: as asked for, and as settled once its worker has started."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
@@ -28,6 +29,9 @@ class EngineConfig:
     enable_prefix_caching: bool = True
     cache_memory: int | str | None = None
     cache_policy: str = "adaptive"
+    host_cache_memory: int | str | None = None
+    disk_cache: str | os.PathLike[str] | None = None
+    disk_cache_size: int | str | None = None
     threads: int | None = None
 
     def __post_init__(self) -> None:
@@ -44,6 +48,10 @@ class EngineConfig:
                 raise StartupError(f"{name} must be at least 1")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError("gpu_memory_utilization must be above 0 and at most 1")
+        if self.disk_cache_size is not None and not self.disk_cache:
+            raise StartupError("disk_cache_size needs disk_cache, a folder")
+        if (self.host_cache_memory or self.disk_cache) and not self.enable_prefix_caching:
+            raise StartupError("host_cache_memory and disk_cache need prefix caching")
 
     @property
     def itemsize(self) -> int:
@@ -59,6 +67,8 @@ class Capacity:
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
+    host_cache_bytes: int = 0
+    has_disk_cache: bool = False
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ class Intake:
         self.tokenizer = tokenizer
         self.max_length = capacity.max_model_len
         self.end_token_ids = spec.eos_token_ids | tokenizer.eos_token_ids
+        self._identity = spec.identity
         self._block_size = capacity.layout.block_size
 
     def prompt(self, prompt: str | Sequence[int], cache_salt: str | None = None) -> HashedTokens:
@@ -30,7 +31,7 @@ class Intake:
         if len(ids) > self.max_length:
             raise RequestError(f"the prompt has {len(ids)} tokens; {self._limit}", "prompt")
         self.check_ids(ids, "prompt")
-        return HashedTokens(root_hash(str(self.spec.folder), cache_salt), self._block_size, ids)
+        return HashedTokens(root_hash(self._identity, cache_salt), self._block_size, ids)
 
     def check_ids(self, ids: Collection[int], param: str) -> None:
         vocab = self.spec.dims.vocab

@@ -8,6 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from warmstate.cache.tiers.messages import Rescan
 from warmstate.runtime.config import EngineConfig
 from warmstate.runtime.detokenizer import Detokenizer
 from warmstate.runtime.engine import Engine
@@ -74,6 +75,7 @@ class LLM:
         requests = [intake.requests(intake.prompt(p, cache_salt), s)[0] for p, s in zip(prompts, each, strict=True)]
         completions = {request.id: Completion(request.prompt.ids.tolist()) for request in requests}
         detokenizers = {request.id: Detokenizer(intake.tokenizer, request) for request in requests}
+        self._engine.worker.mover.submit(Rescan())
         try:
             for request in requests:
                 scheduler.add(request)
@@ -85,10 +87,12 @@ class LLM:
         finally:
             for request in requests:
                 scheduler.abort(request.id)
+        self._engine.settle()
         return list(completions.values())
 
     def cache_stats(self) -> dict[str, Any]:
         return self._engine.scheduler.report()
 
     def reset_cache(self) -> None:
-        self._engine.scheduler.cache.reset()
+        self._engine.scheduler.tiers.reset()
+        self._engine.settle()

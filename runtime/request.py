@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from warmstate.cache.hashing import HashedTokens
@@ -78,6 +78,15 @@ class Grammar(NamedTuple):
     after_token: int | None = None
 
 
+class Route(NamedTuple):
+    """The router's choice for a prompt, and what it expects there."""
+
+    rank: int = 0
+    expected_hit: int = 0
+    best_hit_elsewhere: int = 0
+    donor: int | None = None  # the rank to fetch that from, once it has been computed
+
+
 @dataclass(frozen=True)
 class Request:
     """One sequence to generate, already checked against the limits."""
@@ -91,11 +100,7 @@ class Request:
     grammar: Grammar | None = None
     hints: tuple[tuple[int, SaveKind], ...] = ()
     reply: tuple[int, ...] = ()  # what a rank that has been lost had generated
-    expected_hit: int = 0  # the router's prediction for this rank
-    best_hit_elsewhere: int = 0
-
-    def routed(self, expected_hit: int, best_hit_elsewhere: int) -> "Request":
-        return replace(self, expected_hit=expected_hit, best_hit_elsewhere=best_hit_elsewhere)
+    route: Route = field(default_factory=Route)
 
 
 class TokenLogprob(NamedTuple):

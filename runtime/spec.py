@@ -1,6 +1,8 @@
 """What is known of a model before its weights are read."""
 
+import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from warmstate.kernels.dims import Dims
@@ -21,6 +23,11 @@ class ModelSpec:
     fp8_block: tuple[int, int] | None
     eos_token_ids: frozenset[int]  # the config's and the generation config's
     sampling_defaults: dict[str, float]
+
+    @cached_property
+    def identity(self) -> str:
+        """The root of every prefix's name. It leaves out the folder, so that a disk cache survives a move."""
+        return hashlib.sha256((self.folder / "config.json").read_bytes()).hexdigest()
 
     @property
     def parameters(self) -> int:

@@ -13,6 +13,7 @@ from typer import Argument, Option
 
 from warmstate.api.commands.doctor import Shape, read_shape
 from warmstate.runtime.errors import StartupError
+from warmstate.runtime.replay.movers import Links
 from warmstate.runtime.replay.simulation import Result, Scenario, Simulation
 from warmstate.runtime.replay.trace import read_trace
 from warmstate.runtime.scheduling.router import Routing
@@ -25,10 +26,15 @@ def replay(
     ranks: Annotated[list[str] | None, Option("--data-parallel-size", "-dp", help="Ranks.", show_default="1")] = None,
     cache_memory: Annotated[list[str] | None, Option(help="For each rank.", show_default="40GiB")] = None,
     cache_policy: Annotated[list[str] | None, Option(help="As for serve.", show_default="adaptive")] = None,
+    host_cache_memory: Annotated[list[str] | None, Option(help="For each rank.", show_default="none")] = None,
+    disk_cache_size: Annotated[list[str] | None, Option(help="For all ranks together.", show_default="none")] = None,
     routing: Annotated[Routing, Option(help="As for serve.")] = "prefix",
     serial: Annotated[bool, Option("--serial", help="One request at a time, not by timestamp.")] = False,
     tflops: Annotated[float, Option(min=1e-3, help="What a rank's device sustains.")] = 400,
     bandwidth: Annotated[float, Option(min=1e-3, help="Its memory's, in GB/s.")] = 2500,
+    host_bandwidth: Annotated[float, Option(min=1e-3, help="Between device and host, in GB/s.")] = Links.host,
+    disk_bandwidth: Annotated[float, Option(min=1e-3, help="A rank's share of the disk's.")] = Links.disk,
+    peer_bandwidth: Annotated[float, Option(min=1e-3, help="Between ranks.")] = Links.peer,
     plot: Annotated[Path | None, Option(help="Draw the sweep to this image file.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
@@ -37,10 +43,23 @@ def replay(
     Ranks, budgets and policies may be repeated or comma-separated: every combination is run.
     """
     dims, records = read_shape(shape), read_trace(trace)
-    sweep = itertools.product(_values(ranks, "1"), _values(cache_policy, "adaptive"), _values(cache_memory, "40GiB"))
+    sizes = _values(host_cache_memory, "0"), _values(disk_cache_size, "0"), _values(cache_memory, "40GiB")
+    sweep = itertools.product(_values(ranks, "1"), _values(cache_policy, "adaptive"), *sizes)
+    links = Links(host_bandwidth, disk_bandwidth, peer_bandwidth)
     scenarios = [
-        Scenario(_count(count), parse_size(budget), policy, routing, serial, tflops, bandwidth)
-        for count, policy, budget in sweep
+        Scenario(
+            _count(count),
+            parse_size(budget),
+            policy,
+            routing,
+            serial,
+            tflops,
+            bandwidth,
+            parse_size(host),
+            parse_size(disk),
+            links,
+        )
+        for count, policy, host, disk, budget in sweep
     ]
     for scenario in scenarios:
         scenario.check(dims)
@@ -73,13 +92,18 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _memory(result: Result) -> str:
+    tiers = (("", result.cache_bytes), (" host", result.host_cache_bytes), (" disk", result.disk_cache_bytes))
+    return " + ".join(format_size(size) + name for name, size in tiers if size)
+
+
 def _print_table(results: list[Result]) -> None:
     table = Table("ranks", "policy", "cache", "reused", "busiest / mean", "first token p50, p99", "refused", box=None)
     for r in results:
         table.add_row(
             str(r.ranks),
             r.policy,
-            format_size(r.cache_bytes),
+            _memory(r),
             f"{r.hit_rate:.1%}",
             f"{r.busiest_over_mean:.2f}",
             f"{r.ttft_p50_seconds:.2f} s, {r.ttft_p99_seconds:.2f} s",

@@ -31,6 +31,9 @@ def serve(
     enable_prefix_caching: Annotated[bool, Option(help="Reuse prefixes.")] = True,
     cache_memory: Annotated[str | None, Option(help="States and KV on a rank, such as 2GiB.")] = None,
     cache_policy: Annotated[str, Option(help=", ".join(POLICIES))] = "adaptive",
+    host_cache_memory: Annotated[str | None, Option(help="A second tier, for each rank, such as 32GiB.")] = None,
+    disk_cache: Annotated[str | None, Option(metavar="DIR", help="A tier that survives restarts.")] = None,
+    disk_cache_size: Annotated[str | None, Option(help="For the whole folder, such as 200GiB.")] = None,
     routing: Annotated[Routing, Option(help="How requests find a rank.")] = "prefix",
     threads: Annotated[int | None, Option(help="For each rank.")] = None,
     ray_address: Annotated[str | None, Option(help="A cluster to use, not a private Ray.")] = None,
@@ -56,6 +59,9 @@ def serve(
         enable_prefix_caching=enable_prefix_caching,
         cache_memory=cache_memory,
         cache_policy=cache_policy,
+        host_cache_memory=host_cache_memory,
+        disk_cache=disk_cache,
+        disk_cache_size=disk_cache_size,
         threads=threads,
     )
     os.environ.pop(API_KEY_VARIABLE, None)  # the actors have no use for it

@@ -17,7 +17,7 @@ from warmstate.cache.stats import add_up
 from warmstate.runtime.errors import RequestError
 
 router = APIRouter(prefix="/v1/cache", route_class=StrictRoute)
-NOT_COUNTS = ("dp_rank", "host", "pid", "worker_pid", "backend", "slot_bytes", "kernel_faults")
+NOT_COUNTS = ("dp_rank", "host", "pid", "worker_pid", "backend", "slot_bytes", "kernel_faults", "tiers")
 
 
 async def stats_of(cluster: Cluster) -> Json:
@@ -52,7 +52,7 @@ async def match(body: Annotated[MatchBody, Body()], service: Served) -> Response
     """How deep each rank could resume this body. Nothing is run, pinned or counted."""
     prompt = await service.prepare(_prompt, body)
     depths = await service.cluster.match(prompt)
-    ranks = [{"dp_rank": rank, "cached_tokens": depth} for rank, depth in depths.items()]
+    ranks = [{"dp_rank": rank, "cached_tokens": max(tiers.values()), "tiers": tiers} for rank, tiers in depths.items()]
     return json_response({"prompt_tokens": len(prompt), "ranks": ranks})
 
 

@@ -96,13 +96,17 @@ class AdaptivePolicy(CachePolicy):
     def cheapest(self) -> Checkpoint | None:
         return self._lowest()[1].checkpoint if self._shelves else None
 
-    def outbids(self, point: SavePoint, gap_tokens: int) -> bool:
-        watch = self._watches.get(point.key.hash)
+    def outbids(self, key: PrefixKey, gap_tokens: int) -> bool:
+        watch = self._watches.get(key.hash)
         if not (watch and self._shelves):
             return False
         rate = self._model.hit_rate(watch.kind, watch.born)
         # The KV is in memory either way while the sequence runs, so only the slot is bid for.
         return rate * self._value(watch, gap_tokens, is_leaf=False) > self._lowest()[0]
+
+    def is_spare(self, prefix_hash: PrefixHash) -> bool:
+        watch = self._watches.get(prefix_hash)
+        return watch is not None and watch.kind in SPARE
 
     def _lowest(self) -> tuple[float, _Entry]:
         hit_rate = self._model.hit_rate

@@ -1,10 +1,9 @@
 """The interface of a cache policy."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
 
 from warmstate.cache.arena import CacheLayout
-from warmstate.cache.hashing import HashedTokens
+from warmstate.cache.hashing import HashedTokens, PrefixHash, PrefixKey
 from warmstate.cache.ops import SaveKind, SavePoint, Traits
 from warmstate.cache.tree import Checkpoint
 
@@ -12,7 +11,7 @@ from warmstate.cache.tree import Checkpoint
 class CachePolicy(ABC):
     """Ranks checkpoints. It holds no memory, so a poor policy costs time but never an answer."""
 
-    kinds: ClassVar[frozenset[SaveKind]]  # the positions at which it saves
+    kinds: frozenset[SaveKind]  # the positions at which it saves
 
     def __init__(self, layout: CacheLayout) -> None:
         self.layout = layout
@@ -30,8 +29,12 @@ class CachePolicy(ABC):
         """The checkpoint on offer that would be missed least."""
 
     @abstractmethod
-    def outbids(self, point: SavePoint, gap_tokens: int) -> bool:
+    def outbids(self, key: PrefixKey, gap_tokens: int) -> bool:
         """Whether a save, this far past where its sequence resumed, is worth evicting the cheapest."""
+
+    def is_spare(self, prefix_hash: PrefixHash) -> bool:
+        """Whether a position is worth memory that is to spare, but not a write to disk."""
+        return False
 
     def observe(self, prompt: HashedTokens) -> Traits:
         """Learns from an admitted request. The result comes back with each of its save points."""

@@ -3,7 +3,8 @@
 from collections import OrderedDict
 
 from warmstate.cache.arena import CacheLayout
-from warmstate.cache.ops import SaveKind, SavePoint
+from warmstate.cache.hashing import PrefixKey
+from warmstate.cache.ops import SaveKind
 from warmstate.cache.policies.base import CachePolicy
 from warmstate.cache.tree import Checkpoint
 
@@ -26,7 +27,7 @@ class LruPolicy(CachePolicy):
     def cheapest(self) -> Checkpoint | None:
         return next(iter(self._queue), None)
 
-    def outbids(self, point: SavePoint, gap_tokens: int) -> bool:
+    def outbids(self, key: PrefixKey, gap_tokens: int) -> bool:
         return True
 
 
@@ -35,7 +36,7 @@ class SparsePolicy(LruPolicy):
 
     kinds = frozenset({SaveKind.CHUNK_END, SaveKind.BREAKPOINT})
 
-    def outbids(self, point: SavePoint, gap_tokens: int) -> bool:
+    def outbids(self, key: PrefixKey, gap_tokens: int) -> bool:
         return False
 
 

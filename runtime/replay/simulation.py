@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from warmstate.cache.arena import CacheLayout
@@ -12,6 +12,7 @@ from warmstate.kernels.dims import Dims
 from warmstate.runtime.config import Capacity, EngineConfig
 from warmstate.runtime.errors import StartupError
 from warmstate.runtime.replay.cost import ITEMSIZE, CostModel
+from warmstate.runtime.replay.movers import Links, Movers
 from warmstate.runtime.replay.trace import BLOCK_TOKENS, Record, ceiling
 from warmstate.runtime.request import Request, SamplingParams
 from warmstate.runtime.scheduling.reporter import Reporter
@@ -31,6 +32,9 @@ class Scenario:
     serial: bool = False
     tflops: float = 400
     gigabytes_per_second: float = 2500
+    host_bytes: int = 0  # for each rank
+    disk_bytes: int = 0  # for all ranks together
+    links: Links = field(default_factory=Links)
 
     def layout(self, dims: Dims) -> CacheLayout:
         """A server rounds a state up to small pages. The trace's pages are so large that the nearest is truer."""
@@ -50,6 +54,8 @@ class Scenario:
 class Result:
     ranks: int
     cache_bytes: int
+    host_cache_bytes: int
+    disk_cache_bytes: int
     policy: str
     hit_rate: float  # of all prompt tokens, those of refused requests included
     ceiling: float
@@ -66,7 +72,7 @@ class _Rank:
     def __init__(self, number: int, capacity: Capacity, policy: str) -> None:
         self.scheduler = Scheduler(capacity, EngineConfig(cache_policy=policy).policy(capacity.layout))
         self.reporter = Reporter(number, self.scheduler)
-        self.clock = 0.0
+        self.number, self.clock = number, 0.0
         self.is_blocked = False  # the last step admitted nobody, and nothing has changed since
 
 
@@ -74,10 +80,19 @@ class Simulation:
     def __init__(self, dims: Dims, scenario: Scenario) -> None:
         layout = scenario.layout(dims)
         self._scenario = scenario
-        self._capacity = Capacity(layout, layout.max_tokens, MAX_NUM_SEQS, MAX_NUM_BATCHED_TOKENS)
+        self._capacity = Capacity(
+            layout,
+            layout.max_tokens,
+            MAX_NUM_SEQS,
+            MAX_NUM_BATCHED_TOKENS,
+            scenario.host_bytes,
+            scenario.disk_bytes > 0,
+        )
         self._cost = CostModel(dims, scenario.tflops, scenario.gigabytes_per_second)
         self._router = Router(scenario.ranks, BLOCK_TOKENS, scenario.routing)
         self._ranks = [_Rank(i, self._capacity, scenario.policy) for i in range(scenario.ranks)]
+        schedulers = [rank.scheduler for rank in self._ranks]
+        self._movers = Movers(layout, schedulers, scenario.links, scenario.disk_bytes)
         self._arrivals: dict[str, float] = {}  # of requests that have no token yet
         self._first_token_seconds: list[float] = []
 
@@ -101,24 +116,39 @@ class Simulation:
         rank = self._ranks[route.rank]
         rank.clock = max(rank.clock, seconds)
         self._arrivals[request.id] = rank.clock if self._scenario.serial else seconds
-        rank.scheduler.add(request.routed(route.expected_hit, route.best_hit_elsewhere))
+        rank.scheduler.add(replace(request, route=route))
         rank.reporter.requests_received += 1
         rank.is_blocked = False
 
     def _run_until(self, seconds: float) -> None:
         for rank in self._ranks:
-            scheduler = rank.scheduler
-            while rank.clock < seconds and (step := scheduler.schedule(self._bulk(rank, seconds))):
-                result = self._cost.execute(step)
-                rank.clock += result.seconds
-                outputs = scheduler.commit(result)
-                decoded = all(row.num_tokens == row.samples for row in step.rows)
-                rank.is_blocked = decoded and not any(output.finish_reason for output in outputs)
-                for output in outputs:
-                    if output.request_id in self._arrivals:
-                        self._first_token_seconds.append(rank.clock - self._arrivals.pop(output.request_id))
+            while rank.clock < seconds and (self._step(rank, seconds) or self._wait_for_move(rank, seconds)):
+                pass
+        for rank in self._ranks:
             if report := rank.reporter.news():
                 self._router.update(report)
+
+    def _step(self, rank: _Rank, until: float) -> bool:
+        rank.is_blocked &= not self._movers.deliver(rank.number, rank.clock)
+        step = rank.scheduler.schedule(self._bulk(rank, min(until, self._movers.next_due(rank.number))))
+        self._movers.start(rank.number, rank.clock)
+        if not step:
+            return False
+        result = self._cost.execute(step)
+        rank.clock += result.seconds
+        outputs = rank.scheduler.commit(result)
+        self._movers.start(rank.number, rank.clock)
+        decoded = all(row.num_tokens == row.samples for row in step.rows)
+        rank.is_blocked = decoded and not any(output.finish_reason for output in outputs)
+        for output in outputs:
+            if output.request_id in self._arrivals:
+                self._first_token_seconds.append(rank.clock - self._arrivals.pop(output.request_id))
+        return True
+
+    def _wait_for_move(self, rank: _Rank, until: float) -> bool:
+        if (due := self._movers.next_due(rank.number)) < until:
+            rank.clock = max(rank.clock, due)
+        return due < until
 
     def _bulk(self, rank: _Rank, until: float) -> int:
         """How many decodes can pass as one: up to the next finish, arrival or chance of admission."""
@@ -133,11 +163,17 @@ class Simulation:
     def _result(self, records: list[Record], refused: int) -> Result:
         reports = [rank.scheduler.report() for rank in self._ranks]
         computed = [report["prompt_tokens"] - report["cached_tokens"] for report in reports]
-        total, prompt_tokens = add_up(reports), sum(record.input_length for record in records)
+        total, prompt_tokens = (
+            add_up([report | {"tiers": {}} for report in reports]),
+            sum(record.input_length for record in records),
+        )
+        del total["tiers"]
         waits = sorted(self._first_token_seconds) or [0.0]
         return Result(
             ranks=self._scenario.ranks,
             cache_bytes=self._scenario.cache_bytes,
+            host_cache_bytes=self._scenario.host_bytes,
+            disk_cache_bytes=self._scenario.disk_bytes,
             policy=self._scenario.policy,
             hit_rate=total["cached_tokens"] / prompt_tokens,
             ceiling=ceiling(records) / prompt_tokens,

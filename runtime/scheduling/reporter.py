@@ -1,6 +1,6 @@
 """A rank's side of the conversation with the router."""
 
-from warmstate.cache.checkpoints import CacheEvent
+from warmstate.cache.events import CacheEvent
 from warmstate.runtime.scheduling.router import RankReport
 from warmstate.runtime.scheduling.scheduler import Scheduler
 
@@ -12,21 +12,21 @@ class Reporter:
         self._epoch = epoch
         self._events: list[CacheEvent] = []
         self._next_event = 0
-        self._load = 0, 0, 0
+        self._load = 0, 0, 0, False
         self.requests_received = 0
         self.owes_snapshot = True
-        scheduler.cache.checkpoints.events = self._events
+        scheduler.tiers.listen(self._events)
 
     def news(self) -> RankReport | None:
         """What has changed since the last call. A step of decodes changes nothing."""
         scheduler = self._scheduler
-        load = self.requests_received, scheduler.queued_tokens, len(scheduler.running) + len(scheduler.waiting)
+        streams = len(scheduler.running) + len(scheduler.waiting)
+        load = self.requests_received, scheduler.queued_tokens, streams, scheduler.is_full
         if not (self._events or self.owes_snapshot or load != self._load):
             return None
-        events = self._events[:]
-        if self.owes_snapshot:
-            events = [CacheEvent(key, True) for key, _ in scheduler.cache.checkpoints.resumable.items()]
-        report = RankReport(self._rank, self._epoch, self._next_event, events, self.owes_snapshot, *load)
+        events = scheduler.tiers.snapshot() if self.owes_snapshot else self._events[:]
+        prices = scheduler.tiers.speeds.prices()
+        report = RankReport(self._rank, self._epoch, self._next_event, events, self.owes_snapshot, *load, prices)
         self._events.clear()
         self._next_event += len(events)
         self._load, self.owes_snapshot = load, False

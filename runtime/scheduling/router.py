@@ -4,12 +4,16 @@ Every term of the choice is in prompt tokens.
 """
 
 from collections import OrderedDict, deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from warmstate.cache.checkpoints import CacheEvent
+from warmstate.cache.events import CacheEvent, Tier
 from warmstate.cache.hashing import HashedTokens, PrefixHash
-from warmstate.cache.index import PrefixIndex
+from warmstate.cache.tiers.speeds import Price
+from warmstate.cache.tiers.tiers import MIN_MOVED_TOKENS
+from warmstate.runtime.request import Route
+from warmstate.runtime.scheduling.directory import Directory
 
 Routing = Literal["prefix", "round-robin"]
 T = TypeVar("T")
@@ -27,6 +31,9 @@ SEEN_WEIGHT = 0.5
 # What a conversation's future turns are taken to be worth: a reason for it to stay where it is,
 # and the least load that it brings to a rank.
 CONVERSATION_TOKENS = 256
+# A rank with less queued than this is free. Leaving for one must also gain this much, as it fills a second cache.
+FREE_TOKENS = 512
+FULL_TOKENS = 4096  # what waiting for another request to end is taken to cost
 GHOST_SPACING_TOKENS = 128
 MAX_GHOSTS = 1 << 18
 
@@ -42,12 +49,8 @@ class RankReport(NamedTuple):
     requests_received: int
     queued_tokens: int
     streams: int
-
-
-class Route(NamedTuple):
-    rank: int
-    expected_hit: int
-    best_hit_elsewhere: int
+    is_full: bool = False  # a new request would wait for another to end
+    prices: Mapping[Tier, Price] = {}
 
 
 @dataclass
@@ -57,21 +60,41 @@ class _Rank:
     next_event: int = 0
     queued_tokens: int = 0
     streams: int = 0
+    is_full: bool = False
+    prices: Mapping[Tier, Price] = field(default_factory=dict)
     recent_tokens: float = 0
     requests_sent: int = 0
     unreported: deque[int] = field(default_factory=deque)  # the work of each request still on its way
 
     @property
+    def queue(self) -> int:
+        return self.queued_tokens + sum(self.unreported)
+
+    @property
+    def requests(self) -> int:
+        return self.streams + len(self.unreported)
+
+    @property
     def load(self) -> float:
-        queue = self.queued_tokens + sum(self.unreported) + TOKENS_PER_STREAM * (self.streams + len(self.unreported))
-        return WAIT_WEIGHT * queue + RECENT_WEIGHT * self.recent_tokens
+        return WAIT_WEIGHT * (self.queue + TOKENS_PER_STREAM * self.requests) + RECENT_WEIGHT * self.recent_tokens
+
+    def price(self, tier: Tier, tokens: int) -> float:
+        return self.prices[tier].of(tokens) if tier in self.prices else 0
+
+
+class _Offer(NamedTuple):
+    """The most of a prompt that another rank could fetch."""
+
+    rank: int
+    length: int
+    is_cold: bool = False  # it is still being computed
 
 
 class Router:
     def __init__(self, num_ranks: int, block_size: int, routing: Routing = "prefix") -> None:
         self._ranks = [_Rank() for _ in range(num_ranks)]
         self._routing = routing
-        self._holders = PrefixIndex[int](block_size)  # a bit for each rank
+        self._directory = Directory(num_ranks, block_size)
         self._spacing = -(-GHOST_SPACING_TOKENS // block_size)
         self._last_rank: OrderedDict[PrefixHash, int] = OrderedDict()
         self._drawn: OrderedDict[PrefixHash, tuple[int, PrefixHash]] = OrderedDict()
@@ -82,38 +105,38 @@ class Router:
         alive = [i for i, rank in enumerate(self._ranks) if rank.alive]
         if not alive:
             return None
-        depths = self.depths(prompt)
+        found = self._directory.search(prompt)
+        depths, savings = self._resumable(found)
+        donor, best_hit = None, 0
         if self._routing == "round-robin":
             chosen = alive[self._routed % len(alive)]
         else:
-            pulls = self._pulls(prompt, depths)
+            seen = self._last_seen(prompt)
+            pulls, offer = self._pulls(prompt, depths, savings, seen), self._offer(found, seen)
             chosen = min(alive, key=lambda i: self._ranks[i].load - pulls[i])
-            for prefix_hash in prompt.hashes[self._spacing :: self._spacing]:
+            if chosen == offer.rank:
+                chosen = self._relieve(offer, alive, savings)
+            if chosen != offer.rank and self._gain(chosen, offer, savings) > 0:
+                donor, best_hit = offer.rank, offer.length
+            # Those who wait for a cold prefix are all sent to the rank that computes it.
+            first = self._spacing + (best_hit // prompt.block_size if offer.is_cold else 0)
+            for prefix_hash in prompt.hashes[first :: self._spacing]:
                 _remember(self._last_rank, prefix_hash, chosen)
-        self._charge(self._ranks[chosen], len(prompt) - depths[chosen], copies)
+        expected = max(depths[chosen], best_hit)
+        self._charge(self._ranks[chosen], len(prompt) - expected, copies)
         self._routed += 1
-        self._predicted_tokens += copies * depths[chosen]
-        return Route(chosen, depths[chosen], max(depths[:chosen] + depths[chosen + 1 :], default=0))
+        self._predicted_tokens += copies * expected
+        return Route(chosen, expected, max(depths[:chosen] + depths[chosen + 1 :], default=0), donor)
 
     def depths(self, prompt: HashedTokens) -> list[int]:
-        """How deep each rank can resume."""
-        depths, unknown = [0] * len(self._ranks), (1 << len(self._ranks)) - 1
-        for key, holders in self._holders.matches(prompt):
-            found = holders & unknown
-            unknown ^= found
-            while found:
-                rank = found.bit_length() - 1
-                depths[rank] = key.length
-                found ^= 1 << rank
-            if not unknown:
-                break
-        return depths
+        """How deep each rank can resume from its own tiers."""
+        return self._resumable(self._directory.search(prompt))[0]
 
     def update(self, report: RankReport) -> bool:
         """Returns False after a gap or a restart. The rank must then send a snapshot."""
         rank = self._ranks[report.rank]
         if report.is_snapshot:
-            self._forget(report.rank)
+            self._directory.forget(report.rank)
         elif (report.epoch, report.first_event) != (rank.epoch, rank.next_event):
             self._resyncs += 1
             return False
@@ -121,8 +144,9 @@ class Router:
             rank.alive, rank.requests_sent = True, max(report.requests_received, len(rank.unreported))
         rank.epoch, rank.next_event = report.epoch, report.first_event + len(report.events)
         for event in report.events:
-            self._apply(report.rank, event)
+            self._directory.apply(report.rank, event)
         rank.queued_tokens, rank.streams = report.queued_tokens, report.streams
+        rank.is_full, rank.prices = report.is_full, report.prices
         while len(rank.unreported) > max(0, rank.requests_sent - report.requests_received):
             rank.unreported.popleft()
         return True
@@ -130,28 +154,67 @@ class Router:
     def mark_dead(self, rank: int) -> None:
         self._ranks[rank].alive = False
         self._ranks[rank].unreported.clear()
-        self._forget(rank)
+        self._directory.forget(rank)
 
     def report(self) -> dict[str, Any]:
         return {
             "routing": self._routing,
             "requests": self._routed,
             "predicted_cached_tokens": self._predicted_tokens,
-            "prefixes": len(self._holders),
+            "prefixes": len(self._directory),
             "ghosts": len(self._last_rank) + len(self._drawn),
             "resyncs": self._resyncs,
         }
 
-    def _pulls(self, prompt: HashedTokens, depths: list[int]) -> list[float]:
-        """What each rank's cache is worth to this request."""
-        pulls: list[float] = list(depths)
-        known = max(depths)
+    def _resumable(self, found: dict[Tier, list[int]]) -> tuple[list[int], list[float]]:
+        """For each rank: how deep it would resume, and what that saves once the fetch is paid for."""
+        depths = found[Tier.DEVICE][:]
+        savings: list[float] = list(depths)
+        for tier in found.keys() - {Tier.DEVICE}:
+            for i, (rank, length, here) in enumerate(zip(self._ranks, found[tier], found[Tier.DEVICE], strict=True)):
+                if (
+                    length - here >= MIN_MOVED_TOKENS
+                    and (saved := length - rank.price(tier, length - here)) > savings[i]
+                ):
+                    depths[i], savings[i] = length, saved
+        return depths, savings
+
+    def _last_seen(self, prompt: HashedTokens) -> _Offer | None:
         for block in reversed(range(self._spacing, len(prompt.hashes), self._spacing)):
             if (rank := self._last_rank.get(prompt.hashes[block])) is not None:
-                seen = block * prompt.block_size
-                pulls[rank] += SEEN_WEIGHT * max(0, seen - depths[rank])
-                known = max(known, seen)
-                break
+                return _Offer(rank, block * prompt.block_size, is_cold=True)
+        return None
+
+    def _offer(self, found: dict[Tier, list[int]], seen: _Offer | None) -> _Offer:
+        held = list(map(max, found[Tier.DEVICE], found[Tier.HOST])) if Tier.HOST in found else found[Tier.DEVICE]
+        length = max(held)
+        if seen and seen.length > length and self._ranks[seen.rank].alive and self._ranks[seen.rank].queue:
+            return seen
+        holders = (i for i, depth in enumerate(held) if depth == length)
+        return _Offer(min(holders, key=lambda i: self._ranks[i].load) if length else -1, length)
+
+    def _gain(self, rank: int, offer: _Offer, savings: list[float]) -> float:
+        """What fetching the offer would save a rank, beyond what its own tiers do."""
+        missing = int(offer.length - savings[rank])
+        return missing - self._ranks[rank].price(Tier.PEER, missing) if missing >= MIN_MOVED_TOKENS else 0
+
+    def _relieve(self, offer: _Offer, alive: list[int], savings: list[float]) -> int:
+        """A free rank, if a fetch gives an earlier first token there than the holder's queue does."""
+        holder = self._ranks[offer.rank]
+        # It may take a second request to show a rank where a cold prefix ends.
+        if (holder.queue <= FREE_TOKENS and not holder.is_full) or (offer.is_cold and holder.requests < 2):
+            return offer.rank
+        free = [i for i in alive if self._ranks[i].queue < FREE_TOKENS and not self._ranks[i].is_full]
+        other = min(free, key=lambda i: self._ranks[i].load, default=offer.rank)
+        delay = self._ranks[other].queue + offer.length - savings[other] - max(self._gain(other, offer, savings), 0)
+        return other if delay + FREE_TOKENS < holder.queue + holder.is_full * FULL_TOKENS else offer.rank
+
+    def _pulls(self, prompt: HashedTokens, depths: list[int], savings: list[float], seen: _Offer | None) -> list[float]:
+        """What each rank's cache is worth to this request."""
+        pulls, known = savings[:], max(depths)
+        if seen:
+            pulls[seen.rank] += SEEN_WEIGHT * max(0, seen.length - depths[seen.rank])
+            known = max(known, seen.length)
         if not known:
             return pulls
         best = max(pulls)
@@ -172,16 +235,6 @@ class Router:
         chosen.recent_tokens += tokens
         chosen.requests_sent += copies
         chosen.unreported += [tokens] + [0] * (copies - 1)
-
-    def _apply(self, rank: int, event: CacheEvent) -> None:
-        others = (self._holders.pop(event.key.hash) or 0) & ~(1 << rank)
-        if holders := others | event.resumable << rank:
-            self._holders.put(event.key, holders)
-
-    def _forget(self, rank: int) -> None:
-        for key, holders in self._holders.items():
-            if holders >> rank & 1:
-                self._apply(rank, CacheEvent(key, False))
 
 
 def _remember(ghosts: OrderedDict[PrefixHash, T], prefix_hash: PrefixHash, value: T) -> None:

@@ -8,10 +8,11 @@ import itertools
 from collections import deque
 from typing import Any, NamedTuple
 
-from warmstate.cache.linear_state import LinearStatePrefixCache
-from warmstate.cache.ops import Promotion, SaveKind, SavePoint
+from warmstate.cache.ops import CachedSequence, Promotion, SaveKind, SavePoint
 from warmstate.cache.planner import SavePlanner
 from warmstate.cache.policies import CachePolicy
+from warmstate.cache.tiers.hierarchy import Hierarchy
+from warmstate.cache.tiers.messages import Order
 from warmstate.runtime.config import Capacity
 from warmstate.runtime.request import Output, Request
 from warmstate.runtime.scheduling.admission import Admission
@@ -20,6 +21,7 @@ from warmstate.runtime.scheduling.sequence import Exit, Sequence
 from warmstate.runtime.step import Join, Row, RowResult, RowStatus, Step, StepResult
 
 MAX_STEPS_IN_FLIGHT = 2
+SPARE_PAGES = 2  # for each running sequence to grow into while a move pins memory
 PARTING_SAVES = {Exit.FINISHED: SaveKind.REPLY_END, Exit.PREEMPTED: SaveKind.PREEMPTED}
 
 
@@ -32,9 +34,10 @@ class _Flight(NamedTuple):
 
 class Scheduler:
     def __init__(self, capacity: Capacity, policy: CachePolicy) -> None:
-        self.cache = LinearStatePrefixCache(capacity.layout, policy)
+        self.caches = Hierarchy(policy, capacity.host_cache_bytes, capacity.has_disk_cache)
+        self.cache, self.tiers = self.caches.device, self.caches.tiers
         self._planner = SavePlanner(self.cache)
-        self._admission = Admission(self.cache, self._planner, capacity.max_num_seqs)
+        self._admission = Admission(self.caches, self._planner, capacity.max_num_seqs)
         self._pacer = Pacer(capacity.max_num_batched_tokens)
         self.waiting, self.running = self._admission.waiting, self._admission.running
         self._sequences: dict[str, Sequence] = {}
@@ -50,9 +53,11 @@ class Scheduler:
 
     @property
     def queued_tokens(self) -> int:
-        """Prompt tokens still to compute, by the router's predictions for those that wait."""
-        waiting = sum(len(seq.tokens) - seq.request.expected_hit for seq in self.waiting)
-        return waiting + sum(max(0, seq.prompt_length - seq.num_computed) for seq in self.running)
+        return sum(seq.tokens_to_prefill for seq in (*self.waiting, *self.running))
+
+    @property
+    def is_full(self) -> bool:
+        return self._admission.is_full
 
     def add(self, request: Request) -> None:
         seq = Sequence(request=request, tokens=request.prompt.copy(), hints=request.hints, arrival=next(self._serials))
@@ -66,7 +71,7 @@ class Scheduler:
         if seq and seq.pages:
             self._exit(seq, Exit.DROPPED)
         elif seq:
-            self.waiting.remove(seq)
+            self._admission.dequeue(seq)
 
     def schedule(self, decode_tokens: int = 1) -> Step | None:
         """The next step, or None if there is nothing to do before a commit or an arrival.
@@ -100,6 +105,7 @@ class Scheduler:
         flight = self._flights.popleft()
         if result.error is None:
             self._pacer.record(flight.prefill_tokens, flight.decode_tokens, result.seconds)
+            self.tiers.speeds.seconds_per_token = self._pacer.seconds_per_token
             rows = zip(flight.rows, result.rows, strict=True)
             outputs = [self._commit_row(seq, row, outcome) for (seq, row), outcome in rows]
         else:
@@ -115,17 +121,35 @@ class Scheduler:
             self._planner.settle(seq)
             if seq.exit:
                 self._exit(seq, seq.exit)
+        self._store()
         return [output for output in outputs if output]
+
+    def take_orders(self) -> list[Order]:
+        """What is to be done beside the steps. `caches.hear` takes the outcomes."""
+        self._store()
+        orders, self.tiers.orders = self.tiers.orders, []
+        return orders
+
+    def lendable(self, asker: CachedSequence) -> int | None:
+        """How much of another rank's prompt can be lent; None while more of it is about to be saved here."""
+        length = self.tiers.lendable(asker.tokens)
+        return None if self._admission.will_save(asker, length) else length
 
     def report(self) -> dict[str, Any]:
         counts = {"running": len(self.running), "waiting": len(self.waiting), "preemptions": self._preemptions}
-        return counts | self.cache.report()
+        return counts | self.cache.report() | self.tiers.report()
+
+    def _store(self) -> None:
+        if self.running or not self._admission.is_blocked:  # or the moves would keep the oldest request out
+            self.caches.storer.advance(SPARE_PAGES * len(self.running))
 
     def _make_room(self, decode_tokens: int) -> bool:
         """Finds pages for every decode, oldest first, by preempting the youngest if need be."""
         for seq in self.running[:]:
             while not self.cache.grow(seq, seq.num_scheduled + min(seq.decodes_left, decode_tokens)):
-                if self._flights:
+                if self.caches.fetcher.make_way():
+                    continue
+                if self._flights or (len(self.running) == 1 and self.tiers.holds_memory):
                     return False
                 self._preemptions += 1
                 self._exit(self.running[-1], Exit.PREEMPTED)

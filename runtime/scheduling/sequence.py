@@ -48,6 +48,13 @@ class Sequence(CachedSequence):
         return max(0, self.max_length - 1 - self.num_scheduled) if self.decoding and not self.exit else 0
 
     @property
+    def tokens_to_prefill(self) -> int:
+        """By the router's prediction, while it waits."""
+        if self.pages:
+            return max(0, self.prompt_length - self.num_computed)
+        return len(self.tokens) - self.request.route.expected_hit
+
+    @property
     def is_prefilling(self) -> bool:
         return not self.decoding and not self.exit
 

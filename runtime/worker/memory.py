@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+import weakref
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -17,6 +18,16 @@ from warmstate.kernels.reference import Kernels
 from warmstate.runtime.models.layers import CacheTensors
 
 PADDING_SLABS = 2  # past the scheduler's ids: a slot and a page that nobody owns
+
+
+def host_bytes(size: int, pinned: bool = False) -> Tensor:
+    """Pinning in place spares PyTorch's pinned allocator, which rounds up to a power of two."""
+    memory = huge_bytes(size)
+    memory[:: mmap.PAGESIZE] = 0  # take the page faults now, and not in the middle of steps
+    if pinned:
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), size, 0))
+        weakref.finalize(memory, torch.cuda.cudart().cudaHostUnregister, memory.data_ptr()).atexit = False
+    return memory
 
 
 def restore_linear_state_slots(
@@ -55,9 +66,7 @@ class DeviceMemory:
         self._kernels = kernels
         slabs, device = layout.num_slabs + PADDING_SLABS, kernels.device
         size = slabs * layout.slab_bytes
-        self.bytes = huge_bytes(size) if device.type == "cpu" else torch.empty(size, dtype=torch.uint8, device=device)
-        if device.type == "cpu":
-            self.bytes[:: mmap.PAGESIZE] = 0  # take the page faults now, and not in the middle of steps
+        self.bytes = host_bytes(size) if device.type == "cpu" else torch.empty(size, dtype=torch.uint8, device=device)
         self._pages = self.bytes.view(-1, layout.page_bytes)
         page_shape = dims.attention_layers, 2, dims.kv_heads, layout.block_size, dims.head_width
         kv = _carve(self._pages, 0, kernels.dtype, page_shape)

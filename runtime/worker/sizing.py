@@ -13,6 +13,7 @@ from warmstate.kernels.interface import Batch, BatchRow, Draw
 from warmstate.runtime.config import Capacity, Device, EngineConfig
 from warmstate.runtime.errors import StartupError
 from warmstate.runtime.models.layers import Decoder
+from warmstate.runtime.moving.folder import private_folder
 from warmstate.runtime.sizes import format_size, parse_size
 from warmstate.runtime.spec import ModelSpec
 from warmstate.runtime.worker.memory import PADDING_SLABS, DeviceMemory
@@ -57,6 +58,7 @@ def settle(config: EngineConfig, spec: ModelSpec, ranks_here: int = 1) -> Engine
         raise StartupError(f"max_model_len is {config.max_model_len}, but the model allows {spec.max_positions}")
     tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512)
     budget = None if config.cache_memory is None else parse_size(config.cache_memory)
+    _check_tiers(config, spec, ranks_here)
     return replace(
         config,
         device="cuda" if on_gpu else "cpu",
@@ -80,7 +82,8 @@ def plan_capacity(config: EngineConfig, spec: ModelSpec, budget: int) -> tuple[C
             f"a cache of {format_size(budget)} lowers the length limit from {wanted} to {layout.max_tokens} tokens"
         )
     length = min(wanted, layout.max_tokens)
-    return Capacity(layout, length, config.max_num_seqs, config.max_num_batched_tokens), warning
+    tiers = parse_size(config.host_cache_memory or 0), bool(config.disk_cache)
+    return Capacity(layout, length, config.max_num_seqs, config.max_num_batched_tokens, *tiers), warning
 
 
 def profile_gpu_budget(config: EngineConfig, spec: ModelSpec, model: Decoder) -> int:
@@ -107,13 +110,28 @@ def _layout(config: EngineConfig, spec: ModelSpec, budget: int) -> CacheLayout:
     return CacheLayout(budget, dims.state_bytes(itemsize), dims.kv_bytes_per_token(itemsize), config.block_size)
 
 
+def _check_tiers(config: EngineConfig, spec: ModelSpec, ranks: int) -> None:
+    least = 2 * _layout(config, spec, 0).slab_bytes
+    host, available = parse_size(config.host_cache_memory or 0), available_host_bytes()
+    for name, size in (("host_cache_memory", host or None), ("disk_cache_size", config.disk_cache_size)):
+        if size is not None and parse_size(size) < least:
+            raise StartupError(f"{name} is below the {format_size(least)} of one checkpoint")
+    if ranks * host > available:
+        needed = f"{ranks} x {format_size(host)} of host cache"
+        raise StartupError(f"too little memory for {needed}: {format_size(available)} is available")
+    if config.disk_cache:
+        private_folder(config.disk_cache)
+
+
 def _host_budget(config: EngineConfig, spec: ModelSpec, budget: int | None, ranks: int) -> int:
     weights = int(spec.parameters * (33 / 32 if config.quantization else config.itemsize))
     available = available_host_bytes()
-    room = available // ranks - weights - PROCESS_BYTES
+    second_tier = parse_size(config.host_cache_memory or 0)
+    room = available // ranks - weights - PROCESS_BYTES - second_tier
     if budget is None:
         budget = max(min(room // 2, MAX_DEFAULT_CPU_CACHE), _layout(config, spec, 0).min_budget_bytes)
     if budget > room:
+        budget += second_tier
         needed = format_size(ranks * (weights + PROCESS_BYTES + budget))
         parts = f"{ranks} x ({format_size(weights)} of weights + {format_size(budget)} of cache)"
         raise StartupError(f"too little memory: {parts} needs {needed}, and {format_size(available)} is available")

@@ -5,19 +5,24 @@ from dataclasses import replace
 
 import torch
 
+from warmstate.cache.events import Tier
 from warmstate.kernels.backends import choose_kernels
 from warmstate.kernels.reference import Kernels
 from warmstate.kernels.selfcheck import check_and_repair
-from warmstate.runtime.config import EngineConfig, WorkerInfo
+from warmstate.runtime.config import Capacity, EngineConfig, WorkerInfo
 from warmstate.runtime.errors import StartupError, first_line
 from warmstate.runtime.hub import locate
 from warmstate.runtime.models import FAMILIES
 from warmstate.runtime.models.layers import Decoder
 from warmstate.runtime.models.tensors import Progress, TensorReader
+from warmstate.runtime.moving.disk import DiskCache, identity_of
+from warmstate.runtime.moving.folder import private_folder
+from warmstate.runtime.moving.mover import Mover
+from warmstate.runtime.moving.pool import Pool
 from warmstate.runtime.sizes import parse_size
 from warmstate.runtime.spec import ModelSpec
 from warmstate.runtime.worker.grammar import GrammarCompiler
-from warmstate.runtime.worker.memory import DeviceMemory
+from warmstate.runtime.worker.memory import DeviceMemory, host_bytes
 from warmstate.runtime.worker.runner import Runner
 from warmstate.runtime.worker.sizing import plan_capacity, profile_gpu_budget
 from warmstate.runtime.worker.worker import Worker
@@ -58,4 +63,18 @@ def assemble(spec: ModelSpec, config: EngineConfig, model: Decoder) -> Worker:
     memory = DeviceMemory(model.kernels, spec.dims, capacity.layout)
     runner = Runner(model, memory, capacity, config.enforce_eager)
     info = WorkerInfo(capacity, os.getpid(), model.kernels.name, warnings=[shortened] if shortened else [])
-    return Worker(model, memory, runner, GrammarCompiler(spec.folder, spec.dims.vocab), info)
+    mover = _mover(spec, config, capacity, memory)
+    return Worker(model, memory, runner, GrammarCompiler(spec.folder, spec.dims.vocab), mover, info)
+
+
+def _mover(spec: ModelSpec, config: EngineConfig, capacity: Capacity, memory: DeviceMemory) -> Mover:
+    pools, disk = {Tier.DEVICE: Pool(memory.bytes)}, None
+    if capacity.host_cache_bytes:
+        pools[Tier.HOST] = Pool(host_bytes(capacity.host_cache_bytes, pinned=memory.bytes.is_cuda))
+    if config.disk_cache:
+        limit = None if config.disk_cache_size is None else parse_size(config.disk_cache_size)
+        try:
+            disk = DiskCache(private_folder(config.disk_cache), identity_of(spec, config), limit)
+        except OSError as error:
+            raise StartupError(f"cannot use {config.disk_cache} as a disk cache: {error.strerror}") from error
+    return Mover(capacity.layout, pools, disk)

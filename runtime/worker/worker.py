@@ -10,6 +10,7 @@ from warmstate.kernels.interface import BatchRow
 from warmstate.runtime.config import WorkerInfo
 from warmstate.runtime.errors import first_line
 from warmstate.runtime.models.layers import Decoder
+from warmstate.runtime.moving.mover import Mover
 from warmstate.runtime.step import Row, RowResult, RowStatus, Step, StepResult
 from warmstate.runtime.worker.grammar import GrammarCompiler
 from warmstate.runtime.worker.memory import DeviceMemory
@@ -22,9 +23,15 @@ log = logging.getLogger(__name__)
 
 class Worker:
     def __init__(
-        self, model: Decoder, memory: DeviceMemory, runner: Runner, grammars: GrammarCompiler, info: WorkerInfo
+        self,
+        model: Decoder,
+        memory: DeviceMemory,
+        runner: Runner,
+        grammars: GrammarCompiler,
+        mover: Mover,
+        info: WorkerInfo,
     ) -> None:
-        self.model, self.memory, self.grammars, self.info = model, memory, grammars, info
+        self.model, self.memory, self.grammars, self.mover, self.info = model, memory, grammars, mover, info
         self._runner = runner
         self._sessions: dict[int, Session] = {}
 

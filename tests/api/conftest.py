@@ -9,3 +9,9 @@ def server(model):
     with Server(model(), "-dp", 2, "--max-model-len", 8192, "--served-model-name", "tiny") as server:
         yield server
     assert not any("Traceback" in line for line in server.log), "".join(server.log)
+
+
+@pytest.fixture(scope="session")
+def four_ranks(model):
+    with Server(model(), "-dp", 4) as server:
+        yield server

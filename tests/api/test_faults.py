@@ -112,6 +112,8 @@ def test_with_every_rank_gone_requests_wait_for_a_restart(victim, undisturbed):
     assert victim.http.get("/health").status_code == 200
 
 
-def test_sigterm_lets_open_replies_finish(victim, undisturbed):
+def test_sigterm_lets_open_replies_finish_and_leaves_nothing(victim, undisturbed):
+    family = victim.descendants()
     assert streams(victim, lambda ranks: victim.process.terminate()) == undisturbed
     assert victim.process.wait(60) == 0
+    assert all(is_gone(process.pid) for process in family)

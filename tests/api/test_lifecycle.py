@@ -41,22 +41,20 @@ def test_the_port_answers_503_while_the_ranks_start():
     assert (response.status_code, response.json()["error"]["message"]) == (503, "the server is starting")
 
 
-def test_chats_spread_over_four_ranks_and_return_and_sigterm_leaves_nothing(model):
-    with Server(model(), "-dp", 4) as server:
-        system = say("system", words(600))
+def test_chats_spread_over_four_ranks_and_return(four_ranks):
+    system = say("system", words(600))
 
-        def converse(opening):
-            messages, ranks = [system, say("user", opening)], []
-            for _ in range(4):
-                ranks.append(server.chat(messages, max_tokens=8)["rank"])
-                messages += [say("assistant", words(20)), say("user", words(30))]
-            return ranks
+    def converse(opening):
+        messages, ranks = [system, say("user", opening)], []
+        for _ in range(4):
+            ranks.append(four_ranks.chat(messages, max_tokens=8)["rank"])
+            messages += [say("assistant", words(20)), say("user", words(30))]
+        return ranks
 
-        with ThreadPoolExecutor(32) as pool:
-            chats = list(pool.map(converse, [words(30) for _ in range(32)]))
-        assert len(Counter(ranks[0] for ranks in chats)) == 4
-        assert sum(ranks[i] == ranks[i - 1] for ranks in chats for i in (1, 2, 3)) >= 0.9 * 96
-        assert stop_and_find_survivors(server, signal.SIGTERM) == []
+    with ThreadPoolExecutor(32) as pool:
+        chats = list(pool.map(converse, [words(30) for _ in range(32)]))
+    assert len(Counter(ranks[0] for ranks in chats)) == 4
+    assert sum(ranks[i] == ranks[i - 1] for ranks in chats for i in (1, 2, 3)) >= 0.9 * 96
 
 
 def test_model_defaults_a_custom_template_a_full_queue_and_ctrl_c(model, tmp_path):

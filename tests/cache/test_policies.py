@@ -7,6 +7,7 @@ import pytest
 from support.rig import Rig
 from warmstate.cache import history
 from warmstate.cache.ops import SaveKind
+from warmstate.runtime.request import Route
 
 _tokens = itertools.count(100)
 
@@ -98,7 +99,7 @@ def test_misses_are_counted_by_cause():
 
     assert causes(prompt) == {"never_seen": 41}
     assert causes(prompt[:20] + fresh(5)) == {"no_checkpoint": 20, "never_seen": 5}
-    assert causes(fresh(140), best_hit_elsewhere=100) == {"cached_on_another_rank": 100, "never_seen": 40}
+    assert causes(fresh(140), route=Route(best_hit_elsewhere=100)) == {"cached_on_another_rank": 100, "never_seen": 40}
     assert causes(prompt) == {"evicted": 40, "never_seen": 1}
 
 

@@ -1,4 +1,4 @@
-"""Arrivals, aborts, resets, failures and pressure, in any order, leak nothing and corrupt nothing."""
+"""Arrivals, aborts, resets, moves, failures and pressure, in any order, leak nothing and corrupt nothing."""
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -19,9 +19,11 @@ class RankMachine(RuleBasedStateMachine):
         stateless=st.sampled_from([False, False, True]),
         chunk=st.sampled_from([7, 16, 200]),
         skips=st.booleans(),
+        host_slabs=st.sampled_from([0, 0, 8, 60]),
+        disk=st.booleans(),
     )
-    def start(self, slabs, policy, stateless, chunk, skips):
-        self.rig = Rig(slabs, policy=policy, stateless=stateless, seqs=5, chunk=chunk)
+    def start(self, slabs, policy, stateless, chunk, skips, host_slabs, disk):
+        self.rig = Rig(slabs, policy=policy, stateless=stateless, seqs=5, chunk=chunk, host_slabs=host_slabs, disk=disk)
         self.rig.worker.skips_after_stop = skips
         self.aborted, self.failed_steps = set(), 0
         self.reporter, self.router = Reporter(0, self.rig.scheduler), Router(1, self.rig.layout.block_size)
@@ -54,6 +56,17 @@ class RankMachine(RuleBasedStateMachine):
     def commit(self):
         self.rig.commit()
 
+    @rule(choice=st.integers(0, 5), count=st.sampled_from([1, 1, 8]))
+    def finish_moves(self, choice, count):
+        for _ in range(count):
+            self.rig.mover.finish(choice)
+
+    @rule()
+    def settle_and_lose_the_devices_checkpoints(self):
+        self.rig.drain()
+        while victim := self.rig.cache.policy.cheapest():
+            self.rig.cache.checkpoints.remove(victim)
+
     @rule(steps=st.integers(1, 12))
     def keep_two_in_flight(self, steps):
         for _ in range(steps):
@@ -68,12 +81,13 @@ class RankMachine(RuleBasedStateMachine):
         self.aborted.add(request_id := str(len(self.rig.requests) - back))
         self.rig.scheduler.abort(request_id)
 
-    @rule(what=st.sampled_from(["reset", "restore", "step"]))
+    @rule(what=st.sampled_from(["reset", "restore", "step", "move"]))
     def disturb(self, what):
         if what == "reset":
-            self.rig.cache.reset()
+            self.rig.scheduler.tiers.reset()
         self.rig.worker.restores_to_fail += what == "restore"
         self.rig.worker.steps_to_fail += what == "step"
+        self.rig.mover.moves_to_fail += what == "move"
         self.failed_steps += what == "step"
 
     @invariant()
@@ -85,8 +99,9 @@ class RankMachine(RuleBasedStateMachine):
         if report := self.reporter.news():
             assert self.router.update(report)
         for request in list(self.rig.requests.values())[-3:]:
-            hit = self.rig.cache.checkpoints.find(request.prompt)
-            assert self.router.depths(request.prompt) == [hit.key.length if hit else 0]
+            known = self.router._directory.search(request.prompt)
+            for tier, depth in self.rig.scheduler.tiers.depths(request.prompt).items():
+                assert known.get(tier, [0]) == [depth]
 
     def teardown(self):
         if not (rig := self.rig):
@@ -101,11 +116,12 @@ class RankMachine(RuleBasedStateMachine):
                 assert output.finish_reason and rig.tokens[request_id] == rig.expected(request_id)
         stats = rig.cache.stats
         assert stats.cached_tokens + sum(stats.computed_tokens.values()) == stats.prompt_tokens
-        assert rig.cache.slots.num_live == rig.cache.checkpoints.num_pinned == 0
-        while victim := rig.cache.policy.cheapest():
-            rig.cache.checkpoints.remove(victim)
-        assert rig.cache.slots.num_free == rig.layout.num_slabs
+        for pool in rig.scheduler.tiers.pools:
+            assert pool.slots.num_live == pool.checkpoints.num_pinned == 0
+            while victim := pool.policy.cheapest():
+                pool.checkpoints.remove(victim)
+            assert pool.slots.num_free == pool.layout.num_slabs
 
 
 TestRank = RankMachine.TestCase
-TestRank.settings = settings(max_examples=250, stateful_step_count=40)
+TestRank.settings = settings(max_examples=400, stateful_step_count=40)

@@ -1,38 +1,11 @@
-import itertools
 from collections import Counter
 
 import pytest
 
-from support.rig import Rig
+from support.fleet import Fleet, fresh
 from warmstate.cache.ops import SaveKind
 from warmstate.runtime.scheduling import router as router_module
 from warmstate.runtime.scheduling.reporter import Reporter
-from warmstate.runtime.scheduling.router import Router
-
-_tokens = itertools.count(100)
-
-
-def fresh(count):
-    return list(itertools.islice(_tokens, count))
-
-
-class Fleet:
-    def __init__(self, ranks=4, routing="prefix"):
-        self.rigs = [Rig(slabs=2048, block_size=16, chunk=8192) for _ in range(ranks)]
-        self.reporters = [Reporter(i, rig.scheduler) for i, rig in enumerate(self.rigs)]
-        self.router = Router(ranks, 16, routing)
-        self.hashed = self.rigs[0].hashed
-        self.report()
-
-    def report(self):
-        return [self.router.update(news) for reporter in self.reporters if (news := reporter.news())]
-
-    def send(self, prompt, **fields):
-        route = self.router.route(self.hashed(prompt))
-        assert self.rigs[route.rank].run(prompt, **fields) == route.expected_hit
-        self.reporters[route.rank].requests_received += 1
-        self.report()
-        return route.rank
 
 
 @pytest.mark.parametrize("system_length", [100, 2000])
@@ -65,7 +38,7 @@ def test_a_long_queue_outweighs_a_shallow_hit():
     home = fleet.send(prompt)
     fleet.rigs[home].add(fresh(20_000))
     fleet.report()
-    assert fleet.router.route(fleet.hashed(prompt + fresh(5))) == (1 - home, 0, 300)
+    assert fleet.router.route(fleet.hashed(prompt + fresh(5))) == (1 - home, 300, 300, home)
 
 
 def test_round_robin_ignores_the_cache():
@@ -92,7 +65,7 @@ def test_a_gap_or_a_new_epoch_is_mended_by_a_snapshot(fault):
 def test_a_dead_rank_gets_nothing():
     fleet, prompt = Fleet(2), fresh(500)
     fleet.router.mark_dead(home := fleet.send(prompt))
-    assert fleet.router.route(fleet.hashed(prompt)) == (1 - home, 0, 0)
+    assert fleet.router.route(fleet.hashed(prompt)) == (1 - home, 0, 0, None)
     fleet.router.mark_dead(1 - home)
     assert fleet.router.route(fleet.hashed(prompt)) is None
 

@@ -7,8 +7,10 @@ pages overlap as they do in the arena. So any row that runs on a wrong state or 
 import itertools
 from collections import Counter, defaultdict, deque
 
+from support.token_mover import TokenMemory, TokenMover
 from warmstate.cache.arena import CacheLayout
 from warmstate.cache.hashing import HashedTokens, root_hash
+from warmstate.cache.ops import CachedSequence
 from warmstate.cache.policies import POLICIES
 from warmstate.runtime.config import Capacity
 from warmstate.runtime.request import Request, SamplingParams
@@ -27,10 +29,10 @@ def continuation(prompt, count, stop_ids=()):
     return ids[len(prompt) :]
 
 
-class TokenWorker:
+class TokenWorker(TokenMemory):
     def __init__(self, layout):
-        self.layout = layout
-        self.states, self.kv, self.sessions = {}, defaultdict(dict), {}
+        super().__init__(layout)
+        self.sessions = {}
         self.restores_to_fail = self.steps_to_fail = 0
         self.skips_after_stop = True
         self.tokens_run = 0
@@ -64,17 +66,15 @@ class TokenWorker:
             return RowResult(RowStatus.RESTORE_FAILED)
         pages += row.new_pages
         if row.page_copy:
-            self._page(row.page_copy[1]).update(self.kv[row.page_copy[0]])
+            self.page(row.page_copy[1]).update(self.kv[row.page_copy[0]])
         end = row.start + row.num_tokens
         if self.layout.has_state:
             source = op.restore_src_slot_id if op.restore_prefix_hash else op.linear_state_id
             assert not row.start or self.states.get(source) == tuple(ids[: row.start]), "wrong state"
-            self.states[op.linear_state_id] = tuple(ids[:end])
-            for page in range(self.layout.pages_per_slab):
-                self.kv.pop(op.linear_state_id * self.layout.pages_per_slab + page, None)
+            self.put_state(op.linear_state_id, tuple(ids[:end]))
         prefixes = list(itertools.accumulate(ids[:end], lambda before, token: hash((before, token)), initial=0))[1:]
         for at in range(row.start, end):
-            self._page(pages[at // size])[at % size] = prefixes[at]
+            self.page(pages[at // size])[at % size] = prefixes[at]
         assert [self.kv[pages[at // size]].get(at % size) for at in range(end)] == prefixes, "wrong KV"
         self.tokens_run += row.num_tokens
         if not row.samples:
@@ -83,20 +83,29 @@ class TokenWorker:
         session["halted"] = self.skips_after_stop and ids[-1] in session["stop"]
         return RowResult(token_ids=ids[-1:])
 
-    def _page(self, page):
-        self.states.pop(page // self.layout.pages_per_slab, None)
-        return self.kv[page]
-
 
 class Rig:
-    def __init__(self, slabs=64, pages_per_slab=4, block_size=4, policy="adaptive", stateless=False, seqs=8, chunk=64):
+    def __init__(
+        self,
+        slabs=64,
+        pages_per_slab=4,
+        block_size=4,
+        policy="adaptive",
+        stateless=False,
+        seqs=8,
+        chunk=64,
+        host_slabs=0,
+        disk=False,
+    ):
         state_bytes = 0 if stateless else pages_per_slab * block_size
         self.layout = CacheLayout(slabs * pages_per_slab * block_size, state_bytes, 1, block_size)
         self.scheduler = Scheduler(
-            Capacity(self.layout, self.layout.max_tokens, seqs, chunk), POLICIES[policy](self.layout)
+            Capacity(self.layout, self.layout.max_tokens, seqs, chunk, host_slabs * self.layout.slab_bytes, disk),
+            POLICIES[policy](self.layout),
         )
         self.cache = self.scheduler.cache
         self.worker = TokenWorker(self.layout)
+        self.mover = TokenMover(self)
         self.in_flight = deque()
         self.requests, self.tokens, self.last = {}, defaultdict(list), {}
 
@@ -119,15 +128,23 @@ class Rig:
             self.tokens[output.request_id] += output.token_ids
             self.last[output.request_id] = output
 
+    def advance(self):
+        """Does a step and a move, and says whether there was either."""
+        while self.schedule():
+            pass
+        if stepped := bool(self.in_flight):
+            self.commit()
+        return self.mover.finish() or stepped
+
     def drain(self):
         for _ in range(100_000):
-            while self.schedule():
-                pass
-            if self.scheduler.is_idle:
+            if not self.advance():
+                assert self.scheduler.is_idle and self.scheduler.caches.is_settled, "work is left, but nothing can run"
                 return
-            assert self.in_flight, "requests are left, but nothing can run"
-            self.commit()
         raise AssertionError("no progress")
+
+    def lendable(self, tokens):
+        return self.scheduler.lendable(CachedSequence(tokens=tokens))
 
     def run(self, prompt, max_tokens=1, **fields):
         """Runs one request to its end, and returns its cached tokens."""
@@ -141,8 +158,16 @@ class Rig:
         return continuation(request.prompt.ids, request.max_tokens, request.stop_ids)
 
     def check_books(self):
+        caches = self.scheduler.caches
+        carriers = [c for transit in caches.tiers.transits.values() for c in transit.carriers if c]
+        carriers += caches.fetcher._delivered.values()
+        for pool in caches.tiers.pools:
+            holders = [carrier.seq for carrier in carriers if carrier.pool is pool]
+            self._check_pool(pool, holders + self.scheduler.running * (pool is self.cache))
+
+    def _check_pool(self, cache, running):
         """Every slab is free, a slot or a run of pages, and every reference has a holder."""
-        cache, running, per_slab = self.cache, self.scheduler.running, self.layout.pages_per_slab
+        per_slab = self.layout.pages_per_slab
         blocks = list(cache.checkpoints.tree.blocks.values())
         assert all(block.children or block.checkpoint for block in blocks), "KV that no checkpoint can use"
         used = {page for seq in running for page in [*seq.pages, seq.tail_source_page]} - {None}
@@ -157,8 +182,8 @@ class Rig:
         assert cache.checkpoints.num_pinned == len({seq.source for seq in running} - {None})
         kv_slabs = {page // per_slab for page in pages}
         assert not kv_slabs & references.keys()
-        assert len(kv_slabs) + len(references) + cache.slots.num_free == self.layout.num_slabs
+        assert len(kv_slabs) + len(references) + cache.slots.num_free == cache.layout.num_slabs
         assert not any(seq.pages or seq.source for seq in self.scheduler.waiting)
-        for row in (row for step in self.in_flight for row in step.rows):
+        for row in (row for step in self.in_flight for row in step.rows if cache is self.cache):
             assert {row.op.linear_state_id, row.op.restore_src_slot_id} - {-1} <= references.keys()
             assert {*row.new_pages, *(row.page_copy or ())} <= used

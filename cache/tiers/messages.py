@@ -1,0 +1,73 @@
+"""What the scheduler orders to be done beside the steps, and what it hears back."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from warmstate.cache.events import Tier
+from warmstate.cache.hashing import HashedTokens, PrefixHash, PrefixKey
+from warmstate.cache.slots import NO_SLOT
+
+
+class Place(NamedTuple):
+    """Where a checkpoint and all its KV lie. The disk finds them by their tokens, and a peer by its number."""
+
+    tier: Tier
+    slot: int = NO_SLOT
+    pages: Sequence[int] = ()
+    rank: int = -1
+
+
+class Move(NamedTuple):
+    """Copies the state after `tokens`, and the pages from `first_page` on: the target has the others."""
+
+    id: int
+    tokens: HashedTokens
+    first_page: int
+    source: Place
+    target: Place
+
+
+class MoveResult(NamedTuple):
+    id: int
+    num_bytes: int = 0
+    seconds: float = 0
+    error: str | None = None
+
+
+class Inquiry(NamedTuple):
+    """Asks a rank how much of a prompt it can lend. It answers once it has saved what it is computing."""
+
+    id: int
+    rank: int
+    tokens: HashedTokens
+
+
+class Answer(NamedTuple):
+    id: int
+    length: int
+    error: str | None = None
+
+
+class Touch(NamedTuple):
+    """Tells the disk that a checkpoint has been used."""
+
+    hash: PrefixHash
+
+
+class Rescan(NamedTuple):
+    """Asks for news of the disk, which other ranks write to as well."""
+
+    clear: bool = False
+
+
+class DiskNews(NamedTuple):
+    added: list[PrefixKey]
+    removed: list[PrefixKey]
+    num_bytes: int
+    limit_bytes: int
+    faults: list[str]
+    cleared: bool = False  # it answers a `Rescan` that clears
+
+
+Order = Move | Inquiry | Touch | Rescan
+Notice = MoveResult | Answer | DiskNews

@@ -1,0 +1,163 @@
+"""Checkpoints on disk. An entry holds a state, and names the segments that hold its KV.
+
+A segment is a run of pages, named for its first. A checkpoint writes only the pages that no segment
+has yet, so each is stored once.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from xxhash import xxh3_128
+
+from warmstate.cache.hashing import HashedTokens, PrefixHash
+from warmstate.cache.tiers.messages import DiskNews
+from warmstate.runtime.config import EngineConfig
+from warmstate.runtime.models.tensors import shard_names
+from warmstate.runtime.moving import files
+from warmstate.runtime.moving.files import ENTRY, SEGMENT, DamagedError
+from warmstate.runtime.moving.folder import Folder, Run
+from warmstate.runtime.moving.pool import Bytes, Pool, Span
+from warmstate.runtime.spec import ModelSpec
+
+SEGMENT_PAGES = 16  # a fork keeps a whole segment alive for the sake of its start
+MAX_DEFAULT_BYTES = 64 << 30
+FRAMING_BYTES, FRAMING_BYTES_PER_PAGE = 1024, 384  # upper bounds, to make room before writing
+
+
+def identity_of(spec: ModelSpec, config: EngineConfig) -> str:
+    """All that decides a checkpoint's bytes, besides its tokens and salt. It reads every weight."""
+    weights = xxh3_128()
+    for name in shard_names(spec.folder):
+        with open(spec.folder / name, "rb") as shard:
+            while piece := shard.read(1 << 20):
+                weights.update(piece)
+    facts = [spec.identity, weights.hexdigest(), config.itemsize, config.quantization, config.block_size]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+class DiskCache:
+    """`load` may run on any thread. The other methods are for one thread at a time."""
+
+    def __init__(self, root: Path, identity: str, limit: int | None) -> None:
+        self._folder, self._identity = Folder(root), identity
+        self._names: dict[PrefixHash, str] = {}
+        with self._folder.locked():
+            self._folder.sweep()
+            room = shutil.disk_usage(root).free + self._folder.num_bytes
+            self._limit = min(room // 2, MAX_DEFAULT_BYTES) if limit is None else limit
+            self._folder.shrink_to(self._limit)
+
+    def load(self, tokens: HashedTokens, first_page: int, pool: Pool, spans: list[Span]) -> None:
+        """Fills the state's span and the pages'. After an error they hold anything."""
+        names = files.page_names(self._identity, tokens)
+        with files.open_file(self._folder.path(name := files.file_name(names[-1], ENTRY))) as entry:
+            fcntl.flock(entry, fcntl.LOCK_SH)  # no rank evicts it meanwhile
+            header = files.read_header(entry)
+            runs = [Run(*run) for run in header["runs"]]
+            if header["identity"] != self._identity or sum(run.pages for run in runs) != len(names):
+                raise DamagedError(name)
+            parts = [files.read_parts(entry, header, 0, 1), self._read_pages(runs, names, first_page)]
+            for span, part in zip(spans, (part for source in parts for part in source), strict=True):
+                if part.nbytes != span.size:
+                    raise DamagedError(name)
+                pool.write(span, part)
+            os.utime(entry.fileno())
+
+    def save(self, tokens: HashedTokens, pool: Pool, spans: list[Span]) -> int:
+        """Returns the bytes written: none if it is there already, or too large for the cache."""
+        folder, names, (state, *pages) = self._folder, files.page_names(self._identity, tokens), spans
+        name, key = files.file_name(names[-1], ENTRY), tokens.key(len(tokens))
+        with folder.locked():
+            if name in folder.entries or _room_for(state, pages) > self._limit:
+                return 0
+            runs, written = self._stored_runs(names), 0
+            first = sum(run.pages for run in runs)
+            folder.retain(runs)
+            try:
+                if not folder.shrink_to(self._limit - _room_for(state, pages, first)):
+                    return 0
+                for start in range(first, len(names), SEGMENT_PAGES):
+                    part = slice(start, start + SEGMENT_PAGES)
+                    runs.append(self._write_segment(names[part], [pool.read(span) for span in pages[part]]))
+                    folder.retain(runs[-1:])
+                    written += runs[-1].segment_bytes
+                fields = {"hash": key.hash.hex(), "parent": key.parent.hex(), "length": key.length, "runs": runs}
+                content = files.frame(name, fields | {"identity": self._identity}, [pool.read(state)])
+                written += files.write_file(folder.path(name), content)
+                folder.add(name)
+            finally:
+                folder.delete(folder.release(runs))
+        return written
+
+    def touch(self, prefix_hash: PrefixHash) -> None:
+        if name := self._names.get(prefix_hash):
+            with contextlib.suppress(OSError):
+                os.utime(self._folder.path(name))
+
+    def discard(self, name: str) -> None:
+        with self._folder.locked():
+            self._folder.discard(name)
+
+    def rescan(self, clear: bool) -> None:
+        """Clearing leaves other models' entries alone: another server may be using them."""
+        if clear or self._folder.may_have_changed():
+            with self._folder.locked():
+                for entry in list(self._folder.entries.values()) if clear else ():
+                    if entry.identity == self._identity:
+                        self._folder.remove(entry)
+
+    def news(self, cleared: bool = False) -> DiskNews:
+        folder = self._folder
+        latest = {entry.key: (entry.name, there) for entry, there in folder.changes if entry.identity == self._identity}
+        added, removed = ([key for key, (_, there) in latest.items() if there is wanted] for wanted in (True, False))
+        for key in removed:
+            self._names.pop(key.hash, None)
+        self._names |= {key.hash: latest[key][0] for key in added}
+        faults, folder.changes, folder.faults = folder.faults, [], []
+        return DiskNews(added, removed, folder.num_bytes, self._limit, faults, cleared)
+
+    def _stored_runs(self, names: list[str]) -> list[Run]:
+        """The segments that hold the first of these pages."""
+        runs: list[Run] = []
+        done = 0
+        while done < len(names) and self._folder.is_used(segment := files.file_name(names[done], SEGMENT)):
+            try:
+                with files.open_file(self._folder.path(segment)) as file:
+                    header = files.read_header(file)
+            except DamagedError as error:
+                self._folder.faults.append(str(error))
+                self._folder.discard(segment)
+                return self._stored_runs(names)
+            common = sum(theirs == ours for theirs, ours in zip(header["pages"], names[done:], strict=False))
+            runs.append(Run(segment, common, header["size"]))
+            done += common
+        return runs
+
+    def _write_segment(self, names: list[str], pages: list[Bytes]) -> Run:
+        name = files.file_name(names[0], SEGMENT)
+        return Run(
+            name, len(names), files.write_file(self._folder.path(name), files.frame(name, {"pages": names}, pages))
+        )
+
+    def _read_pages(self, runs: list[Run], names: list[str], first_page: int) -> Iterator[Bytes]:
+        end = 0
+        for run in runs:
+            start, end = end, end + run.pages
+            if end > first_page:
+                with files.open_file(self._folder.path(run.segment)) as file:
+                    header = files.read_header(file)
+                    if header["pages"][: run.pages] != names[start:end]:
+                        raise DamagedError(run.segment)
+                    yield from files.read_parts(file, header, max(first_page - start, 0), run.pages)
+
+
+def _room_for(state: Span, pages: list[Span], first_page: int = 0) -> int:
+    return (
+        state.size + sum(page.size for page in pages[first_page:]) + FRAMING_BYTES + FRAMING_BYTES_PER_PAGE * len(pages)
+    )

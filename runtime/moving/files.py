@@ -1,0 +1,95 @@
+"""The disk cache's files: their names, and their checksummed framing. docs/tiers.md defines the format."""
+
+import hashlib
+import json
+import os
+import re
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from xxhash import xxh3_128_digest, xxh3_128_hexdigest, xxh32_hexdigest
+
+from warmstate.cache.hashing import HashedTokens
+from warmstate.runtime.moving.pool import Bytes
+
+MAGIC, VERSION = b"WARMSTAT", 1
+ENTRY, SEGMENT, UNFINISHED = ".state", ".kv", ".tmp"
+_PREAMBLE = struct.Struct("<8sII16s")  # magic, version, the header's size and its checksum
+_NAME = re.compile(r"([0-9a-f]{32})([0-9a-f]{8})\.(state|kv)(\.tmp)?")
+
+
+class DamagedError(Exception):
+    """A file is not what its name promises."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__("a file is missing, truncated, corrupt or foreign")
+        self.name = name
+
+
+def page_names(identity: str, tokens: HashedTokens) -> list[str]:
+    """A name for the prefix that ends with each page. Unlike those in memory, these resist collisions."""
+    digest, names, size = hashlib.sha256(identity.encode() + tokens.hashes[0]).digest(), [], tokens.block_size
+    for start in range(0, len(tokens), size):
+        digest = hashlib.sha256(digest + tokens.ids[start : start + size].tobytes()).digest()
+        names.append(digest[:16].hex())
+    return names
+
+
+def file_name(page_name: str, suffix: str) -> str:
+    return page_name + xxh32_hexdigest(page_name.encode()) + suffix
+
+
+def is_ours(name: str) -> bool:
+    """A name ends in a checksum of itself, so no other program's file has one by chance."""
+    return bool((match := _NAME.fullmatch(name)) and xxh32_hexdigest(match[1].encode()) == match[2])
+
+
+def frame(name: str, fields: dict[str, Any], parts: list[Bytes]) -> list[bytes | memoryview]:
+    """A file's content, in pieces."""
+    described = [[part.nbytes, xxh3_128_hexdigest(part.data)] for part in parts]
+    header = json.dumps(fields | {"name": name, "parts": described}).encode()
+    return [_PREAMBLE.pack(MAGIC, VERSION, len(header), xxh3_128_digest(header)) + header, *(p.data for p in parts)]
+
+
+def write_file(path: Path, pieces: list[bytes | memoryview]) -> int:
+    """The file appears whole or not at all. After a power cut its checksums tell which."""
+    unfinished = path.with_name(path.name + UNFINISHED)
+    try:
+        with open(unfinished, "wb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW, 0o600)) as file:
+            file.writelines(pieces)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+    return sum(map(len, pieces))
+
+
+def open_file(path: Path) -> BinaryIO:
+    try:
+        return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK))
+    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+        raise DamagedError(path.name) from error
+
+
+def read_header(file: BinaryIO) -> dict[str, Any]:
+    """It also has the file's whole `size`."""
+    name, size = Path(file.name).name, os.fstat(file.fileno()).st_size
+    magic, version, length, checksum = _PREAMBLE.unpack(file.read(_PREAMBLE.size).ljust(_PREAMBLE.size))
+    if (magic, version) != (MAGIC, VERSION) or length > size or xxh3_128_digest(text := file.read(length)) != checksum:
+        raise DamagedError(name)
+    header: dict[str, Any] = json.loads(text)
+    if header["name"] != name or size != file.tell() + sum(part for part, _ in header["parts"]):
+        raise DamagedError(name)
+    return header | {"size": size}
+
+
+def read_parts(file: BinaryIO, header: dict[str, Any], start: int, stop: int) -> Iterator[Bytes]:
+    """Follows `read_header`."""
+    file.seek(sum(size for size, _ in header["parts"][:start]), os.SEEK_CUR)
+    for size, checksum in header["parts"][start:stop]:
+        part = file.read(size)
+        if xxh3_128_hexdigest(part) != checksum:
+            raise DamagedError(header["name"])
+        yield np.frombuffer(part, np.uint8)

@@ -1,0 +1,191 @@
+"""The disk cache's folder, and what this process knows of it.
+
+All ranks of a host share it. The files are the only record: whoever changes them holds the lock,
+and first catches up with what the others did.
+"""
+
+import contextlib
+import fcntl
+import os
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from warmstate.cache.hashing import PrefixHash, PrefixKey
+from warmstate.runtime.errors import StartupError
+from warmstate.runtime.moving.files import ENTRY, SEGMENT, VERSION, DamagedError, is_ours, open_file, read_header
+
+SUBFOLDER = f"warmstate-v{VERSION}"
+TIMESTAMP_SECONDS = 2  # a folder that changed more lately than this may change again under the same time
+
+
+class Run(NamedTuple):
+    """The first pages of a segment."""
+
+    segment: str
+    pages: int
+    segment_bytes: int
+
+
+@dataclass
+class Entry:
+    name: str
+    identity: str
+    key: PrefixKey
+    runs: list[Run]
+    size: int
+    inode: int
+    used_ns: int
+
+
+def private_folder(given: str | os.PathLike[str]) -> Path:
+    """Makes our subfolder. The folder around it is made private too, unless others' files are there."""
+    outer = Path(given).expanduser().absolute()
+    try:
+        outer.mkdir(0o700, parents=True, exist_ok=True)
+        (root := outer / SUBFOLDER).mkdir(0o700, exist_ok=True)
+        if root.is_symlink() or root.stat().st_uid != os.getuid():
+            raise StartupError(f"cannot use {root} as a disk cache: it is a link, or another user's")
+        root.chmod(0o700)
+        if outer.stat().st_uid == os.getuid() and os.listdir(outer) == [SUBFOLDER]:
+            outer.chmod(0o700)
+    except OSError as error:
+        raise StartupError(f"cannot use {outer} as a disk cache: {error.strerror}") from error
+    return root
+
+
+class Folder:
+    """For one thread. Entries of every model count towards the size."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self.entries: dict[str, Entry] = {}
+        self.changes: list[tuple[Entry, bool]] = []  # (entry, whether it is there now), for the owner to drain
+        self.faults: list[str] = []  # likewise
+        self.num_bytes = 0
+        self._users: Counter[str] = Counter()
+        self._segment_bytes: dict[str, int] = {}
+        self._listed_ns: int | None = None
+
+    def path(self, name: str) -> Path:
+        return self._root / ("pages" if SEGMENT in name else "entries") / name
+
+    def may_have_changed(self) -> bool:
+        with contextlib.suppress(OSError):
+            return (self._root / "entries").stat().st_mtime_ns != self._listed_ns
+        return True
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        for part in ("entries", "pages"):
+            if not (self._root / part).is_dir():  # at first, or after someone has emptied the cache by hand
+                (private_folder(self._root.parent) / part).mkdir(0o700, exist_ok=True)
+        with open(self._root / "lock", "a", opener=lambda name, flags: os.open(name, flags, 0o600)) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self._catch_up()
+            yield
+
+    # All that follows needs the lock.
+
+    def add(self, name: str) -> None:
+        with open_file(self.path(name)) as file:
+            header, status = read_header(file), os.fstat(file.fileno())
+        own, parent = (PrefixHash(bytes.fromhex(header[field])) for field in ("hash", "parent"))
+        key, runs = PrefixKey(own, parent, header["length"]), [Run(*run) for run in header["runs"]]
+        entry = Entry(name, header["identity"], key, runs, status.st_size, status.st_ino, status.st_mtime_ns)
+        self.entries[name] = entry
+        self.num_bytes += entry.size
+        self.retain(runs)
+        self.changes.append((entry, True))
+
+    def remove(self, entry: Entry) -> None:
+        self.path(entry.name).unlink(missing_ok=True)
+        self.delete(self._forget(entry))
+
+    def retain(self, runs: list[Run]) -> None:
+        for run in runs:
+            self._users[run.segment] += 1
+            if self._users[run.segment] == 1:
+                self._segment_bytes[run.segment] = run.segment_bytes
+                self.num_bytes += run.segment_bytes
+
+    def release(self, runs: list[Run]) -> list[str]:
+        """Returns the segments that nothing needs any more."""
+        unused = []
+        for run in runs:
+            self._users[run.segment] -= 1
+            if not self._users[run.segment]:
+                del self._users[run.segment]
+                self.num_bytes -= self._segment_bytes.pop(run.segment)
+                unused.append(run.segment)
+        return unused
+
+    def is_used(self, segment: str) -> bool:
+        return segment in self._users
+
+    def delete(self, names: Iterable[str]) -> None:
+        for name in names:
+            with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+                self.path(name).unlink()
+
+    def discard(self, name: str) -> None:
+        """Removes a damaged file, and every entry that needs it."""
+        for entry in list(self.entries.values()):
+            if entry.name == name or any(run.segment == name for run in entry.runs):
+                self.remove(entry)
+
+    def shrink_to(self, limit: int) -> bool:
+        """Removes the entries used longest ago, other than those being read. Whether that was enough."""
+        candidates = list(self.entries.values()) if self.num_bytes > limit else []
+        while self.num_bytes > limit and candidates:
+            oldest = min(candidates, key=lambda entry: entry.used_ns)
+            with contextlib.suppress(BlockingIOError):
+                if self._was_used_lately(oldest):
+                    continue
+                self.remove(oldest)
+            candidates.remove(oldest)
+        return self.num_bytes <= limit
+
+    def sweep(self) -> None:
+        """Deletes what a crash or a damaged entry has left behind."""
+        for part in ("entries", "pages"):
+            self.delete(name for name in self._list(part) if name not in self.entries and name not in self._users)
+
+    def _was_used_lately(self, entry: Entry) -> bool:
+        """By any rank. Raises BlockingIOError while one of them is reading it."""
+        with contextlib.suppress(DamagedError), open_file(self.path(entry.name)) as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            known, entry.used_ns = entry.used_ns, os.fstat(file.fileno()).st_mtime_ns
+            return entry.used_ns != known
+        return False
+
+    def _catch_up(self) -> None:
+        if not self.may_have_changed():
+            return
+        changed_ns = (self._root / "entries").stat().st_mtime_ns
+        there = {name: inode for name, inode in self._list("entries").items() if name.endswith(ENTRY)}
+        for entry in [entry for entry in self.entries.values() if there.get(entry.name) != entry.inode]:
+            self._forget(entry)
+        faults = len(self.faults)
+        for name in there.keys() - self.entries.keys():
+            try:
+                self.add(name)
+            except DamagedError as error:
+                self.faults.append(str(error))
+        if len(self.faults) > faults:
+            self.sweep()
+        self._listed_ns = changed_ns if time.time() - changed_ns / 1e9 > TIMESTAMP_SECONDS else None
+
+    def _list(self, part: str) -> dict[str, int]:
+        with os.scandir(self._root / part) as files:
+            known = self.entries
+            return {f.name: f.inode() for f in files if (f.name in known or is_ours(f.name)) and f.is_file()}
+
+    def _forget(self, entry: Entry) -> list[str]:
+        del self.entries[entry.name]
+        self.num_bytes -= entry.size
+        self.changes.append((entry, False))
+        return self.release(entry.runs)

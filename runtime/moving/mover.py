@@ -1,0 +1,89 @@
+"""Carries out the scheduler's moves, on threads of its own. Every move gets a result."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from warmstate.cache.arena import CacheLayout
+from warmstate.cache.events import Tier
+from warmstate.cache.tiers.messages import Move, MoveResult, Notice, Rescan, Touch
+from warmstate.runtime.errors import StartupError, first_line
+from warmstate.runtime.moving.disk import DiskCache
+from warmstate.runtime.moving.files import DamagedError
+from warmstate.runtime.moving.pool import Pool, spans_of
+
+log = logging.getLogger(__name__)
+
+
+class Mover:
+    """A request waits for a fetch, so fetches never queue behind stores."""
+
+    def __init__(self, layout: CacheLayout, pools: dict[Tier, Pool], disk: DiskCache | None) -> None:
+        self.layout, self.pools, self._disk = layout, pools, disk
+        self._lanes = {
+            Tier.DEVICE: ThreadPoolExecutor(2, "fetch"),
+            Tier.HOST: ThreadPoolExecutor(1, "to-host"),
+            Tier.DISK: ThreadPoolExecutor(1, "to-disk"),
+        }
+        self._report: Callable[[Notice], None] = lambda notice: None
+
+    def report_to(self, report: Callable[[Notice], None]) -> None:
+        """With a disk, the first notice is what it holds. Later ones come from other threads."""
+        self._report = report
+        if self._disk:
+            report(self._disk.news())
+
+    def submit(self, order: Move | Touch | Rescan) -> None:
+        match order:
+            case Move():
+                self._lanes[order.target.tier].submit(self._move, order)
+            case Touch():
+                self._tend_disk(lambda disk: disk.touch(order.hash))
+            case Rescan():
+                self._tend_disk(lambda disk: disk.rescan(order.clear), order.clear)
+
+    def _move(self, move: Move) -> None:
+        started = time.perf_counter()
+        try:
+            result = MoveResult(move.id, self._carry(move), time.perf_counter() - started)
+        except Exception as error:
+            result = MoveResult(move.id, error=_cause(error))
+            if isinstance(error, DamagedError):
+                name = error.name
+                self._tend_disk(lambda disk: disk.discard(name))
+        if self._disk and move.target.tier is Tier.DISK:
+            self._report(self._disk.news())
+        self._report(result)
+
+    def _carry(self, move: Move) -> int:
+        source, target = move.source.tier, move.target.tier
+        sources, targets = (spans_of(self.layout, place, move.first_page) for place in (move.source, move.target))
+        if self._disk and target is Tier.DISK:
+            return self._disk.save(move.tokens, self.pools[source], sources)
+        if self._disk and source is Tier.DISK:
+            self._disk.load(move.tokens, move.first_page, self.pools[target], targets)
+        else:
+            self.pools[target].copy_from(self.pools[source], sources, targets)
+        return sum(span.size for span in targets)
+
+    def _tend_disk(self, work: Callable[[DiskCache], None], clears: bool = False) -> None:
+        def run(disk: DiskCache) -> None:
+            faults = []
+            try:
+                work(disk)
+            except Exception as error:
+                faults = [_cause(error)]
+            news = disk.news(clears)
+            if news.added or news.removed or news.faults or faults or clears:
+                self._report(news._replace(faults=news.faults + faults))
+
+        if self._disk:
+            self._lanes[Tier.DISK].submit(run, self._disk)
+
+
+def _cause(error: Exception) -> str:
+    """Without a file's name, so that a fault that repeats is warned of once."""
+    if not isinstance(error, OSError | DamagedError | StartupError):
+        log.exception("a move failed")
+    return getattr(error, "strerror", None) or first_line(error)

@@ -1,0 +1,82 @@
+"""An arena's bytes, wherever they are, as moves see them."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from warmstate.cache.arena import CacheLayout
+from warmstate.cache.tiers.messages import Place
+
+Bytes = NDArray[np.uint8]
+
+
+class Span(NamedTuple):
+    start: int
+    size: int
+
+
+def spans_of(layout: CacheLayout, place: Place, first_page: int = 0) -> list[Span]:
+    """The state, which is empty in a model with no linear layers, and then each page."""
+    state = Span(max(place.slot, 0) * layout.slab_bytes, layout.state_bytes)
+    return [state, *(Span(page * layout.page_bytes, layout.page_bytes) for page in place.pages[first_page:])]
+
+
+def parcels(sources: list[Span], targets: list[Span], limit: int) -> Iterator[tuple[list[Span], list[Span]]]:
+    """Cuts and groups matching spans into lots of at most `limit` bytes."""
+    lot: tuple[list[Span], list[Span]] = [], []
+    room = limit
+    for (source, size), (target, _) in zip(sources, targets, strict=True):
+        while size:
+            taken = min(size, room)
+            lot[0].append(Span(source, taken))
+            lot[1].append(Span(target, taken))
+            source, target, size, room = source + taken, target + taken, size - taken, room - taken
+            if not room:
+                yield lot
+                lot, room = ([], []), limit
+    if lot[0]:
+        yield lot
+
+
+class Pool:
+    """Each method has finished with the memory when it returns. On CUDA they use a stream of their own."""
+
+    def __init__(self, memory: Tensor) -> None:
+        self._memory = memory
+        self._stream = torch.cuda.Stream(memory.device) if memory.is_cuda else None
+
+    def read(self, span: Span) -> Bytes:
+        """Good for as long as the span is pinned."""
+        with torch.cuda.stream(self._stream):
+            return self._view(span).cpu().numpy()
+
+    def write(self, span: Span, data: Bytes) -> None:
+        if self._stream is None:
+            self._view(span).numpy()[:] = data
+            return
+        with torch.cuda.stream(self._stream):
+            self._view(span).copy_(torch.from_numpy(np.require(data, requirements="W")))
+
+    def gather(self, spans: Iterable[Span]) -> Bytes:
+        with torch.cuda.stream(self._stream):
+            return torch.cat([self._view(span).cpu() for span in spans]).numpy()
+
+    def scatter(self, spans: Iterable[Span], data: Bytes) -> None:
+        for span in spans:
+            self.write(span, data[: span.size])
+            data = data[span.size :]
+
+    def copy_from(self, other: "Pool", sources: list[Span], targets: list[Span]) -> None:
+        stream = self._stream or other._stream
+        with torch.cuda.stream(stream):
+            for source, target in zip(sources, targets, strict=True):
+                self._view(target).copy_(other._view(source), non_blocking=True)
+        if stream:
+            stream.synchronize()
+
+    def _view(self, span: Span) -> Tensor:
+        return self._memory[span.start : span.start + span.size]

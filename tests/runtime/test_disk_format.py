@@ -1,0 +1,54 @@
+"""Files that an earlier release wrote must open in this one. `data/disk-v1` is never written again."""
+
+import fcntl
+import shutil
+from pathlib import Path
+
+import torch
+
+from warmstate.cache.hashing import HashedTokens, root_hash
+from warmstate.runtime.config import EngineConfig
+from warmstate.runtime.moving.disk import DiskCache, identity_of
+from warmstate.runtime.moving.folder import private_folder
+from warmstate.runtime.moving.pool import Pool, Span, parcels
+from warmstate.runtime.spec import ModelSpec
+
+# A made-up checkpoint: a state of 40 bytes and 18 pages of 8, which are the bytes 0 to 183.
+TOKENS = HashedTokens(root_hash("a model", "a salt, é"), 4, range(70))
+SPANS = [Span(0, 40), *(Span(40 + 8 * page, 8) for page in range(18))]
+CONTENT = torch.arange(184, dtype=torch.uint8)
+
+
+def test_version_1_opens(tmp_path):
+    shutil.copytree(Path(__file__).with_name("data") / "disk-v1", tmp_path / "cache")
+    disk, memory = DiskCache(private_folder(tmp_path / "cache"), "an identity", None), torch.zeros_like(CONTENT)
+    assert disk.news().added == [TOKENS.key(70)]
+    disk.load(TOKENS, 0, Pool(memory), SPANS)
+    assert memory.equal(CONTENT)
+
+
+def test_a_models_identity_is_as_in_version_1(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "model.safetensors").write_text("weights")
+    spec = ModelSpec(**dict.fromkeys(ModelSpec.__dataclass_fields__) | {"folder": tmp_path})
+    assert (
+        identity_of(spec, EngineConfig(quantization="int8"))
+        == "e9c664306e4beafd2cef73dbe6858e92c7bc9c0616a53f7dae3a8bbd74f4fb00"
+    )
+
+
+def test_an_entry_that_is_being_read_is_not_evicted(tmp_path):
+    DiskCache(private_folder(tmp_path), "an identity", None).save(TOKENS, Pool(CONTENT), SPANS)
+    [entry] = tmp_path.rglob("*.state")
+    with entry.open("rb") as reader:
+        fcntl.flock(reader, fcntl.LOCK_SH)
+        assert DiskCache(private_folder(tmp_path), "an identity", 1).news().added
+    assert not DiskCache(private_folder(tmp_path), "an identity", 1).news().added
+
+
+def test_parcels_carry_every_byte_to_its_place():
+    targets, memory = [Span(184 - span.start - span.size, span.size) for span in SPANS], torch.zeros_like(CONTENT)
+    for theirs, ours in parcels(SPANS, targets, 13):
+        assert sum(span.size for span in theirs) <= 13
+        Pool(memory).scatter(ours, Pool(CONTENT).gather(theirs))
+    assert Pool(memory).gather(targets).tolist() == CONTENT.tolist()
