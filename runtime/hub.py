@@ -8,10 +8,13 @@ from warmstate.kernels.dims import Dims, ExpertDims, LinearDims
 from warmstate.kernels.interface import FP8_BLOCK
 from warmstate.runtime.errors import StartupError, first_line
 from warmstate.runtime.models import FAMILIES
-from warmstate.runtime.models.tensors import shard_names
+from warmstate.runtime.models.tensors import INDEX_FILE, WEIGHTS_FILE, shard_names
 from warmstate.runtime.spec import ModelSpec
 
-SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
+# Only what is read: offline, the client refuses a cache that lacks any of the hub's files that match.
+SMALL_FILES = ["config.json", "generation_config.json", INDEX_FILE, "chat_template.jinja", "tokenizer_config.json"]
+SMALL_FILES += ["tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"]
+SMALL_FILES += ["special_tokens_map.json", "added_tokens.json", "additional_chat_templates/*.jinja"]
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty")
 FIXED_ROPE_TYPES = ("linear", "llama3", "yarn")
 
@@ -20,26 +23,41 @@ def open_model(name: str) -> ModelSpec:
     """The weights are downloaded only once the configuration is known to be one that we can run."""
     folder = locate(name, weights=False)
     spec = read_spec(folder / "config.json", name)
-    locate(name)
+    locate(name, commit=folder.name)
     return spec
 
 
-def locate(name: str, weights: bool = True) -> Path:
+def locate(name: str, weights: bool = True, commit: str | None = None) -> Path:
+    """A hub model's folder is named after its commit, which by default is the latest."""
     if Path(name).is_dir():
         return Path(name).resolve()
     if name.startswith(("/", ".", "~")) or Path(name).exists():
         raise StartupError(f"{name} is not a folder")
-    folder = _download(name, SMALL_FILES)
-    return _download(name, [*SMALL_FILES, *shard_names(folder)]) if weights else folder
+    folder = _download(name, commit, SMALL_FILES)
+    return _download(name, folder.name, [WEIGHTS_FILE, *shard_names(folder)]) if weights else folder
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def _download(name: str, commit: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(snapshot_download(name, revision=commit, allow_patterns=patterns))
     except Exception as error:
-        raise StartupError(f"{name} is not a folder, and could not be downloaded: {first_line(error)}") from error
+        raise StartupError(f"{name} is not a folder, and could not be downloaded: {_cause(error)}") from error
+
+
+def _cause(error: Exception) -> str:
+    """The client's own messages start with a bare status code."""
+    from huggingface_hub import constants, errors
+
+    match error:
+        case errors.GatedRepoError():
+            return "it is gated: ask for access on its page, then set HF_TOKEN or run `hf auth login`"
+        case errors.RepositoryNotFoundError():
+            return "the hub has no such model, or it is private and needs HF_TOKEN"
+        case errors.LocalEntryNotFoundError() if constants.HF_HUB_OFFLINE:
+            return "its files are not all in the cache, and HF_HUB_OFFLINE is set"
+    return first_line(error)
 
 
 def read_json(path: Path) -> dict[str, Any]:

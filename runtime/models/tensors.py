@@ -11,6 +11,7 @@ from torch import Tensor
 from warmstate.kernels.interface import Matrix
 from warmstate.runtime.errors import StartupError, first_line
 
+WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 UNUSED_PREFIXES = ("model.visual.", "mtp.")
 UNUSED_SUFFIX = ".rotary_emb.inv_freq"
 
@@ -26,17 +27,15 @@ class TensorReader:
         self._fp8_block = fp8_block
         self._progress = progress
         self._unread: dict[str, tuple[Path, str]] = {}
-        for shard in (folder / name for name in shard_names(folder)):
-            if not shard.is_file():
-                raise StartupError(f"the shard {shard} is missing")
-            try:
-                with safe_open(shard, "pt") as file:
-                    stored = list(file.keys())
-            except (OSError, SafetensorError) as error:
-                raise StartupError(f"{shard} is truncated or damaged: {first_line(error)}") from error
-            for name in stored:
+        if not (shards := shard_names(folder)):
+            raise StartupError(f"{folder} has no {WEIGHTS_FILE} and no index of shards: only safetensors are read")
+        for shard in (folder / name for name in shards):
+            for stored in _tensor_names(shard):
+                name = stored.replace("model.language_model.", "model.", 1)
+                if name in self._unread:
+                    raise StartupError(f"{stored} is in both {self._unread[name][0]} and {shard.name}")
                 if not (name.startswith(UNUSED_PREFIXES) or name.endswith(UNUSED_SUFFIX)):
-                    self._unread[name.replace("model.language_model.", "model.", 1)] = shard, name
+                    self._unread[name] = shard, stored
         self._total = len(self._unread)
 
     def __contains__(self, name: str) -> bool:
@@ -94,10 +93,22 @@ def ungroup(matrix: Matrix, sizes: Sequence[int]) -> list[Matrix]:
 
 
 def shard_names(folder: Path) -> list[str]:
-    index = folder / "model.safetensors.index.json"
-    if not index.exists():
-        return ["model.safetensors"]
+    """As in transformers, a single file wins over an index, which an earlier save may have left behind."""
+    if (folder / WEIGHTS_FILE).exists():
+        return [WEIGHTS_FILE]
+    if not (index := folder / INDEX_FILE).exists():
+        return []
     try:
         return sorted(map(str, set(json.loads(index.read_bytes())["weight_map"].values())))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise StartupError(f"{index} is damaged: {first_line(error)}") from error
+
+
+def _tensor_names(shard: Path) -> list[str]:
+    if not shard.is_file():
+        raise StartupError(f"the shard {shard} is missing")
+    try:
+        with safe_open(shard, "pt") as file:
+            return list(file.keys())
+    except (OSError, SafetensorError) as error:
+        raise StartupError(f"{shard} is truncated or damaged: {first_line(error)}") from error

@@ -1,0 +1,125 @@
+"""The real hub client, against a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+NAME = "someone/tiny"
+TOKEN = "a-token-for-tests"
+FIRST, SECOND = "1" * 40, "2" * 40
+EXTRAS = {"trainer_state.json": b"{}", "onnx/config.json": b"{}", "consolidated.safetensors": b"other weights"}
+OPEN = """
+import sys
+from warmstate.runtime.errors import StartupError
+from warmstate.runtime.hub import open_model
+try:
+    print(open_model(sys.argv[1]).folder)
+except StartupError as error:
+    print(error)
+"""
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        if NAME not in path:
+            self.reply(401, headers={"X-Error-Code": "RepoNotFound"})
+        elif "/tree/" in path:
+            listing = [{"type": "file", "path": n, "size": len(b), "oid": digest(b)} for n, b in hub.files.items()]
+            self.reply(200, json.dumps(listing).encode())
+        elif path.startswith("/api/"):
+            self.reply(200, json.dumps({"id": NAME, "sha": hub.commit}).encode())
+            hub.commit = hub.next_commit
+        elif hub.gated and self.headers["Authorization"] != f"Bearer {TOKEN}":
+            self.reply(401, headers={"X-Error-Code": "GatedRepo"})
+        else:
+            commit, name = path.partition("/resolve/")[2].split("/", 1)
+            body = hub.files[name]
+            self.reply(200, body, {"X-Repo-Commit": commit, "ETag": digest(body)}, cut=name == hub.cut_short)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body=b"", headers=None, cut=False):
+        self.send_response(status)
+        for name, value in ((headers or {}) | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[: len(body) // 2] if cut else body)
+
+    def log_message(self, *_):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    gated, cut_short, commit, next_commit = False, None, FIRST, FIRST
+
+    def __init__(self, folder, home):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.own_files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        self.files = self.own_files | EXTRAS
+        self.home = home
+
+    def run(self, code, name=NAME, **variables):
+        """In a process of its own, because the client reads its settings on import."""
+        environment = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
+        environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(self.home)}
+        environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "127.0.0.1"} | variables
+        result = subprocess.run([sys.executable, "-c", code, name], env=environment, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result.stdout.strip()
+
+    def open(self, name=NAME, **variables):
+        """The files of the folder that `open_model` gave, or its complaint."""
+        [line] = self.run(OPEN, name, **variables).splitlines()
+        if not line.startswith(str(self.home)):
+            return line
+        return {str(path.relative_to(line)): path.read_bytes() for path in Path(line).rglob("*") if path.is_file()}
+
+
+def digest(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+@pytest.fixture
+def hub(model, tmp_path):
+    with Hub(model("published"), tmp_path) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        yield hub
+        hub.shutdown()
+
+
+def test_only_what_is_needed_is_downloaded_and_all_of_it_from_one_commit(hub):
+    hub.next_commit = SECOND
+    assert hub.open() == hub.own_files
+
+
+def test_offline_a_cold_cache_is_named_and_a_warm_one_serves(hub):
+    assert "not all in the cache, and HF_HUB_OFFLINE is set" in hub.open(HF_HUB_OFFLINE="1")
+    hub.run(f"import huggingface_hub as hub; hub.snapshot_download({NAME!r}, allow_patterns={list(hub.own_files)})")
+    assert hub.open(HF_HUB_OFFLINE="1") == hub.own_files
+
+
+def test_a_gated_model_asks_for_a_token_and_takes_one(hub):
+    hub.gated = True
+    assert "it is gated" in hub.open()
+    assert hub.open(HF_TOKEN=TOKEN) == hub.own_files
+
+
+def test_a_missing_model_is_named(hub):
+    assert "the hub has no such model" in hub.open("someone/else")
+
+
+def test_an_interrupted_download_is_never_served_and_the_next_start_finishes_it(hub):
+    hub.cut_short = "part-1.safetensors"
+    assert "could not be downloaded" in hub.open()
+    assert "not all in the cache" in hub.open(HF_HUB_OFFLINE="1")
+    hub.cut_short = None
+    assert hub.open() == hub.own_files
