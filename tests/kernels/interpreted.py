@@ -1,5 +1,6 @@
 """The Triton kernels under the interpreter. test_triton.py runs this file in a process of its own."""
 
+import inspect
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ from warmstate import LLM, SamplingParams
 from warmstate.kernels.cases import Cases
 from warmstate.kernels.cuda import backend
 from warmstate.kernels.cuda.backend import CudaKernels
+from warmstate.kernels.cuda.chunked import load_chunked_rule
 from warmstate.kernels.dims import Dims, ExpertDims, LinearDims
 from warmstate.kernels.selfcheck import check_and_repair, compare
 from warmstate.runtime.worker import startup
@@ -47,18 +49,21 @@ def test_fp8_weights_are_widened_inside_the_kernel(name):
         assert compare(kernels, name, AWKWARD, rows=rows, outputs=70, fp8=True) < 1e-4
 
 
-def test_long_rows_reach_fla_and_come_back_to_their_slots():
-    """fla's chunked kernel cannot be interpreted. Its recurrent one takes the same arguments."""
-    from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
+def test_long_rows_reach_fla_and_come_back_to_their_slots(monkeypatch):
+    """fla's chunked kernel cannot be interpreted, so its recurrent one stands in, behind the real entry point."""
+    from fla.ops.gated_delta_rule import chunk, fused_recurrent_gated_delta_rule
 
-    def rule(*arguments, cu_seqlens_cpu, **options):
-        calls.append(cu_seqlens_cpu.tolist())
-        return fused_recurrent_gated_delta_rule(*arguments, **options)
+    def forward(**given):
+        calls.append((given["cu_seqlens"].tolist(), given["chunk_indices"].tolist()))
+        shared = given.keys() & inspect.signature(fused_recurrent_gated_delta_rule).parameters
+        out, final = fused_recurrent_gated_delta_rule(**{name: given[name] for name in shared})
+        return None, out, None, final, *[None] * 5  # the rest is for the backward pass
 
+    monkeypatch.setattr(chunk, "chunk_gated_delta_rule_fwd", forward)
     kernels, calls = CudaKernels(CPU, torch.float32), []
-    kernels.chunked_rule = rule
+    kernels.chunked_rule = load_chunked_rule()
     assert compare(kernels, "gated_delta", AWKWARD, rows=[(0, 64), (5, 3), (9, 70), (0, 1)]) < 1e-4
-    assert calls == [[0, 64, 134]]
+    assert calls == [([0, 64, 134], [[0, 0], [1, 0], [1, 1]])]
 
 
 def test_the_recurrent_kernel_stands_by_for_a_chunked_one_that_fails(monkeypatch):
