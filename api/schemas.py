@@ -31,6 +31,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "include_stop_str_in_output": (False,),
     "min_tokens": (0,),
     "modalities": (["text"],),
+    "moderation": (),
     "prediction": (),
     "prompt_embeds": (),
     "prompt_logprobs": (),
@@ -121,6 +122,8 @@ class CompletionBody(GenerationBody):
 class Part(Schema):
     type: str = "text"
     text: str = ""
+    refusal: str = ""
+    prompt_cache_breakpoint: Json | None = None
 
 
 class FunctionCall(Schema):
@@ -136,11 +139,13 @@ class ToolCall(Schema):
 class Message(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Many[Part] = ""
+    refusal: str = ""
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: Many[ToolCall] = []
     tool_call_id: str | None = None
+    function_call: None = None  # the old form of a call, which must not be dropped in silence
 
 
 def _check_tool(tool: Json) -> Json:
@@ -164,10 +169,19 @@ class NamedTool(Schema):
     function: FunctionName
 
 
+class AllowedTools(Schema):
+    mode: Literal["auto", "required"]
+    tools: Many[NamedTool] = Field(max_length=MAX_TOOLS)
+
+
+class ToolSubset(Schema):
+    allowed_tools: AllowedTools
+
+
 class ChatBody(GenerationBody):
     messages: Many[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: Many[Annotated[Json, AfterValidator(_check_tool)]] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | ToolSubset = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)

@@ -1,8 +1,10 @@
 """Messages as clients send them, made into what chat templates expect."""
 
 from warmstate.api.guards import parse_json
-from warmstate.api.schemas import Json, Message, ToolCall
+from warmstate.api.schemas import Json, Message, Part, ToolCall
 from warmstate.runtime.errors import RequestError
+
+MAX_MARKED_PARTS = 4  # as OpenAI's; each costs a rendering
 
 
 def normalize(messages: list[Message], takes_late_system: bool) -> list[Json]:
@@ -23,12 +25,28 @@ def normalize(messages: list[Message], takes_late_system: bool) -> list[Json]:
     return plain
 
 
+def departures(messages: list[Message], text: str) -> list[list[Message]]:
+    """For each of the last parts with a cache breakpoint, the chat with `text` put in just after it."""
+    marked = [
+        (i, message.content, end)
+        for i, message in enumerate(messages)
+        if not isinstance(message.content, str)
+        for end, part in enumerate(message.content, 1)
+        if part.prompt_cache_breakpoint is not None
+    ]
+    chats = []
+    for i, parts, end in marked[-MAX_MARKED_PARTS:]:
+        changed = messages[i].model_copy(update={"content": [*parts[:end], Part(text=text)]})
+        chats.append([*messages[:i], changed, *messages[i + 1 :]])
+    return chats
+
+
 def _plain(message: Message) -> Json:
-    content = message.content
+    content = message.content or message.refusal
     if not isinstance(content, str):
-        if other := next((part.type for part in content if part.type != "text"), None):
+        if other := next((part.type for part in content if part.type not in ("text", "refusal")), None):
             raise RequestError(f"this server is text only, and a message has a part of type {other!r}", "messages")
-        content = "".join(part.text for part in content)
+        content = "".join(part.text + part.refusal for part in content)
     optional = {
         "name": message.name,
         "reasoning_content": message.reasoning_content or message.reasoning,

@@ -22,9 +22,15 @@ class ReplyParser:
     Each state consumes what it can of the buffer, and returns True if it has handed over to another.
     """
 
-    def __init__(self, opens_thinking: bool, may_think: bool, tools: dict[str, Json] | None) -> None:
-        """`tools` maps names to parameter schemas. With None, tool syntax is ordinary text."""
+    def __init__(
+        self, opens_thinking: bool, may_think: bool, tools: dict[str, Json] | None, only: bool = False
+    ) -> None:
+        """`tools` maps names to parameter schemas. With None, tool syntax is ordinary text.
+
+        With `only`, so is a call to any other name.
+        """
         self._tools = tools
+        self._only = only
         self._state: Callable[[Parsed, bool], bool] = self._start if may_think else self._content
         if opens_thinking:
             self._state = self._thinking
@@ -80,10 +86,13 @@ class ReplyParser:
         return True
 
     def _accept(self, parsed: Parsed, end: int, rest: int) -> bool:
-        if call := parse_call(self._buffer[:end], self._tools or {}):
-            parsed.calls.append(call)
-            self._buffer, self._after_tag, self._state = self._buffer[rest:], True, self._content
-        return call is not None
+        tools = self._tools or {}
+        call = parse_call(self._buffer[:end], tools)
+        if call is None or (self._only and call.name not in tools):
+            return False
+        parsed.calls.append(call)
+        self._buffer, self._after_tag, self._state = self._buffer[rest:], True, self._content
+        return True
 
     def _take_until(self, tag: str | None, last: bool) -> tuple[str, bool]:
         """The text that is certain to come before `tag`, and whether the tag has come."""

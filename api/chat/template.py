@@ -6,7 +6,7 @@ from bisect import bisect_left
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from warmstate.api.chat.messages import normalize
+from warmstate.api.chat.messages import departures, normalize
 from warmstate.api.schemas import ChatBody, Json
 from warmstate.cache.ops import SaveKind
 from warmstate.runtime.errors import RequestError, StartupError, first_line
@@ -14,7 +14,7 @@ from warmstate.runtime.tokenizer import Tokenizer
 
 ToolFormat = Literal["tags", "json"]
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
-EFFORTS = ("minimal", "low", "medium", "high", "xhigh")
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 MARK = "\ue000"  # a private-use character: no real text goes on this way
 
 _USER: Json = {"role": "user", "content": MARK}
@@ -72,6 +72,8 @@ class ChatTemplate:
             futures.append([*messages, *_TOOL_ROUND])
         hints = [(shared_with(future), SaveKind.TURN) for future in futures]
         hints.append((shared_with([*preamble, _USER]), SaveKind.SYSTEM))
+        for chat in departures(body.messages, MARK):
+            hints.append((shared_with(normalize(chat, self._takes_late_system)), SaveKind.BREAKPOINT))
         ending = text[-64:].rstrip()
         opens = body.add_generation_prompt and ending.endswith(THINK_OPEN)
         return RenderedChat(encoding.ids, tuple(hints), opens, self._thinks and not ending.endswith(THINK_CLOSE))

@@ -2,6 +2,7 @@
 
 import uuid
 from dataclasses import replace
+from functools import partial
 
 from fastapi import APIRouter, Response
 
@@ -10,7 +11,7 @@ from warmstate.api.chat.template import THINK_CLOSE, THINK_OPEN
 from warmstate.api.chat.tools import CALL_CLOSE, CALL_OPEN, Call, parameter_schemas
 from warmstate.api.generation import Choice, Generation, finite
 from warmstate.api.guards import StrictRoute
-from warmstate.api.schemas import ChatBody, Json, NamedTool
+from warmstate.api.schemas import ChatBody, Json, NamedTool, ToolSubset
 from warmstate.api.service import Served, Service
 from warmstate.runtime.detokenizer import Detokenizer
 from warmstate.runtime.errors import RequestError
@@ -30,37 +31,40 @@ def _choices(service: Service, body: ChatBody) -> list[Choice]:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     params = service.sampling(body, None, logprobs=body.top_logprobs if body.logprobs else None)
-    tools, schema = _callable_tools(body), body.response_format.wanted_schema()
+    tools, forced = _callable_tools(body)
+    schema = body.response_format.wanted_schema()
     if body.tools and not tools and (opener := tokenizer.added_token_id(CALL_OPEN)) is not None:
         # The tools stay in the prompt, so that its cached prefix does too.
         params = replace(params, logit_bias={**params.logit_bias, opener: -100})
 
     chat = service.template.render(body, intake.max_length)
     grammar = service.grammars.write(
-        schema if body.tool_choice in ("auto", "none") else None,
-        tools if schema is not None or body.tool_choice != "auto" else None,
+        None if forced else schema,
+        tools if forced or schema is not None else None,
         service.template.tool_format,
         parallel=body.parallel_tool_calls and not isinstance(body.tool_choice, NamedTool),
         after_thinking=chat.opens_thinking,
     )
     requests = intake.requests(intake.prompt(chat.token_ids, body.cache_salt), params, body.n, grammar, chat.hints)
-    return [
-        ChatChoice(
-            request, tokenizer, ReplyParser(chat.opens_thinking, chat.may_think, tools), body.parallel_tool_calls
-        )
-        for request in requests
-    ]
+    parser = partial(ReplyParser, chat.opens_thinking, chat.may_think, tools, isinstance(body.tool_choice, ToolSubset))
+    return [ChatChoice(request, tokenizer, parser(), body.parallel_tool_calls) for request in requests]
 
 
-def _callable_tools(body: ChatBody) -> dict[str, Json] | None:
-    tools, choice = parameter_schemas(body.tools), body.tool_choice
-    if isinstance(choice, NamedTool):
-        if choice.function.name not in tools:
-            raise RequestError(f"tool_choice names {choice.function.name!r}, which is not in tools", "tool_choice")
-        return {choice.function.name: tools[choice.function.name]}
-    if choice == "required" and not tools:
+def _callable_tools(body: ChatBody) -> tuple[dict[str, Json] | None, bool]:
+    """The tools that the reply may call, and whether it must call one."""
+    tools = parameter_schemas(body.tools)
+    match body.tool_choice:
+        case NamedTool(function=function):
+            names, forced = [function.name], True
+        case ToolSubset(allowed_tools=allowed):
+            names, forced = [tool.function.name for tool in allowed.tools], allowed.mode == "required"
+        case mode:
+            names, forced = [] if mode == "none" else list(tools), mode == "required"
+    if unknown := [name for name in names if name not in tools]:
+        raise RequestError(f"tool_choice names {unknown[0]!r}, which is not in tools", "tool_choice")
+    if forced and not names:
         raise RequestError("tool_choice is 'required', but there are no tools", "tool_choice")
-    return tools if tools and choice != "none" else None
+    return {name: tools[name] for name in names} or None, forced
 
 
 class ChatChoice(Choice):

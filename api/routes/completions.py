@@ -61,6 +61,8 @@ class TextChoice(Choice):
     def delta(self, output: Output, text: str, first: bool) -> Json:
         params, logprobs = self.request.params, None
         if first and params.prompt_logprobs is not None:
+            # What the tokenizer put before the text, such as a start token, is not in the echo.
+            self._offset = min(0, len(self._echo) - sum(map(self._width, self.request.prompt.ids)))
             ids = [*self.request.prompt.ids, *output.token_ids]
             logprobs = self._logprobs(ids, [None, *output.prompt_logprobs, *output.logprobs])
         elif params.logprobs is not None:
@@ -77,14 +79,18 @@ class TextChoice(Choice):
     def _logprobs(self, ids: Sequence[int], scores: Sequence[TokenLogprob | None]) -> Json:
         offsets = []
         for token in ids:
-            offsets.append(self._offset)
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.token_bytes(token))  # characters begun
+            offsets.append(max(0, self._offset))
+            self._offset += self._width(token)
         return {
             "tokens": [self._name(token) for token in ids],
             "token_logprobs": [finite(score.logprob) if score else None for score in scores],
             "top_logprobs": [self._top(t, score) if score else None for t, score in zip(ids, scores, strict=True)],
             "text_offset": offsets,
         }
+
+    def _width(self, token: int) -> int:
+        """How many characters begin in it."""
+        return sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.token_bytes(token))
 
     def _top(self, token: int, score: TokenLogprob) -> dict[str, float]:
         return {self._name(other): finite(logprob) for other, logprob in [*score.top, (token, score.logprob)]}

@@ -4,6 +4,7 @@ import time
 from typing import Annotated
 
 from fastapi import APIRouter, Body, Response
+from starlette.exceptions import HTTPException
 
 from warmstate.api.errors import json_response
 from warmstate.api.guards import StrictRoute
@@ -23,8 +24,14 @@ async def health(service: Served) -> Response:
 
 @router.get("/v1/models")
 async def models(service: Served) -> Response:
-    model = {"id": service.name, "object": "model", "created": STARTED, "owned_by": "warmstate"}
-    return json_response({"object": "list", "data": [model | {"max_model_len": service.intake.max_length}]})
+    return json_response({"object": "list", "data": [_card(service)]})
+
+
+@router.get("/v1/models/{name:path}")
+async def model(name: str, service: Served) -> Response:
+    if name != service.name:
+        raise HTTPException(404, f"the model {name[:200]!r} is not served here; {service.name!r} is")
+    return json_response(_card(service))
 
 
 @router.post("/tokenize")
@@ -35,6 +42,11 @@ async def tokenize(body: Annotated[TokenizeBody, Body()], service: Served) -> Re
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeBody, service: Served) -> Response:
     return json_response(await service.prepare(_detokenize, body))
+
+
+def _card(service: Service) -> Json:
+    card = {"id": service.name, "object": "model", "created": STARTED, "owned_by": "warmstate"}
+    return card | {"max_model_len": service.intake.max_length}
 
 
 def _tokenize(service: Service, body: ChatBody | TokenizeText) -> Json:

@@ -6,6 +6,10 @@ import pytest
 
 from support.models import greedy_error, oracle_logprobs, token_ids
 from support.server import GREEDY, cached, wait_for
+from warmstate.api.routes.completions import TextChoice
+from warmstate.cache.hashing import HashedTokens, root_hash
+from warmstate.runtime.request import Output, Request, SamplingParams, TokenLogprob
+from warmstate.runtime.tokenizer import Tokenizer
 
 TEXT = "the river and the winter garden, día 日本"
 
@@ -119,6 +123,14 @@ def test_echo_puts_the_reply_at_the_prompts_end(server):
     [choice] = server.complete(TEXT, echo=True, logprobs=0)["choices"]
     assert choice["text"] == TEXT + server.complete(TEXT)["choices"][0]["text"]
     assert choice["logprobs"]["text_offset"][-4] == len(TEXT)
+
+
+def test_offsets_leave_out_a_start_token_that_the_echo_lacks(model):
+    tokenizer, score = Tokenizer(model()), TokenLogprob(-1.0, [])
+    prompt = HashedTokens(root_hash("", None), 16, tokenizer.encode("<|im_start|>a river", 99).ids)
+    choice = TextChoice(Request("", prompt, SamplingParams(logprobs=0, prompt_logprobs=0), 1), tokenizer, "a river")
+    delta = choice.delta(Output("", [900], 0, [score], [score] * 2), " w900", first=True)
+    assert (delta["text"], delta["logprobs"]["text_offset"]) == ("a river w900", [0, 0, 1, 7])
 
 
 def test_tokenize_and_detokenize_round_trip(server):

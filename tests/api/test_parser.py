@@ -13,8 +13,8 @@ def tagged(name="weather", **values):
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
-def parse(chunks, opens=False, may_think=True, tools=SCHEMAS):
-    parser = ReplyParser(opens, may_think, tools)
+def parse(chunks, opens=False, may_think=True, tools=SCHEMAS, only=False):
+    parser = ReplyParser(opens, may_think, tools, only)
     parts = [parser.feed(chunk, last=i == len(chunks) - 1) for i, chunk in enumerate(chunks)]
     calls = [(call.name, json.loads(call.arguments)) for part in parts for call in part.calls]
     return "".join(part.reasoning for part in parts), "".join(part.content for part in parts), calls
@@ -56,6 +56,11 @@ def test_any_chunking_adds_up_to_the_unstreamed_reply(reply, cuts, opens, tools)
 )
 def test_replies(reply, wanted):
     assert parse([reply]) == wanted
+
+
+def test_a_call_outside_the_allowed_tools_stays_text():
+    reply = tagged(days=2) + tagged("ping")
+    assert parse([reply], tools={"ping": {}}, only=True) == ("", tagged(days=2), [("ping", {})])
 
 
 @pytest.mark.parametrize(

@@ -102,6 +102,7 @@ def test_save_points_come_from_rendering_and_not_from_known_tags(tokenizer):
     }
 
 
-def test_an_effort_that_the_template_lacks_becomes_the_next_one_up(tokenizer):
-    chat = render(tokenizer, qwen_template("qwen3_8"), AS_SENT[:2], reasoning_effort="high")
+@pytest.mark.parametrize("effort", ["high", "max"])
+def test_an_effort_that_the_template_lacks_becomes_the_next_one_up_or_its_highest(tokenizer, effort):
+    chat = render(tokenizer, qwen_template("qwen3_8"), AS_SENT[:2], reasoning_effort=effort)
     assert "xhigh" in tokenizer.decode(chat.token_ids)
