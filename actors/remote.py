@@ -12,6 +12,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 BEAT_SECONDS = 2
+MAX_CALLS = 1 << 20  # at Ray's 1,000, calls that wait for a hung peer would shut out the heartbeat
 
 
 class LostError(Exception):
@@ -21,7 +22,8 @@ class LostError(Exception):
 def spawn_actor(cls: type, placement: object, *arguments: object, num_gpus: int = 0) -> Any:
     """Its placement group, if any, has reserved its cores."""
     remote: Any = ray.remote(cls)
-    return remote.options(num_cpus=0, num_gpus=num_gpus, scheduling_strategy=placement).remote(*arguments)
+    options = {"num_cpus": 0, "num_gpus": num_gpus, "scheduling_strategy": placement, "max_concurrency": MAX_CALLS}
+    return remote.options(**options).remote(*arguments)
 
 
 class Remote:

@@ -127,7 +127,7 @@ def _announce(server: ServerConfig, service: "Service", address: str, port: int)
 
 
 def _fit_this_host(engine: EngineConfig, spec: ModelSpec, num_ranks: int) -> EngineConfig:
-    device = settle(engine, spec, num_ranks).device
-    if device == "cuda" and (gpus := torch.cuda.device_count()) < num_ranks:
+    settled = settle(engine, spec, num_ranks)
+    if settled.device == "cuda" and (gpus := torch.cuda.device_count()) < num_ranks:
         raise StartupError(f"{num_ranks} ranks need a GPU each, and this host has {gpus}")
-    return replace(engine, device=device)
+    return replace(engine, device=settled.device, disk_cache=settled.disk_cache)  # the actors have another home

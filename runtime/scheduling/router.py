@@ -79,7 +79,8 @@ class _Rank:
         return WAIT_WEIGHT * (self.queue + TOKENS_PER_STREAM * self.requests) + RECENT_WEIGHT * self.recent_tokens
 
     def price(self, tier: Tier, tokens: int) -> float:
-        return self.prices[tier].of(tokens) if tier in self.prices else 0
+        """At least one token, so that the device wins a tie."""
+        return max(self.prices.get(tier, Price()).of(tokens), 1)
 
 
 class _Offer(NamedTuple):
@@ -147,7 +148,8 @@ class Router:
             self._directory.apply(report.rank, event)
         rank.queued_tokens, rank.streams = report.queued_tokens, report.streams
         rank.is_full, rank.prices = report.is_full, report.prices
-        while len(rank.unreported) > max(0, rank.requests_sent - report.requests_received):
+        rank.requests_sent = max(rank.requests_sent, report.requests_received)  # an earlier router's may come late
+        while len(rank.unreported) > rank.requests_sent - report.requests_received:
             rank.unreported.popleft()
         return True
 

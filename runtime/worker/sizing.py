@@ -64,6 +64,7 @@ def settle(config: EngineConfig, spec: ModelSpec, ranks_here: int = 1) -> Engine
         device="cuda" if on_gpu else "cpu",
         max_num_batched_tokens=tokens,
         max_num_seqs=min(config.max_num_seqs or (256 if on_gpu else 64), tokens),
+        disk_cache=private_folder(config.disk_cache).parent if config.disk_cache else None,
         threads=config.threads or max(1, usable_cores() // ranks_here),
         cache_memory=budget if on_gpu else _host_budget(config, spec, budget, ranks_here),
     )
@@ -119,8 +120,6 @@ def _check_tiers(config: EngineConfig, spec: ModelSpec, ranks: int) -> None:
     if ranks * host > available:
         needed = f"{ranks} x {format_size(host)} of host cache"
         raise StartupError(f"too little memory for {needed}: {format_size(available)} is available")
-    if config.disk_cache:
-        private_folder(config.disk_cache)
 
 
 def _host_budget(config: EngineConfig, spec: ModelSpec, budget: int | None, ranks: int) -> int:

@@ -31,7 +31,7 @@ from warmstate.runtime.worker.worker import Worker
 def start_worker(spec: ModelSpec, config: EngineConfig, progress: Progress = lambda share: None) -> Worker:
     """`config` must be settled."""
     if not spec.folder.is_dir():  # another host of a cluster
-        spec = replace(spec, folder=locate(spec.name))
+        spec = replace(spec, folder=locate(spec.name, commit=spec.folder.name))
     tensors = TensorReader(spec.folder, spec.fp8_block, progress)
     kernels, missing = kernels_for(config)
     if config.quantization and not kernels.int8:
