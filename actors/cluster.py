@@ -2,24 +2,36 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
+from enum import Enum, auto
 from typing import Any
 
 from warmstate.actors.errand import Errand, original_id
 from warmstate.actors.plan import Plan
-from warmstate.actors.remote import LostError, Remote
+from warmstate.actors.remote import LostError
 from warmstate.actors.replica import Replica
 from warmstate.actors.subscription import OverloadedError, Subscription, UnavailableError
 from warmstate.actors.supervisor import Supervisor
 from warmstate.actors.tasks import background
 from warmstate.cache.hashing import HashedTokens
-from warmstate.runtime.errors import RequestError
+from warmstate.runtime.errors import RequestError, first_line
 from warmstate.runtime.request import Output, Request
+
+log = logging.getLogger(__name__)
 
 RESTART_PATIENCE_SECONDS = 300  # for which a request waits while nothing can serve it
 POLL_SECONDS = 0.1
+
+
+class _Miss(Enum):
+    """Why a hand-over has left no rank at work."""
+
+    NOBODY = auto()  # nothing was sent
+    RANK_LOST = auto()
+    ROUTER_LOST = auto()
 
 
 class Cluster:
@@ -107,51 +119,48 @@ class Cluster:
             while errand.unfinished:
                 on_probation = errand.is_suspect
                 async with self._probation if on_probation else contextlib.nullcontext():
-                    replica, reached_a_rank = await self._hand_over(errand)
-                    if replica and on_probation:
-                        await _until(replica, errand.cleared)
-                if replica:
-                    await asyncio.wait([replica.lost])
-                if errand.unfinished and (verdict := errand.setback(reached_a_rank)):
+                    outcome = await self._hand_over(errand)
+                    if isinstance(outcome, Replica) and on_probation:
+                        await outcome.unless_lost(background(errand.cleared.wait()))
+                if isinstance(outcome, Replica):
+                    await asyncio.wait([outcome.lost])
+                if errand.unfinished and (verdict := errand.setback(outcome is not _Miss.ROUTER_LOST)):
                     self._fail(errand, verdict)
         except UnavailableError as error:
             self._fail(errand, str(error))
+        except Exception as error:
+            log.exception("a request could not be handed over")
+            self._fail(errand, f"no rank could take the request: {first_line(error)}")
 
-    async def _hand_over(self, errand: Errand) -> tuple[Replica | None, bool]:
-        """The rank that now has the errand, if any, and whether it is known to have been sent to one."""
-        deadline, requests = time.monotonic() + RESTART_PATIENCE_SECONDS, errand.next_try()
-        while requests:
-            # A hand-over runs to its end even if the client leaves, so that it can be undone.
-            router = self._supervisor.router
-            if router and (outcome := await asyncio.shield(background(self._send(router, errand, requests)))):
-                return outcome
-            if time.monotonic() > deadline:
+    async def _hand_over(self, errand: Errand) -> Replica | _Miss:
+        """Waits while nothing can serve. A hand-over runs on if the client leaves, so that it can be undone."""
+        started, requests = time.monotonic(), errand.next_try()
+        while requests and (outcome := await asyncio.shield(background(self._send(errand, requests)))) is _Miss.NOBODY:
+            if time.monotonic() - min(started, self._supervisor.down_since) > RESTART_PATIENCE_SECONDS:
                 raise UnavailableError(f"no rank has been able to serve for {RESTART_PATIENCE_SECONDS} s")
             await asyncio.sleep(POLL_SECONDS)
-        return None, False
+        return outcome if requests else _Miss.NOBODY
 
-    async def _send(
-        self, router: Remote, errand: Errand, requests: list[Request]
-    ) -> tuple[Replica | None, bool] | None:
-        replicas = self._supervisor.replicas
-        if router.lost.done() or not replicas:
-            return None
+    async def _send(self, errand: Errand, requests: list[Request]) -> Replica | _Miss:
+        router, replicas = self._supervisor.router, self._supervisor.replicas
+        if not (router and replicas) or router.lost.done():
+            return _Miss.NOBODY
         try:
             handover = await router.call("submit", requests)
         except LostError:  # any rank may have them, or none
             for other in replicas.values():
                 other.abort([request.id for request in requests])
-            return None, False
+            return _Miss.ROUTER_LOST
         if handover is None:
-            return None
+            return _Miss.NOBODY
         replica = replicas.get(handover.rank)
         if not replica or replica.epoch != handover.epoch:
-            return None, True
+            return _Miss.RANK_LOST
         if not handover.taken:
             replica.lose("did not answer the router")
         errand.place(replica.number)
         replica.abort([request.id for request in requests if not self._awaiting(request.id)])
-        return replica, True
+        return replica
 
     def _deliver(self, replica: Replica, outputs: list[Output]) -> None:
         strays = []
@@ -159,7 +168,7 @@ class Cluster:
             if not (errand := self._awaiting(output.request_id)):
                 strays.append(output.request_id)
                 continue
-            errand.subscription.ranks[original_id(output.request_id)] = replica.number
+            errand.place(replica.number)  # the router's word may come later, or never
             errand.accept(output)
             if output.finish_reason:
                 self._forget(output.request_id)
@@ -183,11 +192,3 @@ class Cluster:
         for request_id in subscription.unfinished:
             self._errands[request_id].placed.set()
         self.abort(subscription, subscription.unfinished)
-
-
-async def _until(replica: Replica, event: asyncio.Event) -> None:
-    waiting: asyncio.Future[Any] = asyncio.create_task(event.wait())
-    try:
-        await asyncio.wait([replica.lost, waiting], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        waiting.cancel()

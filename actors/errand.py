@@ -42,7 +42,8 @@ class Errand:
         return [replace(self._requests[i], id=self.alias(i), reply=tuple(self._replies[i])) for i in self.unfinished]
 
     def place(self, rank: int) -> None:
-        self.subscription.ranks.update(dict.fromkeys(self._requests, rank))
+        if self.subscription.ranks.get(next(iter(self._requests))) != rank:
+            self.subscription.ranks.update(dict.fromkeys(self._requests, rank))
         self.placed.set()
 
     def accept(self, output: Output) -> None:

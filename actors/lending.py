@@ -67,7 +67,9 @@ class Borrower:
             if place:
                 # No time limit here: the target must not be freed while our worker may still write to it.
                 num_bytes = await self._worker.pull.remote(move._replace(source=place), their_worker, LOAN_SECONDS)
-                if await _within(LOAN_SECONDS, peer.take_back, loan) and num_bytes is not None:
+                if not await _within(LOAN_SECONDS, peer.take_back, loan):
+                    result = MoveResult(move.id, error="the other rank called in its loan")
+                elif num_bytes is not None:
                     result = MoveResult(move.id, num_bytes, time.perf_counter() - started)
             else:
                 result = MoveResult(move.id, error="the other rank had evicted a checkpoint that it offered")

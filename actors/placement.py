@@ -1,12 +1,14 @@
 """Finds each rank a place in the cluster: one bundle, which its worker shares."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections import Counter
 from typing import NamedTuple
 
 import ray
+from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 
 from warmstate.runtime.errors import StartupError
@@ -51,7 +53,8 @@ class Placer:
     async def release(self, place: Place) -> None:
         """Ray kills what still runs there, even if it is stopped."""
         self.ranks_on[place.node] -= 1
-        await asyncio.to_thread(remove_placement_group, place.group)
+        with contextlib.suppress(RayError):  # a successor will say what it lacks
+            await asyncio.to_thread(remove_placement_group, place.group)
 
     def _emptiest_node(self) -> str | None:
         def fits(node: str, resources: dict[str, float]) -> bool:

@@ -22,13 +22,14 @@ from warmstate.cache.tiers.messages import Inquiry, Move, Notice, Place, Rescan
 from warmstate.runtime.config import EngineConfig, WorkerInfo
 from warmstate.runtime.request import Request
 from warmstate.runtime.scheduling.reporter import Reporter
+from warmstate.runtime.scheduling.router import RankReport
 from warmstate.runtime.scheduling.scheduler import Scheduler
 from warmstate.runtime.spec import ModelSpec
 from warmstate.runtime.step import StepResult
 
 log = logging.getLogger(__name__)
 
-RESCAN_SECONDS = 1
+RESCAN_SECONDS = RETRY_SECONDS = 1
 POLL_SECONDS = 0.01
 
 
@@ -71,9 +72,8 @@ class RankActor:
         if self._reporting:
             self._reporting.cancel()
         self._reporter.owes_snapshot = True
-        with contextlib.suppress(RayError):
-            await router.update.remote(self._reporter.news())
-            self._reporting = background(self._keep_reporting(router))
+        self._reporting = background(self._keep_reporting(router, heard := asyncio.Event()))
+        await heard.wait()
 
     async def submit(self, requests: list[Request], donor: Any) -> None:
         if (number := requests[0].route.donor) is not None:
@@ -160,11 +160,22 @@ class RankActor:
                 self._scheduler.abort(request_id)
             self._advance()
 
-    async def _keep_reporting(self, router: Any) -> None:
-        with contextlib.suppress(RayError):  # its successor will ask for a snapshot
+    async def _keep_reporting(self, router: Any, heard: asyncio.Event) -> None:
+        try:
             while True:
                 self._has_news.clear()
                 if report := self._reporter.news():
-                    self._reporter.owes_snapshot = not await router.update.remote(report)
+                    self._reporter.owes_snapshot = not await _tell(router, report)
+                    heard.set()
                 else:
                     await self._has_news.wait()
+        finally:
+            heard.set()
+
+
+async def _tell(router: Any, report: RankReport) -> bool:
+    """An error need not mean that the router is dead. If it is, its successor will ask for the reports."""
+    with contextlib.suppress(RayError):
+        return bool(await router.update.remote(report))
+    await asyncio.sleep(RETRY_SECONDS)
+    return False

@@ -40,8 +40,8 @@ class Remote:
         if not self.lost.done():
             answer = getattr(self.handle, method).remote(*arguments).as_future()
             try:
-                await asyncio.wait([answer, self.lost], return_when=asyncio.FIRST_COMPLETED)
-                if answer.done():
+                await self.unless_lost(answer)
+                if not answer.cancelled():
                     return answer.result()
             except RayError as error:
                 cause: BaseException = error
@@ -50,9 +50,14 @@ class Remote:
                 if not isinstance(cause, RayError):
                     raise cause from error
                 self.lose("died")
-            finally:
-                answer.cancel()
         raise LostError(self.lost.result())
+
+    async def unless_lost(self, work: asyncio.Future[Any]) -> None:
+        """Waits for `work`, which is cancelled if the actor is lost first."""
+        try:
+            await asyncio.wait([work, self.lost], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            work.cancel()
 
     async def watch(self, patience: float) -> None:
         """Calls the actor's `beat` until it is lost, and gives it up after `patience` seconds of silence."""
@@ -64,6 +69,11 @@ class Remote:
             if not beat.done():
                 self.lose(f"was silent for {patience:g} s")
             await asyncio.wait([self.lost], timeout=BEAT_SECONDS)
+
+    async def kill(self) -> None:
+        self.lose("was ended")
+        with contextlib.suppress(RayError):  # it is given up either way
+            await asyncio.to_thread(ray.kill, self.handle)
 
     async def _beat(self) -> None:
         with contextlib.suppress(LostError):

@@ -1,11 +1,9 @@
 """One life of a rank and its worker, as the API process sees it."""
 
-import asyncio
 import contextlib
 import uuid
 from collections.abc import Callable
 
-import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from warmstate.actors.channel import Channel
@@ -43,12 +41,11 @@ class Replica(Remote):
         if request_ids:
             self._channel.send(request_ids)
 
-    async def kill(self) -> None:
-        self.lose("was ended")
-        await asyncio.to_thread(ray.kill, self.handle)
-
     async def _relay(self, deliver: Deliver) -> None:
-        with contextlib.suppress(EOFError, OSError), contextlib.closing(self._channel):
-            while True:
-                deliver(self, await self._channel.receive())
-        self.lose("died")
+        try:
+            with contextlib.suppress(EOFError, OSError):
+                while True:
+                    deliver(self, await self._channel.receive())
+        finally:
+            self._channel.close()
+            self.lose("died")

@@ -6,6 +6,8 @@ A scheduler's books describe its worker's memory, so the two are replaced togeth
 import asyncio
 import contextlib
 import logging
+import math
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,6 +28,8 @@ from warmstate.runtime.errors import StartupError, first_line
 
 log = logging.getLogger(__name__)
 
+RANKS, ROUTER = "ranks", "router"
+
 
 class Supervisor:
     def __init__(self, plan: Plan, deliver: Deliver) -> None:
@@ -36,6 +40,7 @@ class Supervisor:
         self._deliver = deliver
         self._placer = Placer(plan.cpus_per_rank, int(plan.config.device == "cuda"), plan.placement_timeout)
         self._restarts: Counter[int | str] = Counter()
+        self._last_loss: dict[str, float] = {}
         self._missed_reset: set[int] = set()
         self._router: Remote | None = None  # from its birth, where `router` waits for its index
         self.router: Remote | None = None
@@ -69,12 +74,18 @@ class Supervisor:
                 self._keep_rank(replica, replace(config, cache_memory=replica.info.capacity.layout.budget_bytes))
             )
 
+    @property
+    def down_since(self) -> float:
+        """When the last rank or the router was lost; infinity while requests can be served."""
+        parts = {RANKS: self.replicas, ROUTER: self.router}
+        return min((self._last_loss[name] for name, part in parts.items() if not part), default=math.inf)
+
     def status(self) -> dict[str, Any]:
         ranks = [
             {"dp_rank": number, "serving": number in self.replicas, "restarts": self._restarts[number]}
             for number in range(self._plan.num_ranks)
         ]
-        return {"ranks": ranks, "router": {"serving": self.router is not None, "restarts": self._restarts["router"]}}
+        return {"ranks": ranks, "router": {"serving": self.router is not None, "restarts": self._restarts[ROUTER]}}
 
     async def ask_ranks(self, method: str, *arguments: object) -> dict[int, Any]:
         """The answers of the ranks that serve, and live long enough to give one."""
@@ -98,6 +109,7 @@ class Supervisor:
         while True:
             why = await asyncio.shield(replica.lost)
             del self.replicas[number]
+            self._last_loss[RANKS] = time.monotonic()
             log.error("rank %d or its worker %s; restarting it", number, why)
             await self._end(replica)
             replica = await self._revive(number, config, backoff)
@@ -138,11 +150,12 @@ class Supervisor:
         while True:
             await router.watch(self._plan.heartbeat_timeout)
             self.router = None
+            self._last_loss[ROUTER] = time.monotonic()
             log.error("the router %s; restarting it", router.lost.result())
-            await asyncio.to_thread(ray.kill, router.handle)
+            await router.kill()
             await asyncio.sleep(backoff.next_delay())
             router = await self._start_router()
-            self._restarts["router"] += 1
+            self._restarts[ROUTER] += 1
             backoff.born()
 
     async def _start_router(self) -> Remote:
@@ -156,6 +169,11 @@ class Supervisor:
         return router
 
     async def _introduce(self, replica: Replica) -> None:
-        if router := self._router:
-            with contextlib.suppress(LostError):  # the next router will be told
+        """If either is lost meanwhile, its successor will be introduced."""
+
+        async def attach(router: Remote) -> None:
+            with contextlib.suppress(LostError):
                 await router.call("attach", replica.number, replica.epoch, replica.handle, router.handle)
+
+        if self._router:
+            await replica.unless_lost(background(attach(self._router)))

@@ -32,6 +32,10 @@ class Hierarchy:
         """All that is worth keeping has been copied down."""
         return not (self.tiers.transits or self.storer.has_backlog or self.tiers.clears_pending)
 
+    def make_way(self) -> bool:
+        """Lets go of what is pinned for queued sequences or other ranks. Whether there was any."""
+        return self.fetcher.make_way() | self.tiers.call_in_loans()
+
     def hear(self, notice: Notice) -> None:
         match notice:
             case MoveResult():

@@ -15,7 +15,7 @@ AT_ONCE = {Tier.HOST: 4, Tier.DISK: 2}  # each pins its source
 
 
 class Storer:
-    """What waits in a backlog is not pinned, so a slow tier costs checkpoints and never memory."""
+    """What waits in a backlog is not pinned, so a slow tier loses checkpoints and holds little memory."""
 
     def __init__(self, tiers: Tiers) -> None:
         self._tiers = tiers
@@ -59,7 +59,7 @@ class Storer:
         tokens = tip.prefix(device.layout.block_size)
         if target := Carrier.empty(host, tokens):
             tiers.start(tokens, Carrier.of(device, tip, tokens), target)
-        return bool(target) or not tiers.holds_memory
+        return bool(target) or not tiers.transits
 
     def _to_disk(self, prefix_hash: PrefixHash, spare_pages: int) -> bool:
         tiers, device = self._tiers, self._tiers.device

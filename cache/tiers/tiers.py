@@ -50,8 +50,9 @@ class Tiers:
         self._warned: set[str] = set()
 
     @property
-    def holds_memory(self) -> bool:
-        return bool(self.transits or self._loans)
+    def holds_device_memory(self) -> bool:
+        """Beyond loans, which can be called in."""
+        return any(Tier.DEVICE in (t.move.source.tier, t.move.target.tier) for t in self.transits.values())
 
     def listen(self, events: list[CacheEvent]) -> None:
         for pool in self.pools:
@@ -135,6 +136,11 @@ class Tiers:
             carrier.release()
             self.num_finished += 1
         return carrier is not None
+
+    def call_in_loans(self) -> bool:
+        """Those that pin the device's memory. Whether there was any."""
+        loans = [loan for loan, carrier in self._loans.items() if carrier.pool is self.device]
+        return sum(map(self.give_back, loans)) > 0
 
     # The disk
 

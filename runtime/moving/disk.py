@@ -21,7 +21,7 @@ from warmstate.runtime.config import EngineConfig
 from warmstate.runtime.models.tensors import shard_names
 from warmstate.runtime.moving import files
 from warmstate.runtime.moving.files import ENTRY, SEGMENT, DamagedError
-from warmstate.runtime.moving.folder import Folder, Run
+from warmstate.runtime.moving.folder import Folder, Run, runs_of
 from warmstate.runtime.moving.pool import Bytes, Pool, Span
 from warmstate.runtime.spec import ModelSpec
 
@@ -59,7 +59,7 @@ class DiskCache:
         with files.open_file(self._folder.path(name := files.file_name(names[-1], ENTRY))) as entry:
             fcntl.flock(entry, fcntl.LOCK_SH)  # no rank evicts it meanwhile
             header = files.read_header(entry)
-            runs = [Run(*run) for run in header["runs"]]
+            runs = runs_of(header)
             if header["identity"] != self._identity or sum(run.pages for run in runs) != len(names):
                 raise DamagedError(name)
             parts = [files.read_parts(entry, header, 0, 1), self._read_pages(runs, names, first_page)]
@@ -74,7 +74,10 @@ class DiskCache:
         folder, names, (state, *pages) = self._folder, files.page_names(self._identity, tokens), spans
         name, key = files.file_name(names[-1], ENTRY), tokens.key(len(tokens))
         with folder.locked():
-            if name in folder.entries or _room_for(state, pages) > self._limit:
+            if name in folder.entries:  # the rank had not heard of it, or gave it up after a failed read
+                folder.changes.append((folder.entries[name], True))
+                return 0
+            if _room_for(state, pages) > self._limit:
                 return 0
             runs, written = self._stored_runs(names), 0
             first = sum(run.pages for run in runs)
@@ -104,13 +107,17 @@ class DiskCache:
         with self._folder.locked():
             self._folder.discard(name)
 
-    def rescan(self, clear: bool) -> None:
-        """Clearing leaves other models' entries alone: another server may be using them."""
-        if clear or self._folder.may_have_changed():
+    def rescan(self) -> None:
+        if self._folder.may_have_changed():
             with self._folder.locked():
-                for entry in list(self._folder.entries.values()) if clear else ():
-                    if entry.identity == self._identity:
-                        self._folder.remove(entry)
+                pass  # taking the lock catches up
+
+    def clear(self) -> None:
+        """Other models' entries are left alone: another server may be using them."""
+        with self._folder.locked():
+            for entry in [entry for entry in self._folder.entries.values() if entry.identity == self._identity]:
+                self._folder.remove(entry)
+            self._folder.sweep()
 
     def news(self, cleared: bool = False) -> DiskNews:
         folder = self._folder

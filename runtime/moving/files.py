@@ -1,5 +1,7 @@
 """The disk cache's files: their names, and their checksummed framing. docs/tiers.md defines the format."""
 
+import contextlib
+import errno
 import hashlib
 import json
 import os
@@ -17,6 +19,7 @@ from warmstate.runtime.moving.pool import Bytes
 
 MAGIC, VERSION = b"WARMSTAT", 1
 ENTRY, SEGMENT, UNFINISHED = ".state", ".kv", ".tmp"
+MALFORMED = (KeyError, TypeError, ValueError, AttributeError)  # what reading a stranger's header can raise
 _PREAMBLE = struct.Struct("<8sII16s")  # magic, version, the header's size and its checksum
 _NAME = re.compile(r"([0-9a-f]{32})([0-9a-f]{8})\.(state|kv)(\.tmp)?")
 
@@ -69,7 +72,9 @@ def write_file(path: Path, pieces: list[bytes | memoryview]) -> int:
 def open_file(path: Path) -> BinaryIO:
     try:
         return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK))
-    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.EISDIR, errno.EACCES, errno.ELOOP):
+            raise
         raise DamagedError(path.name) from error
 
 
@@ -79,10 +84,11 @@ def read_header(file: BinaryIO) -> dict[str, Any]:
     magic, version, length, checksum = _PREAMBLE.unpack(file.read(_PREAMBLE.size).ljust(_PREAMBLE.size))
     if (magic, version) != (MAGIC, VERSION) or length > size or xxh3_128_digest(text := file.read(length)) != checksum:
         raise DamagedError(name)
-    header: dict[str, Any] = json.loads(text)
-    if header["name"] != name or size != file.tell() + sum(part for part, _ in header["parts"]):
-        raise DamagedError(name)
-    return header | {"size": size}
+    with contextlib.suppress(*MALFORMED):
+        header: dict[str, Any] = json.loads(text)
+        if header["name"] == name and size == file.tell() + sum(part for part, _ in header["parts"]):
+            return header | {"size": size}
+    raise DamagedError(name)
 
 
 def read_parts(file: BinaryIO, header: dict[str, Any], start: int, stop: int) -> Iterator[Bytes]:

@@ -12,11 +12,20 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from warmstate.cache.hashing import PrefixHash, PrefixKey
 from warmstate.runtime.errors import StartupError
-from warmstate.runtime.moving.files import ENTRY, SEGMENT, VERSION, DamagedError, is_ours, open_file, read_header
+from warmstate.runtime.moving.files import (
+    ENTRY,
+    MALFORMED,
+    SEGMENT,
+    VERSION,
+    DamagedError,
+    is_ours,
+    open_file,
+    read_header,
+)
 
 SUBFOLDER = f"warmstate-v{VERSION}"
 TIMESTAMP_SECONDS = 2  # a folder that changed more lately than this may change again under the same time
@@ -39,6 +48,14 @@ class Entry:
     size: int
     inode: int
     used_ns: int
+
+
+def runs_of(header: dict[str, Any]) -> list[Run]:
+    """An entry may name only our own files, since they are deleted with it."""
+    runs = [Run(segment, int(pages), int(size)) for segment, pages, size in header["runs"]]
+    if not all(is_ours(run.segment) and run.segment.endswith(SEGMENT) for run in runs):
+        raise DamagedError(header["name"])
+    return runs
 
 
 def private_folder(given: str | os.PathLike[str]) -> Path:
@@ -93,9 +110,12 @@ class Folder:
     def add(self, name: str) -> None:
         with open_file(self.path(name)) as file:
             header, status = read_header(file), os.fstat(file.fileno())
-        own, parent = (PrefixHash(bytes.fromhex(header[field])) for field in ("hash", "parent"))
-        key, runs = PrefixKey(own, parent, header["length"]), [Run(*run) for run in header["runs"]]
-        entry = Entry(name, header["identity"], key, runs, status.st_size, status.st_ino, status.st_mtime_ns)
+        try:
+            own, parent = (PrefixHash(bytes.fromhex(header[field])) for field in ("hash", "parent"))
+            key, runs = PrefixKey(own, parent, int(header["length"])), runs_of(header)
+            entry = Entry(name, header["identity"], key, runs, status.st_size, status.st_ino, status.st_mtime_ns)
+        except MALFORMED as error:
+            raise DamagedError(name) from error
         self.entries[name] = entry
         self.num_bytes += entry.size
         self.retain(runs)
@@ -182,7 +202,11 @@ class Folder:
     def _list(self, part: str) -> dict[str, int]:
         with os.scandir(self._root / part) as files:
             known = self.entries
-            return {f.name: f.inode() for f in files if (f.name in known or is_ours(f.name)) and f.is_file()}
+            return {
+                f.name: f.inode()
+                for f in files
+                if (f.name in known or is_ours(f.name)) and f.is_file(follow_symlinks=False)
+            }
 
     def _forget(self, entry: Entry) -> list[str]:
         del self.entries[entry.name]

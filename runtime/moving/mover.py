@@ -41,7 +41,7 @@ class Mover:
             case Touch():
                 self._tend_disk(lambda disk: disk.touch(order.hash))
             case Rescan():
-                self._tend_disk(lambda disk: disk.rescan(order.clear), order.clear)
+                self._tend_disk(DiskCache.clear if order.clear else DiskCache.rescan, order.clear)
 
     def _move(self, move: Move) -> None:
         started = time.perf_counter()

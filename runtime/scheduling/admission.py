@@ -92,31 +92,32 @@ class Admission:
         return (s for s in others if not (s.exit or s.setbacks) and s.num_computed < s.prompt_length)
 
     def _try(self, seq: Sequence) -> Verdict:
+        is_alone = not (self.running or self._caches.tiers.holds_device_memory)
         # A try costs as much as the hit is long, so one that failed waits for something to change.
-        cache, tiers = self._cache, self._caches.tiers
-        attempt = (
-            seq.arrival,
-            len(self.running),
-            cache.checkpoints.num_pinned,
-            cache.stats.promotions,
-            tiers.num_finished,
-        )
-        is_alone = not (self.running or tiers.holds_memory)
-        if not is_alone and attempt == self._failed_attempt:
+        attempt = seq.arrival, *self._circumstances()
+        if attempt == self._failed_attempt and not is_alone:
             return Verdict.NO_ROOM
         verdict = Verdict.GO if seq.scores_prompt else self._fetcher.consider(seq, len(self.running))
-        if verdict is Verdict.GO or (verdict is Verdict.NO_ROOM and is_alone):
-            verdict = Verdict.GO if self._place(seq, is_alone) else Verdict.NO_ROOM
+        if is_alone and verdict is not Verdict.WAIT:
+            verdict = self._place_alone(seq)
+        elif verdict is Verdict.GO and not self._place(seq):
+            verdict = Verdict.NO_ROOM
         self._failed_attempt = attempt if verdict is Verdict.NO_ROOM else None
         return verdict
 
-    def _place(self, seq: Sequence, is_alone: bool) -> bool:
-        def resume() -> bool:
-            hit = None if seq.scores_prompt else self._cache.checkpoints.find(seq.tokens)
-            return self._cache.admit(seq, hit, spare_pages=len(self.running))
+    def _circumstances(self) -> tuple[int, ...]:
+        cache, tiers = self._cache, self._caches.tiers
+        return len(self.running), cache.checkpoints.num_pinned, cache.stats.promotions, tiers.num_finished
 
-        # A hit's pages may be scattered over every slab. Cold, a request always fits when alone.
-        return resume() or (is_alone and ((self._fetcher.make_way() and resume()) or self._cache.admit(seq, None)))
+    def _place(self, seq: Sequence) -> bool:
+        hit = None if seq.scores_prompt else self._cache.checkpoints.find(seq.tokens)
+        return self._cache.admit(seq, hit, spare_pages=len(self.running))
+
+    def _place_alone(self, seq: Sequence) -> Verdict:
+        if self._place(seq) or (self._caches.make_way() and self._place(seq)):
+            return Verdict.GO
+        # A hit's pages may be scattered over every slab. Cold, a request always fits.
+        return Verdict.GO if self._cache.admit(seq, None) else Verdict.NO_ROOM
 
     def _account(self, seq: Sequence) -> None:
         if seq.cached_tokens is None:

@@ -21,7 +21,7 @@ from warmstate.runtime.scheduling.sequence import Exit, Sequence
 from warmstate.runtime.step import Join, Row, RowResult, RowStatus, Step, StepResult
 
 MAX_STEPS_IN_FLIGHT = 2
-SPARE_PAGES = 2  # for each running sequence to grow into while a move pins memory
+SPARE_TOKENS = 512  # for each running sequence to grow by while a store pins memory
 PARTING_SAVES = {Exit.FINISHED: SaveKind.REPLY_END, Exit.PREEMPTED: SaveKind.PREEMPTED}
 
 
@@ -140,16 +140,21 @@ class Scheduler:
         return counts | self.cache.report() | self.tiers.report()
 
     def _store(self) -> None:
-        if self.running or not self._admission.is_blocked:  # or the moves would keep the oldest request out
-            self.caches.storer.advance(SPARE_PAGES * len(self.running))
+        """It follows each commit too, before an admission can evict what has just been saved."""
+        if not self.caches.storer.has_backlog:
+            return
+        if self._admission.is_blocked and not self.running:
+            return  # one store after another would keep the oldest request out
+        growth = (min(seq.max_length - len(seq.tokens), SPARE_TOKENS) + 1 for seq in self.running)
+        self.caches.storer.advance(sum(map(self.cache.layout.pages_for, growth)))
 
     def _make_room(self, decode_tokens: int) -> bool:
         """Finds pages for every decode, oldest first, by preempting the youngest if need be."""
         for seq in self.running[:]:
             while not self.cache.grow(seq, seq.num_scheduled + min(seq.decodes_left, decode_tokens)):
-                if self.caches.fetcher.make_way():
+                if self.caches.make_way():
                     continue
-                if self._flights or (len(self.running) == 1 and self.tiers.holds_memory):
+                if self._flights or (len(self.running) == 1 and self.tiers.holds_device_memory):
                     return False
                 self._preemptions += 1
                 self._exit(self.running[-1], Exit.PREEMPTED)

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -96,6 +97,21 @@ def test_a_new_router_knows_what_the_ranks_hold(victim, undisturbed, number):
     assert [(answer["rank"], cached(answer)) for answer in again] == [(home, 192) for home in homes]
     assert victim.stats()["router"]["predicted_cached_tokens"] >= 6 * 192
     wait_for(lambda: is_gone(router))
+
+
+def test_a_reply_does_not_wait_for_a_router_that_hangs_after_passing_the_request_on(victim):
+    stats = victim.stats()
+    router, ranks = (psutil.Process(stats["router"]["pid"]), [psutil.Process(rank["pid"]) for rank in stats["ranks"]])
+    with ThreadPoolExecutor(1) as pool:
+        for rank in ranks:
+            rank.suspend()
+        pending = pool.submit(victim.complete, token_ids(20))
+        time.sleep(1)  # for the router to send it; nothing that needs a rank can be asked meanwhile
+        router.suspend()
+        for rank in ranks:
+            rank.resume()
+        assert len(pending.result(60)["choices"][0]["token_ids"]) == 4
+    wait_for(lambda: is_gone(router.pid) and all_serve(victim))
 
 
 def test_with_every_rank_gone_requests_wait_for_a_restart(victim, undisturbed):

@@ -121,6 +121,22 @@ def test_a_reset_clears_the_tier_and_voids_moves_under_way(tier):
     assert (rig.last[fetching].cached_tokens, rig.run(unfinished)) == (0, 0)
 
 
+def test_a_loan_is_called_in_rather_than_stall_a_decode():
+    rig, prompt = Rig(slabs=16), fresh(101)
+    rig.run(prompt)
+    loan, _ = rig.scheduler.tiers.lend(rig.hashed(prompt[:100]))
+    assert rig.run(fresh(5), rig.layout.max_tokens - 5) == 0
+    assert not rig.scheduler.tiers.give_back(loan)
+
+
+def test_a_write_does_not_start_if_a_running_sequence_would_come_to_wait_for_it():
+    rig = Rig(slabs=20, disk=True)
+    decoding, _ = rig.add(fresh(5), 200), rig.add(fresh(101))
+    while rig.schedule():  # no move ever ends
+        rig.commit()
+    assert len(rig.tokens[decoding]) == 200
+
+
 def test_a_save_that_only_the_lower_tier_would_keep_is_still_made():
     hits = []
     for host_slabs in (0, 2000):

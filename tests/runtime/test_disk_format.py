@@ -1,13 +1,16 @@
 """Files that an earlier release wrote must open in this one. `data/disk-v1` is never written again."""
 
 import fcntl
+import json
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 
 from warmstate.cache.hashing import HashedTokens, root_hash
 from warmstate.runtime.config import EngineConfig
+from warmstate.runtime.moving import files
 from warmstate.runtime.moving.disk import DiskCache, identity_of
 from warmstate.runtime.moving.folder import private_folder
 from warmstate.runtime.moving.pool import Pool, Span, parcels
@@ -52,3 +55,26 @@ def test_parcels_carry_every_byte_to_its_place():
         assert sum(span.size for span in theirs) <= 13
         Pool(memory).scatter(ours, Pool(CONTENT).gather(theirs))
     assert Pool(memory).gather(targets).tolist() == CONTENT.tolist()
+
+
+@pytest.mark.parametrize("fields", [{}, {"runs": 7}, {"runs": [["OUTSIDE", 1, 1]]}], ids=str)
+def test_a_strangers_entry_under_our_name_is_dropped_and_takes_nothing_with_it(tmp_path, fields):
+    (outside := tmp_path / "precious.kv").write_text("mine")
+    (entries := private_folder(tmp_path / "cache") / "entries").mkdir()
+    (entries / files.file_name("cd" * 16, ".state")).symlink_to(outside)
+    name, usual = (
+        files.file_name("ab" * 16, ".state"),
+        {"hash": "", "parent": "", "length": 1, "identity": "an identity"},
+    )
+    header = usual | json.loads(json.dumps(fields).replace("OUTSIDE", str(outside)))
+    files.write_file(entries / name, files.frame(name, header, []))
+    news = DiskCache(private_folder(tmp_path / "cache"), "an identity", 1).news()
+    assert (news.added, len(news.faults), outside.read_text()) == ([], 1, "mine")
+
+
+def test_clearing_also_deletes_pages_whose_entry_has_gone(tmp_path):
+    disk = DiskCache(private_folder(tmp_path), "an identity", None)
+    disk.save(TOKENS, Pool(CONTENT), SPANS)
+    next(tmp_path.rglob("*.state")).unlink()
+    disk.clear()
+    assert not list(tmp_path.rglob("*.kv"))
