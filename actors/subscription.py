@@ -1,6 +1,7 @@
 """The outputs of one HTTP request's sequences, on their way to its client."""
 
 import asyncio
+import time
 from collections import deque
 
 from warmstate.runtime.request import Output
@@ -22,12 +23,13 @@ class Subscription:
         self.unfinished = set(request_ids)
         self.ranks: dict[str, int] = {}  # filled in as ranks take the requests
         self.failure: str | None = None
+        self.arrived_at = 0.0  # of the output that `get` gave last, which a slow client may have left lying
         self._limit = max(MAX_UNREAD_OUTPUTS, UNREAD_PER_SEQUENCE * len(request_ids))
-        self._unread: deque[Output] = deque()
+        self._unread: deque[tuple[Output, float]] = deque()
         self._changed = asyncio.Event()
 
     def put(self, output: Output) -> None:
-        self._unread.append(output)
+        self._unread.append((output, time.monotonic()))
         self._changed.set()
         if len(self._unread) > self._limit:
             self.fail(f"the client fell {self._limit} tokens behind")
@@ -43,4 +45,5 @@ class Subscription:
             await self._changed.wait()
         if self.failure:
             raise UnavailableError(self.failure)
-        return self._unread.popleft()
+        output, self.arrived_at = self._unread.popleft()
+        return output

@@ -3,14 +3,17 @@
 from importlib.metadata import version
 
 from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from warmstate.api.errors import handle_errors
 from warmstate.api.guards import RequireKey
-from warmstate.api.routes import cache, chat, completions, model
+from warmstate.api.monitoring.recording import Recording
+from warmstate.api.request_ids import RequestIds
+from warmstate.api.routes import cache, chat, completions, model, monitoring
 from warmstate.api.service import Service
 
 
-def create_app(service: Service, api_key: str | None) -> FastAPI:
+def create_app(service: Service, api_key: str | None) -> ASGIApp:
     # The interactive docs are off because they load scripts from other hosts.
     app = FastAPI(
         title="warmstate",
@@ -19,9 +22,10 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
         redoc_url=None,
     )
     app.state.service = service
-    for routes in (completions, chat, model, cache):
+    for routes in (completions, chat, model, cache, monitoring):
         app.include_router(routes.router)
     handle_errors(app)
+    app.add_middleware(Recording, monitor=service.monitor)
     if api_key:
         app.add_middleware(RequireKey, key=api_key)
-    return app
+    return RequestIds(app)  # outside FastAPI's own layers, so that a 500 has an id too

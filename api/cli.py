@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from warmstate.api.commands import chat, doctor, replay, serve
+from warmstate.api.commands import chat, doctor, replay, serve, stats
 from warmstate.runtime.errors import StartupError
 
 app = typer.Typer(
@@ -14,7 +14,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve.serve, chat.chat, replay.replay, doctor.doctor):
+for command in (serve.serve, chat.chat, stats.stats, replay.replay, doctor.doctor):
     app.command()(command)
 
 

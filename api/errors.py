@@ -37,9 +37,11 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             status = 429
         case GenerationError():
             status = 422
-    kinds = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 503: "server_error"}
+        case _ if not isinstance(error, UnavailableError):
+            status, message = 500, "an internal error, which the server's log describes"
+    kinds = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
     code = "context_length_exceeded" if "maximum context length" in message else None
-    kind = kinds.get(status, "invalid_request_error")
+    kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
     return status, {"error": {"message": message[:MAX_MESSAGE_CHARACTERS], "type": kind, "param": param, "code": code}}
 
 
@@ -53,7 +55,7 @@ def handle_errors(app: FastAPI) -> None:
     async def handler(request: Request, error: Exception) -> Response:
         return error_response(error)
 
-    for kind in EXPECTED:
+    for kind in (*EXPECTED, Exception):  # the unexpected are raised again once answered, and so are logged
         app.add_exception_handler(kind, handler)
 
 

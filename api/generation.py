@@ -1,7 +1,6 @@
 """Runs a request's sequences and answers with them, whole or as server-sent events."""
 
 import asyncio
-import json
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -14,6 +13,9 @@ from starlette.types import Receive, Scope, Send
 
 from warmstate.actors.subscription import Subscription
 from warmstate.api.errors import EXPECTED, GenerationError, describe, error_response, json_response
+from warmstate.api.events import EventStream
+from warmstate.api.monitoring.record import Record
+from warmstate.api.monitoring.stopwatch import Stopwatch
 from warmstate.api.schemas import GenerationBody, Json
 from warmstate.api.service import Service
 from warmstate.runtime.detokenizer import Detokenizer
@@ -69,6 +71,7 @@ class Generation(Response):
             while (await receive())["type"] != "http.disconnect":
                 pass
 
+        self._record: Record = scope["record"]
         tasks = asyncio.create_task(self._answer(scope, receive, send)), asyncio.create_task(until_disconnect())
         try:
             for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
@@ -76,12 +79,15 @@ class Generation(Response):
         finally:
             for task in tasks:
                 task.cancel()
+            record = self._record
+            record.prompt_tokens, record.cached_tokens, record.completion_tokens = self._token_counts()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         groups = [[choice.request for choice in group] for group in self._groups]
         try:
             async with self._service.cluster.submit(groups, self._service.max_queued) as subscription:
-                headers = {RANK_HEADER: str(subscription.ranks[groups[0][0].id])}
+                self._record.ranks.append(rank := subscription.ranks[groups[0][0].id])
+                headers = {RANK_HEADER: str(rank)}
                 if self._body.stream:
                     return await self._stream(subscription, headers, send)
                 response = json_response(await self._collect(subscription), headers=headers)
@@ -90,22 +96,17 @@ class Generation(Response):
         return await response(scope, receive, send)
 
     async def _stream(self, subscription: Subscription, headers: dict[str, str], send: Send) -> None:
-        async def event(data: Json) -> None:
-            await send(
-                {"type": "http.response.body", "body": f"data: {json.dumps(data)}\n\n".encode(), "more_body": True}
-            )
-
-        headers |= {"content-type": "text/event-stream", "cache-control": "no-cache"}
-        raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
-        await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
-        try:
-            async for delta in self._deltas(subscription):
-                await event(self._envelope | {"choices": [delta]})
-            if self._body.stream_options.include_usage:
-                await event(self._envelope | {"choices": [], "usage": self._usage()})
-        except EXPECTED as error:
-            await event(describe(error)[1])
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        include_usage = self._body.stream_options.include_usage
+        envelope: Json = self._envelope | ({"usage": None} if include_usage else {})
+        async with EventStream(send, headers) as stream:
+            try:
+                async for delta in self._deltas(subscription):
+                    await stream.event(envelope | {"choices": [delta]})
+                if include_usage:
+                    await stream.event(envelope | {"choices": [], "usage": self._usage()})
+            except EXPECTED as error:
+                self._record.status, body = describe(error)
+                await stream.event(body)
 
     async def _collect(self, subscription: Subscription) -> Json:
         deltas: list[list[Json]] = [[] for _ in self._choices]
@@ -122,6 +123,7 @@ class Generation(Response):
 
     async def _deltas(self, subscription: Subscription) -> AsyncIterator[Json]:
         open_choices = {choice.request.id: (i, choice) for i, choice in enumerate(self._choices)}
+        stopwatch = Stopwatch(self._service.monitor, self._record)
         while open_choices:
             output = await subscription.get()
             if output.request_id not in open_choices:
@@ -129,6 +131,7 @@ class Generation(Response):
             if output.finish_reason == "error":
                 raise GenerationError(output.error)
             index, choice = open_choices[output.request_id]
+            stopwatch.lap(choice.request, output, subscription.ranks[output.request_id], subscription.arrived_at)
             text, first = choice.detokenizer.feed(output), not choice.num_tokens
             choice.num_tokens += len(output.token_ids)
             choice.cached_tokens = output.cached_tokens
@@ -138,16 +141,22 @@ class Generation(Response):
             describe_output = partial(choice.delta, output, text, first)
             delta = await asyncio.to_thread(describe_output) if output.prompt_logprobs else describe_output()
             delta["index"] = index
+            if (reason := delta["finish_reason"]) and reason not in self._record.finish:
+                self._record.finish.append(reason)
             if self._body.return_token_ids:
                 delta["token_ids"] = output.token_ids
                 if first:
                     delta["prompt_token_ids"] = choice.request.prompt.ids.tolist()
             yield delta
 
-    def _usage(self) -> Json:
+    def _token_counts(self) -> tuple[int, int, int]:
+        """Those of the prompts, of their reused parts, and of the replies so far."""
         prompt = sum(len(group[0].request.prompt) for group in self._groups)
-        completion = sum(choice.num_tokens for choice in self._choices)
         cached = sum(min(choice.cached_tokens for choice in group) for group in self._groups)
+        return prompt, cached, sum(choice.num_tokens for choice in self._choices)
+
+    def _usage(self) -> Json:
+        prompt, cached, completion = self._token_counts()
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,

@@ -15,6 +15,7 @@ from warmstate.api.errors import error_response
 from warmstate.runtime.sizes import format_size
 
 MAX_BODY_BYTES = 16 << 20
+KEYLESS_PATHS = ("/health", "/dashboard")  # the dashboard's figures come from a route that does need it
 
 
 def parse_json(text: str | bytes) -> Any:
@@ -29,7 +30,7 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] != "lifespan" and scope["path"] != "/health":
+        if scope["type"] != "lifespan" and scope["path"] not in KEYLESS_PATHS:
             scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
             if not (hmac.compare_digest(key, self._key) and scheme.lower() == b"bearer"):
                 app = error_response(

@@ -12,6 +12,7 @@ from warmstate.actors.cluster import Cluster
 from warmstate.actors.subscription import OverloadedError
 from warmstate.api.chat.template import ChatTemplate
 from warmstate.api.grammars import GrammarWriter
+from warmstate.api.monitoring.monitor import Monitor
 from warmstate.api.schemas import Addressed, GenerationBody
 from warmstate.runtime.hub import SAMPLING_DEFAULTS
 from warmstate.runtime.intake import Intake
@@ -30,6 +31,7 @@ class Service:
         self.template = template
         self.max_queued = max_queued
         self.grammars = GrammarWriter(intake)
+        self.monitor = Monitor(cluster.num_ranks)
         self._threads = ThreadPoolExecutor(PREPARING_THREADS, "prepare")
         self._preparing = 0
 

@@ -1,0 +1,1 @@
+"""What a running server shows of itself: logs, metrics and the dashboard."""

@@ -1,0 +1,78 @@
+"""The figures that the dashboard and `warmstate stats` show: the cache's stats, joined with the monitor's."""
+
+import time
+from dataclasses import asdict
+
+from warmstate.api.monitoring.activity import INTERVAL_SECONDS, Tally
+from warmstate.api.monitoring.histogram import Histogram
+from warmstate.api.monitoring.monitor import Monitor
+from warmstate.api.monitoring.record import Record
+from warmstate.api.schemas import Json
+from warmstate.cache.stats import add_up
+
+COUNTS = ("running", "waiting", "prompt_tokens", "cached_tokens", "computed_tokens")
+
+
+def overview(model: str, stats: Json, monitor: Monitor) -> Json:
+    """A rank that is not serving has null for its `cache`."""
+    now = time.monotonic()
+    recent = [activity.recent(now) for activity in monitor.ranks]
+    reports = {report["dp_rank"]: report for report in stats["ranks"]}
+    ranks = [
+        state
+        | {"cache": _cache(report) if (report := reports.get(state["dp_rank"])) else None}
+        | _latencies(intervals)
+        | {"history": [_point(tally) if tally else None for tally in intervals]}
+        for state, intervals in zip(stats["supervisor"]["ranks"], recent, strict=True)
+    ]
+    total = add_up([_counts(report) for report in reports.values()])
+    return {
+        "model": model,
+        "uptime_seconds": now - monitor.started,
+        "interval_seconds": INTERVAL_SECONDS,
+        "ranks": ranks,
+        "total": {"cache": total or None} | _latencies([tally for intervals in recent for tally in intervals]),
+        "router": stats["supervisor"]["router"],
+        "requests_ended": monitor.ended.total(),
+        "requests": [_request(record, now) for record in monitor.latest],
+    }
+
+
+def memory_of(report: Json) -> dict[str, int]:
+    """A rank's cache memory in bytes, by use."""
+    live = report["slots"]["live"] * report["slot_bytes"]
+    checkpoint = report["state_bytes"] - live
+    return {"live": live, "checkpoint": checkpoint, "kv": report["kv_bytes"], "free": report["free_bytes"]}
+
+
+def _counts(report: Json) -> Json:
+    return {key: report[key] for key in COUNTS} | {"memory": memory_of(report)}
+
+
+def _cache(report: Json) -> Json:
+    """Its tiers are those that are configured or have been used, each with its size and its traffic."""
+    sizes, moves = report.get("tiers", {}), report.get("moves", {})
+    tiers = {name: sizes.get(name, {}) | moved for name, moved in moves.items() if name in sizes or any(moved.values())}
+    return _counts(report) | {"host": report["host"], "backend": report["backend"], "tiers": tiers}
+
+
+def _latencies(intervals: list[Tally | None]) -> Json:
+    histograms = {
+        "first_token_seconds": Histogram(tally.first_token for tally in intervals if tally),
+        "between_tokens_seconds": Histogram(tally.between_tokens for tally in intervals if tally),
+    }
+    return {name: {"p50": merged.quantile(0.5), "p99": merged.quantile(0.99)} for name, merged in histograms.items()}
+
+
+def _point(tally: Tally) -> Json:
+    return {
+        "hit_rate": tally.cached_tokens / tally.prompt_tokens if tally.prompt_tokens else None,
+        "first_token_seconds": tally.first_token.mean(),
+        "between_tokens_seconds": tally.between_tokens.mean(),
+    }
+
+
+def _request(record: Record, now: float) -> Json:
+    fields = asdict(record)
+    ended = fields.pop("started") + record.seconds
+    return fields | {"seconds_ago": now - ended}

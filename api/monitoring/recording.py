@@ -1,0 +1,39 @@
+"""Keeps a record of each generation request, however it ends."""
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from warmstate.api.monitoring.monitor import Monitor
+from warmstate.api.monitoring.record import CLIENT_LEFT, Record
+
+ROUTES = ("/v1/completions", "/v1/chat/completions")
+
+
+class Recording:
+    """A request that gets as far as generating fills in the rest of `scope["record"]`."""
+
+    def __init__(self, app: ASGIApp, monitor: Monitor) -> None:
+        self._app = app
+        self._monitor = monitor
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST" or scope["path"] not in ROUTES:
+            return await self._app(scope, receive, send)
+        record = scope["record"] = Record(scope["request_id"], scope["path"])
+        status = None
+
+        async def watch(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+            elif not message.get("more_body"):
+                record.status = record.status or status
+            await send(message)
+
+        try:
+            return await self._app(scope, receive, watch)
+        except Exception:
+            record.status = 500
+            raise
+        finally:
+            record.status = record.status or CLIENT_LEFT
+            self._monitor.end(record)

@@ -1,0 +1,34 @@
+"""/metrics and /dashboard."""
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import HTMLResponse
+from prometheus_client.exposition import choose_encoder
+
+from warmstate.api.errors import json_response
+from warmstate.api.guards import StrictRoute
+from warmstate.api.monitoring import page
+from warmstate.api.monitoring.metrics import Metrics
+from warmstate.api.monitoring.overview import overview
+from warmstate.api.routes.cache import stats_of
+from warmstate.api.service import Served
+
+router = APIRouter(route_class=StrictRoute)
+
+
+@router.get("/metrics", response_class=Response)
+async def metrics(request: Request, service: Served) -> Response:
+    encode, content_type = choose_encoder(request.headers.get("accept", ""))
+    scrape = Metrics(await stats_of(service.cluster), service.monitor)
+    return Response(encode(scrape), headers={"content-type": content_type})
+
+
+@router.get("/dashboard", include_in_schema=False)
+async def dashboard() -> Response:
+    """It holds no figures, so it needs no key, and asks for one if its data does."""
+    return HTMLResponse(page.PAGE, headers=page.HEADERS)
+
+
+@router.get("/dashboard/data")
+async def dashboard_data(service: Served) -> Response:
+    figures = overview(service.name, await stats_of(service.cluster), service.monitor)
+    return json_response(figures, headers={"cache-control": "no-store"})

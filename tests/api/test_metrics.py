@@ -1,0 +1,117 @@
+"""/metrics, `warmstate stats`, and the arithmetic behind them."""
+
+import re
+import socket
+
+import pytest
+from prometheus_client.openmetrics import parser as openmetrics
+from prometheus_client.parser import text_string_to_metric_families
+from typer.testing import CliRunner
+
+from support.models import token_ids
+from support.server import KEY, cached
+from warmstate.api.cli import app
+from warmstate.api.monitoring.activity import INTERVAL_SECONDS, NUM_INTERVALS, Activity
+from warmstate.api.monitoring.histogram import BOUNDS, Histogram
+from warmstate.runtime.sizes import format_size
+
+
+def scrape(server):
+    """Keyed by the name and then the labels' values, in the order of the labels' names."""
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    return {
+        (sample.name.removeprefix("warmstate_"), *(value for _, value in sorted(sample.labels.items()))): sample.value
+        for family in families
+        for sample in family.samples
+    }
+
+
+def test_a_request_is_counted_on_its_rank(server):
+    prompt = token_ids(300)
+    server.complete(prompt)
+    before = scrape(server)
+    answer = server.complete(prompt, n=2, max_tokens=9)
+    server.http.post("/v1/chat/completions", json={})
+    grown = {key: value - before.get(key, 0) for key, value in scrape(server).items()}
+    rank, other = answer["rank"], str(1 - int(answer["rank"]))
+    assert grown["time_to_first_token_seconds_count", rank] == 2
+    assert grown["time_between_tokens_seconds_bucket", "+Inf", rank] == 2 * 8
+    assert grown["time_to_first_token_seconds_sum", rank] > 0 < grown["time_between_tokens_seconds_sum", rank]
+    assert (grown["generated_tokens_total", rank], grown["generated_tokens_total", other]) == (2 * 9, 0)
+    assert grown["cache_hit_tokens_total", rank] == 2 * cached(answer) > 0
+    assert grown["requests_total", "/v1/completions", "200"] == 1
+    assert grown["requests_total", "/v1/chat/completions", "400"] == 1
+
+
+def test_the_metrics_are_the_stats(server):
+    server.complete([token_ids(100) for _ in range(4)])
+    server.await_idle()
+    metrics = scrape(server)
+    assert (metrics["router_serving",], metrics["router_restarts_total",]) == (1, 0)
+    for stats in server.stats()["ranks"]:
+        rank = str(stats["dp_rank"])
+        wanted = {
+            ("rank_serving", rank): 1,
+            ("rank_restarts_total", rank): 0,
+            ("sequences_waiting", rank): 0,
+            ("prompt_tokens_total", rank): stats["prompt_tokens"],
+            ("cache_slots", rank, "checkpoint"): stats["slots"]["checkpoint"],
+            ("cache_bytes", rank, "checkpoint"): stats["state_bytes"],
+            ("cache_bytes", rank, "kv"): stats["kv_bytes"],
+            ("cache_bytes", rank, "free"): stats["free_bytes"],
+        }
+        wanted |= {("cache_miss_tokens_total", cause, rank): n for cause, n in stats["computed_tokens"].items()}
+        assert {key: metrics[key] for key in wanted} == wanted
+
+
+def test_a_scraper_that_asks_for_openmetrics_gets_it_well_formed(server):
+    response = server.http.get("/metrics", headers={"accept": "application/openmetrics-text;version=1.0.0"})
+    assert response.headers["content-type"].startswith("application/openmetrics-text")
+    kinds = {family.name: family.type for family in openmetrics.text_string_to_metric_families(response.text)}
+    assert (kinds["warmstate_time_to_first_token_seconds"], kinds["warmstate_prompt_tokens"]) == ("histogram", "counter")
+
+
+def test_the_stats_command_prints_the_stats(server):
+    prompt = token_ids(160)
+    server.complete(prompt)
+    answer = server.http.post("/v1/completions", json={"prompt": prompt, "max_tokens": 1})
+    server.await_idle()
+    result = CliRunner().invoke(app, ["stats", "--url", server.url], env={"WARMSTATE_API_KEY": KEY})
+    text, stats = re.sub(" +", " ", result.stdout), server.stats()
+    for rank in stats["ranks"]:
+        sizes = " ".join(format_size(rank[key]) for key in ("state_bytes", "kv_bytes", "free_bytes"))
+        assert f"\n{rank['dp_rank']} serving 0 0 0 " in text and f"\n{rank['dp_rank']} 0B {sizes}" in text
+    assert f"\nall 0 0 {stats['total']['cached_tokens'] / stats['total']['prompt_tokens']:.1%}" in text
+    never_seen = (f"{counts['computed_tokens']['never_seen']:,}" for counts in (*stats["ranks"], stats["total"]))
+    assert f"\nnever seen {' '.join(never_seen)}" in text
+    request_id, rank = answer.headers["x-request-id"], answer.headers["x-warmstate-rank"]
+    assert f"\n{request_id} 200 {rank} 160 {cached(answer.json()) / 160:.1%} 1 " in text
+
+
+def test_the_stats_command_says_why_it_got_nothing(server):
+    def failure(url, key):
+        return str(CliRunner().invoke(app, ["stats", "--url", url, "--api-key", key]).exception)
+
+    assert "the API key is missing or wrong" in failure(server.url, "wrong")
+    assert "HTTP 404" in failure(f"{server.url}/elsewhere", KEY)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        assert "cannot reach" in failure(f"http://127.0.0.1:{deaf.getsockname()[1]}", KEY)
+
+
+def test_a_histograms_quantiles_and_mean():
+    fast, slow = Histogram(), Histogram()
+    assert fast.quantile(0.5) is fast.mean() is None
+    fast.observe(1.0, count=80)  # 12.5 ms each, between the bounds of 10 and 15
+    slow.observe(20 * 1000.0, count=20)
+    both = Histogram([fast, slow])
+    assert (both.quantile(0.4), both.quantile(0.99), both.mean()) == pytest.approx((0.0125, BOUNDS[-1], 200.01))
+
+
+def test_activity_forgets_old_intervals_but_keeps_their_total():
+    activity, end = Activity(), 10 * NUM_INTERVALS * INTERVAL_SECONDS
+    for second in range(end):
+        activity.went_on(second, 0.01, tokens=1)
+    assert (activity.total.generated_tokens, len(activity._intervals)) == (end, NUM_INTERVALS)
+    tokens = [tally and tally.generated_tokens for tally in activity.recent(end + INTERVAL_SECONDS)]
+    assert tokens == [INTERVAL_SECONDS] * (NUM_INTERVALS - 2) + [None, None]

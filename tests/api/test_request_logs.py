@@ -1,0 +1,105 @@
+"""Request ids, and the line that each generation request leaves in the log."""
+
+import asyncio
+import re
+import uuid
+from types import SimpleNamespace
+
+import httpx
+import pytest
+
+from support.chat import say
+from support.models import token_ids
+from support.server import GREEDY, cached, wait_for
+from warmstate.api.app import create_app
+from warmstate.api.monitoring.monitor import Monitor
+
+OURS = re.compile(r"req-[0-9a-f]{16}")
+
+
+def logged(server, response):
+    """The fields of the response's line, which is its only one."""
+    mark = f"id={response.headers['x-request-id']} "
+    wait_for(lambda: any(mark in line for line in server.log))
+    [line] = (line for line in server.log if mark in line)
+    return dict(re.findall(r"(\w+)=(\S+)", line))
+
+
+def test_every_response_has_an_id_of_its_own(server):
+    responses = [
+        server.http.get("/health"),
+        server.http.post("/v1/completions", json={"prompt": "a", "stream": True}),
+        server.http.post("/v1/completions", json={"prompt": []}),
+        server.http.get("/v1/models", headers={"Authorization": "Bearer wrong"}),
+        server.http.get("/nowhere"),
+        server.http.get("/v1/completions"),
+    ]
+    assert [response.status_code for response in responses] == [200, 200, 400, 401, 404, 405]
+    ids = {response.headers["x-request-id"] for response in responses}
+    assert len(ids) == len(responses) and all(map(OURS.fullmatch, ids))
+
+
+@pytest.mark.parametrize("offered", [str(uuid.UUID(int=7)), "job_3.step:2", "x" * 64])
+def test_a_clients_id_is_kept(server, offered):
+    response = server.http.post("/v1/completions", json={"prompt": "a"}, headers={"X-Request-Id": offered})
+    assert logged(server, response)["id"] == offered
+
+
+@pytest.mark.parametrize("offered", [b"", b"x" * 65, b"a status=200", b"<b>", b"caf\xc3\xa9", b"\xff"])
+def test_a_long_or_unsafe_id_is_replaced(server, offered):
+    assert OURS.fullmatch(server.http.get("/health", headers={"x-request-id": offered}).headers["x-request-id"])
+
+
+def test_the_line_agrees_with_the_answer(server):
+    prompt = token_ids(200)
+    server.complete(prompt)
+    response = server.http.post("/v1/completions", json=GREEDY | {"prompt": prompt, "max_tokens": 5, "n": 2})
+    line = logged(server, response)
+    assert 0 < float(line.pop("first_token_ms")) <= float(line.pop("total_ms"))
+    assert cached(response.json()) > 0
+    assert line == {
+        "id": response.headers["x-request-id"],
+        "route": "/v1/completions",
+        "status": "200",
+        "finish": "length",
+        "rank": response.headers["x-warmstate-rank"],
+        "prompt_tokens": "200",
+        "cached_tokens": str(cached(response.json())),
+        "completion_tokens": "10",
+    }
+
+
+def test_no_text_of_a_request_is_logged_even_if_its_error_quotes_it(server):
+    body = {"messages": [say("user", "xylophone")], "max_tokens": 2}
+    served = server.http.post("/v1/chat/completions", json=body | {"stream": True})
+    refused = server.http.post("/v1/chat/completions", json=body | {"model": "xylophone"})
+    assert "xylophone" in refused.text
+    assert logged(server, served)["status"] == "200"
+    assert logged(server, refused).keys() == {"id", "route", "status", "total_ms"}
+    assert logged(server, refused)["status"] == "404"
+    assert "xylophone" not in "".join(server.log)
+
+
+def test_a_client_that_leaves_is_logged_with_what_it_had_cost(server):
+    body = GREEDY | {"prompt": [5], "max_tokens": 8000, "n": 8, "stream": True}
+    with server.http.stream("POST", "/v1/completions", json=body) as response:
+        next(response.iter_lines())
+    line = logged(server, response)
+    assert line["status"] == "499" and "finish" not in line and 0 < int(line["completion_tokens"]) < 64_000
+    server.await_idle()
+
+
+def test_a_bug_is_a_500_with_an_id_and_a_record():
+    async def prepare(work, body):
+        raise ZeroDivisionError("private")
+
+    async def ask(app):
+        transport = httpx.ASGITransport(app, raise_app_exceptions=False)
+        async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as http:
+            return await http.post("/v1/completions", json={"prompt": "a"})
+
+    broken = SimpleNamespace(prepare=prepare, monitor=Monitor(1))
+    response = asyncio.run(ask(create_app(broken, None)))
+    assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
+    assert "private" not in response.text
+    assert [(record.id, record.status) for record in broken.monitor.latest] == [(response.headers["x-request-id"], 500)]
