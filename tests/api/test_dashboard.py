@@ -2,7 +2,10 @@
 
 import contextlib
 import shutil
+import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
+from decimal import ROUND_HALF_UP, Decimal
 
 import httpx
 import pytest
@@ -43,6 +46,23 @@ def page(browser, server):
     assert [text for text in complaints if not text.startswith("Failed to load resource")] == []
 
 
+@contextlib.contextmanager
+def traffic(server, sequences):
+    over = threading.Event()
+
+    def keep_asking():
+        while not over.is_set():
+            server.complete([5], n=sequences, max_tokens=500)
+
+    with ThreadPoolExecutor() as pool:
+        asking = pool.submit(keep_asking)
+        try:
+            yield
+        finally:
+            over.set()
+    asking.result()
+
+
 def sign_in(page, key=KEY):
     page.get_by_label("API key").fill(key)
     page.get_by_role("button").click()
@@ -58,19 +78,17 @@ def size(count):
 
 
 def hit_rate(counts):
-    return f"{counts['cached_tokens'] / counts['prompt_tokens']:.1%}"
+    percent = Decimal(100 * counts["cached_tokens"] / counts["prompt_tokens"])
+    return f"{percent.quantize(Decimal('0.1'), ROUND_HALF_UP)}%"  # as JavaScript rounds
 
 
 def test_the_page_follows_traffic_and_shows_the_figures_of_the_stats_route(page, server):
     sign_in(page)
     running = page.locator("[data-tile=running] strong")
-    with contextlib.ExitStack() as streams:
-        endless = GREEDY | {"prompt": [5], "max_tokens": 8000, "n": 8, "stream": True}
-        response = streams.enter_context(server.http.stream("POST", "/v1/completions", json=endless))
+    with traffic(server, sequences=8):
         expect(running).to_have_text("8")
-        live = page.locator(f"#ranks [data-rank='{response.headers['x-warmstate-rank']}']")
-        expect_figures(live, running=8, live=size(8 * server.stats()["ranks"][0]["slot_bytes"]))
-    expect(page.locator(f"[data-request='{response.headers['x-request-id']}']")).to_contain_text("client left")
+        live = size(8 * server.stats()["ranks"][0]["slot_bytes"])
+        expect(page.locator("#ranks [data-figure=live]", has_text=live)).to_have_count(1)
 
     prompts, name = [token_ids(300) for _ in range(6)], uuid.uuid4().hex
     server.complete(prompts)

@@ -68,7 +68,10 @@ def test_a_scraper_that_asks_for_openmetrics_gets_it_well_formed(server):
     response = server.http.get("/metrics", headers={"accept": "application/openmetrics-text;version=1.0.0"})
     assert response.headers["content-type"].startswith("application/openmetrics-text")
     kinds = {family.name: family.type for family in openmetrics.text_string_to_metric_families(response.text)}
-    assert (kinds["warmstate_time_to_first_token_seconds"], kinds["warmstate_prompt_tokens"]) == ("histogram", "counter")
+    assert (kinds["warmstate_time_to_first_token_seconds"], kinds["warmstate_prompt_tokens"]) == (
+        "histogram",
+        "counter",
+    )
 
 
 def test_the_stats_command_prints_the_stats(server):
