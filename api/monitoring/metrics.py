@@ -17,7 +17,7 @@ Reader = Callable[[Json], int | dict[str, int]]
 
 
 def _by_tier(section: str, field: str) -> Reader:
-    return lambda report: {tier: figures[field] for tier, figures in report.get(section, {}).items()}
+    return lambda report: {tier: figures[field] for tier, figures in report[section].items()}
 
 
 def _slots(report: Json) -> dict[str, int]:

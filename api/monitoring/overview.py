@@ -51,7 +51,7 @@ def _counts(report: Json) -> Json:
 
 def _cache(report: Json) -> Json:
     """Its tiers are those that are configured or have been used, each with its size and its traffic."""
-    sizes, moves = report.get("tiers", {}), report.get("moves", {})
+    sizes, moves = report["tiers"], report["moves"]
     tiers = {name: sizes.get(name, {}) | moved for name, moved in moves.items() if name in sizes or any(moved.values())}
     return _counts(report) | {"host": report["host"], "backend": report["backend"], "tiers": tiers}
 

@@ -1,6 +1,7 @@
 """The dashboard, in headless Chromium."""
 
 import contextlib
+import re
 import shutil
 import threading
 import uuid
@@ -12,11 +13,27 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from support.models import token_ids
-from support.server import GREEDY, KEY, cached
+from support.monitoring import printed_stats, scrape
+from support.server import GREEDY, KEY, Server, cached, wait_for
 from warmstate.runtime.sizes import format_size
 
 OFFLINE = ["--disable-gpu", "--disable-quic", "--no-first-run"]
 OFFLINE += ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+@pytest.fixture(scope="module")
+def server(model, tmp_path_factory):
+    """Two ranks with so little memory that their checkpoints have spilt into both tiers."""
+    flags = "-dp", 2, "--cache-memory", "16MiB", "--max-model-len", 2048, "--served-model-name", "tiny"
+    tiers = "--host-cache-memory", "8MiB", "--disk-cache", tmp_path_factory.mktemp("disk"), "--disk-cache-size", "1GiB"
+    with Server(model(), *flags, *tiers) as server:
+
+        def has_spilt():
+            server.complete([token_ids(1000) for _ in range(8)])
+            return all(rank["moves"][tier]["stores"] for rank in server.stats()["ranks"] for tier in ("host", "disk"))
+
+        wait_for(has_spilt)
+        yield server
 
 
 @pytest.fixture(scope="module")
@@ -68,13 +85,22 @@ def sign_in(page, key=KEY):
     page.get_by_role("button").click()
 
 
-def expect_figures(row, **figures):
-    for name, text in figures.items():
-        expect(row.locator(f"[data-figure={name}]")).to_have_text(f"{text:,}" if isinstance(text, int) else text)
+def await_agreement(page, wanted):
+    """`wanted` maps selectors to figures. It is asked anew each time, as tiers go on storing after a request."""
+
+    def agrees():
+        texts = {at: [f"{figure:,}" if isinstance(figure, int) else figure] for at, figure in wanted().items()}
+        return texts == {at: page.locator(at).all_inner_texts() for at in texts}
+
+    wait_for(agrees)
+
+
+def row(selector, **figures):
+    return {f"{selector} [data-figure={name}]": figure for name, figure in figures.items()}
 
 
 def size(count):
-    return format_size(count).replace("KiB", " KiB").replace("MiB", " MiB") if count else "0 B"
+    return re.sub(r"(?<=\d)(?=[A-Z])", " ", format_size(count))
 
 
 def hit_rate(counts):
@@ -82,11 +108,32 @@ def hit_rate(counts):
     return f"{percent.quantize(Decimal('0.1'), ROUND_HALF_UP)}%"  # as JavaScript rounds
 
 
+def figures_of(stats):
+    figures = {"[data-tile=hit_rate] strong": hit_rate(stats["total"]), "[data-tile=running] strong": 0}
+    figures |= {f"[data-cause={cause}] b": tokens for cause, tokens in stats["total"]["computed_tokens"].items()}
+    for rank in stats["ranks"]:
+        figures |= row(
+            f"#ranks [data-rank='{rank['dp_rank']}']",
+            **{use: size(rank["slots"][use] * rank["slot_bytes"]) for use in ("live", "checkpoint")},
+            **{use: size(rank[f"{use}_bytes"]) for use in ("kv", "free")},
+            hit_rate=hit_rate(rank),
+            restarts=rank["restarts"],
+        )
+    for (rank, name), tier in tiers_of(stats).items():
+        shown = {key: size(n) if key.endswith("bytes") else n for key, n in tier.items() if key != "limit_bytes"}
+        figures |= row(f"#tiers [data-rank='{rank}'][data-tier={name}]", **shown)
+    return figures
+
+
+def tiers_of(stats):
+    ranks = stats["ranks"]
+    return {(str(r["dp_rank"]), name): tier | r["moves"][name] for r in ranks for name, tier in r["tiers"].items()}
+
+
 def test_the_page_follows_traffic_and_shows_the_figures_of_the_stats_route(page, server):
     sign_in(page)
-    running = page.locator("[data-tile=running] strong")
     with traffic(server, sequences=8):
-        expect(running).to_have_text("8")
+        expect(page.locator("[data-tile=running] strong")).to_have_text("8")
         live = size(8 * server.stats()["ranks"][0]["slot_bytes"])
         expect(page.locator("#ranks [data-figure=live]", has_text=live)).to_have_count(1)
 
@@ -95,30 +142,29 @@ def test_the_page_follows_traffic_and_shows_the_figures_of_the_stats_route(page,
     body = GREEDY | {"prompt": prompts[0], "max_tokens": 7}
     answer = server.http.post("/v1/completions", json=body, headers={"x-request-id": name})
     server.await_idle()
-    expect_figures(
-        page.locator(f"#requests tr:first-child[data-request='{name}']"),
+    latest = row(
+        f"#requests tr:first-child[data-request='{name}']",
         ranks=answer.headers["x-warmstate-rank"],
         prompt_tokens=300,
         cached_tokens=cached(answer.json()),
         completion_tokens=7,
     )
-    stats = server.stats()
-    expect(running).to_have_text("0")
-    expect(page.locator("[data-tile=hit_rate] strong")).to_have_text(hit_rate(stats["total"]))
-    for cause, tokens in stats["total"]["computed_tokens"].items():
-        expect(page.locator(f"[data-cause={cause}] b")).to_have_text(f"{tokens:,}")
-    for rank in stats["ranks"]:
-        expect_figures(
-            page.locator(f"#ranks [data-rank='{rank['dp_rank']}']"),
-            live=size(0),
-            checkpoint=size(rank["state_bytes"]),
-            kv=size(rank["kv_bytes"]),
-            free=size(rank["free_bytes"]),
-            hit_rate=hit_rate(rank),
-            restarts=rank["restarts"],
-        )
+    await_agreement(page, lambda: latest | figures_of(server.stats()))
     for chart in "hit_rate", "first_token_seconds", "between_tokens_seconds":
         expect(page.locator(f"#{chart} path[d^=M]")).to_have_count(2)
+
+
+def test_the_metrics_and_the_stats_command_show_the_tiers_too(server):
+    tiers = None
+    while tiers != (tiers := tiers_of(server.stats())):
+        metrics, text = scrape(server), printed_stats(server)
+    assert len(tiers) == 4
+    for (rank, name), tier in tiers.items():
+        for key, value in tier.items():
+            suffix = "" if key in ("checkpoints", "bytes", "limit_bytes") else "_total"
+            assert metrics[f"tier_{key}{suffix}", rank, name] == value
+        sizes = f"{format_size(tier['bytes'])} {format_size(tier['limit_bytes'])}"
+        assert f"\n{rank} {name} {tier['checkpoints']:,} {sizes} {tier['fetches']:,} " in text
 
 
 def test_the_page_needs_no_key_but_its_figures_do(page, server):

@@ -1,29 +1,18 @@
 """/metrics, `warmstate stats`, and the arithmetic behind them."""
 
-import re
 import socket
 
 import pytest
 from prometheus_client.openmetrics import parser as openmetrics
-from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
 from support.models import token_ids
+from support.monitoring import printed_stats, scrape
 from support.server import KEY, cached
 from warmstate.api.cli import app
 from warmstate.api.monitoring.activity import INTERVAL_SECONDS, NUM_INTERVALS, Activity
 from warmstate.api.monitoring.histogram import BOUNDS, Histogram
 from warmstate.runtime.sizes import format_size
-
-
-def scrape(server):
-    """Keyed by the name and then the labels' values, in the order of the labels' names."""
-    families = text_string_to_metric_families(server.http.get("/metrics").text)
-    return {
-        (sample.name.removeprefix("warmstate_"), *(value for _, value in sorted(sample.labels.items()))): sample.value
-        for family in families
-        for sample in family.samples
-    }
 
 
 def test_a_request_is_counted_on_its_rank(server):
@@ -79,8 +68,7 @@ def test_the_stats_command_prints_the_stats(server):
     server.complete(prompt)
     answer = server.http.post("/v1/completions", json={"prompt": prompt, "max_tokens": 1})
     server.await_idle()
-    result = CliRunner().invoke(app, ["stats", "--url", server.url], env={"WARMSTATE_API_KEY": KEY})
-    text, stats = re.sub(" +", " ", result.stdout), server.stats()
+    text, stats = printed_stats(server), server.stats()
     for rank in stats["ranks"]:
         sizes = " ".join(format_size(rank[key]) for key in ("state_bytes", "kv_bytes", "free_bytes"))
         assert f"\n{rank['dp_rank']} serving 0 0 0 " in text and f"\n{rank['dp_rank']} 0B {sizes}" in text
