@@ -77,4 +77,4 @@ class Borrower:
 
 
 async def _within(seconds: float, method: Any, *arguments: object) -> Any:
-    return await asyncio.wait_for(method.remote(*arguments).as_future(), seconds)
+    return await asyncio.wait_for(method.remote(*arguments), seconds)

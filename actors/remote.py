@@ -38,7 +38,7 @@ class Remote:
     async def call(self, method: str, *arguments: object) -> Any:
         """Raises what the method raised, or LostError."""
         if not self.lost.done():
-            answer = getattr(self.handle, method).remote(*arguments).as_future()
+            answer = asyncio.wrap_future(getattr(self.handle, method).remote(*arguments).future())
             try:
                 await self.unless_lost(answer)
                 if not answer.cancelled():

@@ -66,7 +66,7 @@ class WorkerActor:
         sources, targets = (spans_of(mover.layout, place, move.first_page) for place in (move.source, move.target))
         with contextlib.suppress(RayError, TimeoutError):
             for theirs, ours in parcels(sources, targets, PARCEL_BYTES):
-                data = await asyncio.wait_for(lender.parcel.remote(move.source.tier, theirs).as_future(), seconds)
+                data = await asyncio.wait_for(lender.parcel.remote(move.source.tier, theirs), seconds)
                 await asyncio.to_thread(mover.pools[Tier.DEVICE].scatter, ours, data)
             return sum(span.size for span in targets)
         return None

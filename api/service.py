@@ -35,10 +35,13 @@ class Service:
         self._threads = ThreadPoolExecutor(PREPARING_THREADS, "prepare")
         self._preparing = 0
 
+    def check_model(self, name: str) -> None:
+        if name != self.name:
+            raise HTTPException(404, f"the model {name[:200]!r} is not served here; {self.name!r} is")
+
     async def prepare(self, work: Callable[["Service", B], T], body: B) -> T:
         """Runs rendering, tokenising and grammar checks on a thread, so that streams go on meanwhile."""
-        if body.model not in ("", self.name):
-            raise HTTPException(404, f"the model {body.model[:200]!r} is not served here; {self.name!r} is")
+        self.check_model(body.model or self.name)
         if self._preparing >= self.cluster.room(self.max_queued) > 0:
             raise OverloadedError(f"the queue's limit of {self.max_queued} requests would be passed")
         self._preparing += 1

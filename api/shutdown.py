@@ -13,6 +13,7 @@ if TYPE_CHECKING:  # it imports ray, which must wait for the session
     from warmstate.actors.cluster import Cluster
 
 HURRIED_SECONDS = 2  # what replies get after Ctrl-C, and clients to take their last bytes
+IDLE_SECONDS = 75  # longer than clients keep an idle connection, or one would be closed as it is used again
 
 
 class DrainingServer(uvicorn.Server):
@@ -22,7 +23,9 @@ class DrainingServer(uvicorn.Server):
     """
 
     def __init__(self, app: ASGIApp, cluster: "Cluster", drain_seconds: float) -> None:
-        super().__init__(uvicorn.Config(app, log_level="warning", ws="none", lifespan="off"))
+        super().__init__(
+            uvicorn.Config(app, log_level="warning", ws="none", lifespan="off", timeout_keep_alive=IDLE_SECONDS)
+        )
         self._cluster = cluster
         self._drain_seconds = drain_seconds
 

@@ -39,7 +39,9 @@ def serve(
     ray_address: Annotated[str | None, Option(help="A cluster to use, not a private Ray.")] = None,
     served_model_name: Annotated[str | None, Option(help="The model's name in the API.")] = None,
     chat_template: Annotated[str | None, Option(help="A Jinja file, or its text.")] = None,
-    api_key: Annotated[str | None, Option(envvar=API_KEY_VARIABLE, help="Required on all but /health.")] = None,
+    api_key: Annotated[
+        str | None, Option(envvar=API_KEY_VARIABLE, help="Required for all data; not on /health.")
+    ] = None,
     log_requests: Annotated[bool, Option(help="A line for each request, without its text.")] = True,
     placement_timeout: Annotated[float, Option(min=0, help="Seconds to wait for nodes or GPUs.")] = 600,
     heartbeat_timeout: Annotated[float, Option(min=1, help="Seconds of silence that count as a hang.")] = 10,

@@ -4,7 +4,6 @@ import time
 from typing import Annotated
 
 from fastapi import APIRouter, Body, Response
-from starlette.exceptions import HTTPException
 
 from warmstate.api.errors import json_response
 from warmstate.api.guards import StrictRoute
@@ -29,8 +28,7 @@ async def models(service: Served) -> Response:
 
 @router.get("/v1/models/{name:path}")
 async def model(name: str, service: Served) -> Response:
-    if name != service.name:
-        raise HTTPException(404, f"the model {name[:200]!r} is not served here; {service.name!r} is")
+    service.check_model(name)
     return json_response(_card(service))
 
 
