@@ -2,17 +2,22 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/cpu/csrc/*)
 
-.PHONY: install test lint demo
+.PHONY: install test test-cluster lint demo
 
 install: .venv/installed
 
 test: install
 	$(BIN)/pytest
 
+# Needs root, sshd and rsync: see docs/deployment.md.
+test-cluster: install
+	$(BIN)/python tests/cluster/ray_up.py
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy deploy tests/cluster
 	$(BIN)/lint-imports
 
 demo: install

@@ -1,0 +1,159 @@
+"""Runs the real `ray up` and `ray down` on ray_cluster.yaml, against two hosts on this machine: `make test-cluster`."""
+
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+from client import Client, Reply, new_prompt
+from hosts import ROOT, Host, isolate
+from launcher import Launcher
+
+STREAMS = 3
+STREAM_TOKENS = 1500
+START = time.monotonic()
+
+
+def main() -> None:
+    isolate()
+    model = ROOT / "model"
+    script = f"import pathlib, warmstate.runtime.synthetic as s; s.write_model(pathlib.Path('{model}'))"
+    subprocess.run([sys.executable, "-W", "ignore", "-c", script], check=True)
+    head, worker = Host("head"), Host("worker")
+    launcher = Launcher(head, worker, model)
+    try:
+        run(launcher, head, worker)
+    except BaseException:
+        show_logs(launcher, head)
+        raise
+    say("PASSED")
+
+
+def run(launcher: Launcher, head: Host, worker: Host) -> None:
+    say(f"ray up, on a head at {head.address} and a worker at {worker.address} that lack warmstate")
+    client = bring_up(launcher, head)
+    check_hits(client, head, worker)
+    check_locks(launcher, client, head, worker)
+
+    say("ray up again, on the running cluster")
+    before = client.key
+    client = bring_up(launcher, head)
+    assert client.key == before, "the API key has changed"
+    prompts = check_hits(client, head, worker)
+
+    say("cutting the worker off")
+    worker.cut_off()
+    check_answers(client, prompts[worker], worker)
+    worker.reconnect()
+    wait_for("the worker is plugged in again, and has rejoined Ray", lambda: launcher.live_nodes() == 2)
+
+    say(f"ray down, under {STREAMS} streams")
+    check_drain(launcher, client)
+    check_stopped(head, worker)
+
+    say("ray up, after ray down")
+    check_hits(bring_up(launcher, head), head, worker)
+    say("ray down")
+    launcher.down()
+    check_stopped(head, worker)
+
+    assert head.unroutable() == worker.unroutable() == 0, "a host has tried an address beyond the bridge"
+    say("neither host has tried an address beyond the bridge")
+
+
+def bring_up(launcher: Launcher, head: Host) -> Client:
+    output = launcher.up()
+    assert "Usage stats collection is disabled" in output
+    for line in output.splitlines():
+        if line.startswith(("All hosts", "Draining", "Installing", "Serving", "Stopped Ray", "warning")):
+            say(f"  | {line}")
+    return Client(head.address, launcher.api_key())
+
+
+def check_hits(client: Client, *hosts: Host) -> dict[Host, tuple[str, Reply]]:
+    """Gives a prompt that each host has cached, with its reply."""
+    ranks, found = client.ranks(), dict[Host, tuple[str, Reply]]()
+    by_address = {host.address: host for host in hosts}
+    assert sorted(rank["host"] for rank in ranks.values()) == sorted(by_address), f"not a rank a host: {ranks}"
+    prompts = [new_prompt() for _ in range(8)]
+    with ThreadPoolExecutor(len(prompts)) as pool:  # together, so that the router spreads them
+        for prompt, reply in zip(prompts, pool.map(client.complete, prompts), strict=True):
+            found[by_address[ranks[reply.rank]["host"]]] = prompt, reply
+    for host in hosts:
+        assert host in found, f"the {host.name} was sent no request"
+        prompt, cold = found[host]
+        warm = client.complete(prompt)
+        assert (warm.rank, warm.text) == (cold.rank, cold.text), f"{cold} became {warm}"
+        assert cold.cached_tokens == 0 < warm.cached_tokens, f"no hit: {warm}"
+        backend = ranks[warm.rank]["backend"]
+        say(f"  rank {warm.rank} on the {host.name}, {backend}: a miss, then a hit of {warm.cached_tokens} tokens")
+    return found
+
+
+def check_locks(launcher: Launcher, client: Client, *hosts: Host) -> None:
+    assert httpx.get(f"{client.url}/v1/models", trust_env=False).status_code == httpx.codes.UNAUTHORIZED
+    say("  without the API key: 401")
+    assert launcher.is_refused_without_token()
+    say("  without Ray's token: refused")
+    logs = [launcher.log, *(log for host in hosts for log in host.logs())]
+    texts = [log.read_text(errors="replace") for log in logs] + [c for host in hosts for c in host.commands()]
+    assert not any(secret in text for text in texts for secret in (client.key, launcher.token()))
+    say(f"  neither is on a command line, or in any of {len(logs)} logs")
+
+
+def check_answers(client: Client, cached: tuple[str, Reply], lost: Host) -> None:
+    prompt, before = cached
+    start = time.monotonic()
+    assert client.complete(prompt).text == before.text, "the reply has changed"
+    say(f"  a prompt that the {lost.name} held got the same reply, after {time.monotonic() - start:.0f} s")
+    replies = [client.complete(new_prompt()) for _ in range(8)]
+    say(f"  {len(replies)} new prompts were answered")
+    ranks = client.ranks
+    wait_for(
+        "both ranks serve on the head", lambda: [r["host"] != lost.address for r in ranks().values()] == [True] * 2
+    )
+
+
+def check_drain(launcher: Launcher, client: Client) -> None:
+    """Streams follow each other until the server takes no more, so some are open when it is told to stop."""
+    started = threading.Event()
+
+    def keep_streaming() -> int:
+        return sum(iter(lambda: client.stream(STREAM_TOKENS, started), False))
+
+    with ThreadPoolExecutor(STREAMS) as pool:
+        counts = [pool.submit(keep_streaming) for _ in range(STREAMS)]
+        assert started.wait(60), "no stream began"
+        assert "Draining warmstate" in launcher.down()
+        say(f"  all {sum(count.result() for count in counts)} streams that began got their {STREAM_TOKENS} tokens")
+
+
+def check_stopped(*hosts: Host) -> None:
+    for host in hosts:
+        assert not (left := host.commands()), f"the {host.name} still runs {left}"
+    say("  no process of warmstate or Ray is left on either host")
+
+
+def wait_for(event: str, has_happened: Callable[[], bool], seconds: float = 240) -> None:
+    deadline = time.monotonic() + seconds
+    while not has_happened():
+        assert time.monotonic() < deadline, f"not within {seconds} s: {event}"
+        time.sleep(3)
+    say(f"  {event}")
+
+
+def show_logs(launcher: Launcher, head: Host) -> None:
+    for log in [launcher.log, *sorted(head.logs())]:
+        if log.name.startswith(("ray.log", "server.log", "monitor.")):
+            print(f"\n==> {log}", *log.read_text(errors="replace").splitlines()[-30:], sep="\n", flush=True)
+
+
+def say(message: str) -> None:
+    print(f"{time.monotonic() - START:4.0f} s  {message}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
