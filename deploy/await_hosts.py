@@ -30,7 +30,7 @@ def main() -> None:
     ray.init("auto", logging_level=logging.ERROR, log_to_driver=False)
     while len(present := hosts_present()) < wanted:
         state = f"{len(present)} of {wanted} hosts have joined ({', '.join(present)})"
-        if time.monotonic() > deadline:
+        if time.monotonic() >= deadline:
             sys.exit(f"error: only {state}; {ADVICE}")
         if time.monotonic() > next_report:
             print(f"Waiting for workers: {state}; {ADVICE}", flush=True)

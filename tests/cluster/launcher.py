@@ -18,7 +18,6 @@ class Launcher(Machine):
         self.environment |= {"HOME": str(self.home), "TMPDIR": str(self.home), "PATH": os.environ["PATH"]}
         self.log = self.home / "ray.log"
         self.config = self.home / "ray_cluster.yaml"
-        self._gcs = f"{head.address}:6379"
         blanks = {
             "<head address>": head.address,
             "<worker addresses>": worker.address,
@@ -46,18 +45,15 @@ class Launcher(Machine):
     def token(self) -> str:
         return (self.home / ".ray/auth_token").read_text().strip()
 
-    def live_nodes(self) -> int:
-        active = re.search(r"Active:\s+(\d+)", self.ray("status", "--address", self._gcs, RAY_AUTH_MODE="token"))
-        return int(active[1]) if active else 0
+    def on_head(self, command: str) -> str:
+        return self.ray("exec", self.config, command, check=False)
 
-    def is_refused_without_token(self) -> bool:
-        try:
-            self.ray("status", "--address", self._gcs, RAY_AUTH_MODE="disabled")
-        except subprocess.CalledProcessError:
-            return "AuthenticationError" in self.log.read_text(errors="replace")
-        return False
+    def has_all_hosts(self) -> bool:
+        output = self.on_head("python ~/.warmstate/source/deploy/await_hosts.py --timeout 0")
+        assert "hosts have joined" in output, output
+        return "All hosts" in output
 
-    def ray(self, *arguments: str | Path, **environment: str) -> str:
+    def ray(self, *arguments: str | Path, check: bool = True, **environment: str) -> str:
         """Gives the command's output, which the log gets as it comes."""
         with self.log.open("ab") as log:
             start = log.tell()
@@ -69,6 +65,6 @@ class Launcher(Machine):
                 stdout=log,
                 stderr=log,
                 timeout=COMMAND_SECONDS,
-                check=True,
+                check=check,
             )
         return ESCAPES.sub("", self.log.read_bytes()[start:].decode(errors="replace"))

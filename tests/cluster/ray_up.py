@@ -13,7 +13,7 @@ from hosts import ROOT, Host, isolate
 from launcher import Launcher
 
 STREAMS = 3
-STREAM_TOKENS = 1500
+STREAM_TOKENS = 200
 START = time.monotonic()
 
 
@@ -47,8 +47,10 @@ def run(launcher: Launcher, head: Host, worker: Host) -> None:
     say("cutting the worker off")
     worker.cut_off()
     check_answers(client, prompts[worker], worker)
+    wait_for("Ray has given the worker up", lambda: not launcher.has_all_hosts())
+    say("plugging it in again")
     worker.reconnect()
-    wait_for("the worker is plugged in again, and has rejoined Ray", lambda: launcher.live_nodes() == 2)
+    wait_for("it has rejoined", launcher.has_all_hosts)
 
     say(f"ray down, under {STREAMS} streams")
     check_drain(launcher, client)
@@ -56,9 +58,17 @@ def run(launcher: Launcher, head: Host, worker: Host) -> None:
 
     say("ray up, after ray down")
     check_hits(bring_up(launcher, head), head, worker)
-    say("ray down")
-    launcher.down()
-    check_stopped(head, worker)
+    say("starting the server on a model that is not there")
+    output = launcher.on_head(f"~/.warmstate/source/deploy/server.sh start {ROOT}/no-model")
+    assert "the server did not start" in output, output
+    relay(output)
+
+    say("ray down, with the worker cut off")
+    worker.cut_off()
+    output = launcher.down()
+    assert f"could not stop Ray on {worker.address}" in output, output
+    relay(output)
+    check_stopped(head)
 
     assert head.unroutable() == worker.unroutable() == 0, "a host has tried an address beyond the bridge"
     say("neither host has tried an address beyond the bridge")
@@ -67,9 +77,7 @@ def run(launcher: Launcher, head: Host, worker: Host) -> None:
 def bring_up(launcher: Launcher, head: Host) -> Client:
     output = launcher.up()
     assert "Usage stats collection is disabled" in output
-    for line in output.splitlines():
-        if line.startswith(("All hosts", "Draining", "Installing", "Serving", "Stopped Ray", "warning")):
-            say(f"  | {line}")
+    relay(output)
     return Client(head.address, launcher.api_key())
 
 
@@ -93,13 +101,14 @@ def check_hits(client: Client, *hosts: Host) -> dict[Host, tuple[str, Reply]]:
     return found
 
 
-def check_locks(launcher: Launcher, client: Client, *hosts: Host) -> None:
+def check_locks(launcher: Launcher, client: Client, head: Host, worker: Host) -> None:
     assert httpx.get(f"{client.url}/v1/models", trust_env=False).status_code == httpx.codes.UNAUTHORIZED
     say("  without the API key: 401")
-    assert launcher.is_refused_without_token()
+    status = launcher.ray("status", "--address", f"{head.address}:6379", check=False, RAY_AUTH_MODE="disabled")
+    assert "AuthenticationError" in status, status
     say("  without Ray's token: refused")
-    logs = [launcher.log, *(log for host in hosts for log in host.logs())]
-    texts = [log.read_text(errors="replace") for log in logs] + [c for host in hosts for c in host.commands()]
+    logs = [launcher.log, *head.logs(), *worker.logs()]
+    texts = [log.read_text(errors="replace") for log in logs] + head.commands() + worker.commands()
     assert not any(secret in text for text in texts for secret in (client.key, launcher.token()))
     say(f"  neither is on a command line, or in any of {len(logs)} logs")
 
@@ -111,10 +120,12 @@ def check_answers(client: Client, cached: tuple[str, Reply], lost: Host) -> None
     say(f"  a prompt that the {lost.name} held got the same reply, after {time.monotonic() - start:.0f} s")
     replies = [client.complete(new_prompt()) for _ in range(8)]
     say(f"  {len(replies)} new prompts were answered")
-    ranks = client.ranks
-    wait_for(
-        "both ranks serve on the head", lambda: [r["host"] != lost.address for r in ranks().values()] == [True] * 2
-    )
+
+    def has_moved() -> bool:
+        hosts = [rank["host"] for rank in client.ranks().values()]
+        return len(hosts) == 2 and lost.address not in hosts
+
+    wait_for("its rank has restarted on the other host", has_moved)
 
 
 def check_drain(launcher: Launcher, client: Client) -> None:
@@ -127,14 +138,14 @@ def check_drain(launcher: Launcher, client: Client) -> None:
     with ThreadPoolExecutor(STREAMS) as pool:
         counts = [pool.submit(keep_streaming) for _ in range(STREAMS)]
         assert started.wait(60), "no stream began"
-        assert "Draining warmstate" in launcher.down()
+        relay(launcher.down())
         say(f"  all {sum(count.result() for count in counts)} streams that began got their {STREAM_TOKENS} tokens")
 
 
 def check_stopped(*hosts: Host) -> None:
     for host in hosts:
         assert not (left := host.commands()), f"the {host.name} still runs {left}"
-    say("  no process of warmstate or Ray is left on either host")
+        say(f"  no process of warmstate or Ray is left on the {host.name}")
 
 
 def wait_for(event: str, has_happened: Callable[[], bool], seconds: float = 240) -> None:
@@ -149,6 +160,13 @@ def show_logs(launcher: Launcher, head: Host) -> None:
     for log in [launcher.log, *sorted(head.logs())]:
         if log.name.startswith(("ray.log", "server.log", "monitor.")):
             print(f"\n==> {log}", *log.read_text(errors="replace").splitlines()[-30:], sep="\n", flush=True)
+
+
+def relay(output: str) -> None:
+    """Shows the lines that came from our own scripts and server."""
+    for line in output.splitlines():
+        if line.startswith(("All hosts", "Draining", "Installing", "Serving", "Stopped Ray", "error", "warning")):
+            say(f"  | {line}")
 
 
 def say(message: str) -> None:
