@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/cpu/csrc/*)
 
-.PHONY: install test test-cluster lint demo
+.PHONY: install test soak test-cluster lint demo
 
 install: .venv/installed
 
@@ -12,6 +12,9 @@ test: install
 # Needs root, sshd and rsync: see docs/deployment.md.
 test-cluster: install
 	$(BIN)/python tests/cluster/ray_up.py
+
+soak: install
+	$(BIN)/pytest -m soak -s
 
 lint: install
 	$(BIN)/ruff check .

@@ -15,7 +15,8 @@ from warmstate.runtime.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-PREFERENCE_SECONDS = 3  # for which the emptiest node is asked alone: others' work may fill it
+# The emptiest nodes are asked one by one, briefly: others' work may fill one, or it may be cut off.
+PREFERRED_NODES, PREFERENCE_SECONDS = 3, 3
 NOTICE_SECONDS = 30
 
 
@@ -33,7 +34,7 @@ class Placer:
 
     async def place(self, rank: int) -> Place:
         async with self._one_at_a_time:
-            if node := await asyncio.to_thread(self._emptiest_node):
+            for node in await asyncio.to_thread(self._emptiest_nodes):
                 group = await asyncio.to_thread(self._reserve, {"ray.io/node-id": node})
                 if await self._is_ready(group, PREFERENCE_SECONDS):
                     return await self._take(group)
@@ -56,12 +57,12 @@ class Placer:
         with contextlib.suppress(RayError):  # a successor will say what it lacks
             await asyncio.to_thread(remove_placement_group, place.group)
 
-    def _emptiest_node(self) -> str | None:
+    def _emptiest_nodes(self) -> list[str]:
         def fits(node: str, resources: dict[str, float]) -> bool:
             return all(resources.get(name, 0) >= (self.ranks_on[node] + 1) * n for name, n in self._bundle.items())
 
         nodes: list[str] = [n["NodeID"] for n in ray.nodes() if n["Alive"] and fits(n["NodeID"], n["Resources"])]
-        return min(nodes, key=self.ranks_on.__getitem__, default=None)
+        return sorted(nodes, key=self.ranks_on.__getitem__)[:PREFERRED_NODES]
 
     def _reserve(self, labels: dict[str, str]) -> PlacementGroup:
         group: PlacementGroup = placement_group([self._bundle], "STRICT_PACK", bundle_label_selector=[labels])
