@@ -40,3 +40,15 @@ def test_the_cache_is_sized_from_the_allowed_share_and_its_far_end_works(model):
     assert 0.4 < 1 - free / total <= 0.6
     llm._engine.scheduler.cache.slots._arena._free.reverse()
     assert completion_error(model(), llm.generate([token_ids(100)], GREEDY)[0]) < 2e-3
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_a_checkpoint_comes_back_to_the_gpu_from_a_lower_tier(model, tmp_path, tier):
+    options = {"host_cache_memory": "64MiB"} if tier == "host" else {"disk_cache": tmp_path}
+    llm, prompt = LLM(model(), device="cuda", dtype="float32", cache_memory="64MiB", **options), token_ids(3000)
+    llm.generate([prompt], GREEDY)
+    llm._engine.scheduler.cache.reset()
+    llm._engine.worker.memory.bytes.fill_(0xFF)
+    torch.cuda.synchronize()
+    [fetched] = llm.generate([prompt], GREEDY)
+    assert fetched.cached_tokens and completion_error(model(), fetched) < 2e-3
