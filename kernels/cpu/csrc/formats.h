@@ -6,6 +6,10 @@
 #pragma once
 #include "simd.h"
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+#define ONLY_AVX2
+#endif
+
 namespace {
 
 constexpr int GROUP = 64, PANEL = 2 * LANES;
@@ -41,6 +45,20 @@ struct Float32 {
     }
 };
 
+// sums += x * (left, right).
+INLINE void add_scaled(Floats (&sums)[2], const float& x, Floats left, Floats right) {
+#ifdef ONLY_AVX2
+    // As assembly, because a tile needs every register, and GCC's own order leaves one sum in memory.
+    Floats wide;
+    asm volatile("vbroadcastss %3, %2; vfmadd231ps %4, %2, %0; vfmadd231ps %5, %2, %1"
+                 : "+x"(sums[0]), "+x"(sums[1]), "=&x"(wide)
+                 : "m"(x), "x"(left), "x"(right));
+#else
+    sums[0] += x * left;
+    sums[1] += x * right;
+#endif
+}
+
 // Two consecutive inputs share a word. A mask or a shift widens either, and AVX-512 BF16 takes both.
 struct BFloat16 {
     static constexpr int MAX_ROWS = REGISTERS * 3 / 8;
@@ -65,7 +83,7 @@ struct BFloat16 {
 
     template <int ROWS>
     static INLINE void accumulate(Floats (&sums)[ROWS][2], const Inputs* in, const Weights& weights) {
-        _Pragma("GCC unroll 1") for (int k = 0; k < GROUP; k += 2) {
+        _Pragma("GCC unroll 1") for (long k = 0; k < GROUP; k += 2) {
             auto pairs = weights.w[k / 2];
             prefetch_weights(pairs);
 #ifdef __AVX512BF16__
@@ -78,13 +96,10 @@ struct BFloat16 {
 #else
             UNROLL for (int odd = 0; odd < 2; odd++) {
                 // Loading the pairs again is cheaper than the two registers that would hold them.
-                asm("" : "+r"(pairs));
+                asm volatile("" : "+r"(pairs));
                 auto half = [odd](Words both) { return (Floats)(odd ? both & 0xffff0000 : both << 16); };
                 Floats left = half(load_as<Words>(pairs)), right = half(load_as<Words>(pairs + LANES));
-                UNROLL for (int r = 0; r < ROWS; r++) {
-                    sums[r][0] += in[r].x[k + odd] * left;
-                    sums[r][1] += in[r].x[k + odd] * right;
-                }
+                UNROLL for (int r = 0; r < ROWS; r++) add_scaled(sums[r], in[r].x[k + odd], left, right);
             }
 #endif
         }
@@ -105,7 +120,11 @@ struct Int8 {
         bf16 scales[PANEL];
     };
     struct Inputs {
+#ifdef ONLY_AVX2
+        int16_t x[2][GROUP / 2];  // the even inputs, and the odd ones
+#else
         int8_t x[GROUP];
+#endif
         float scale;
         int32_t offset;
     };
@@ -139,42 +158,68 @@ struct Int8 {
     static void prepare(Inputs& to, const float* x) {
         float scale = magnitude(x) / 127;
         Ints total = {};
+        int8_t bytes[GROUP];
         for (int k = 0; k < GROUP; k += LANES) {
             Ints levels = quantize(load(x + k), scale);
             total += levels;
-            store_as(to.x + k, __builtin_convertvector(levels, Bytes));
+            store_as(bytes + k, __builtin_convertvector(levels, Bytes));
         }
+#ifdef ONLY_AVX2
+        for (int k = 0; k < GROUP / 2; k++) to.x[0][k] = bytes[2 * k], to.x[1][k] = bytes[2 * k + 1];
+        to.scale = scale / 256;
+#else
+        memcpy(to.x, bytes, GROUP);
         to.scale = scale;
+#endif
         to.offset = scale > 0 ? -BIAS * int(sum(__builtin_convertvector(total, Floats))) : 0;
     }
 
+#ifdef ONLY_AVX2
+    // A shift or a mask makes each weight a 16-bit number, 256 times too large. Products of bytes
+    // would overflow unless a sign were moved for every row, which takes the multipliers' ports.
+    template <int ROWS>
+    static INLINE void add_four(Ints (&totals)[ROWS][2], const Inputs* in, long k, const uint8_t (*w)[4]) {
+        typedef uint16_t Pairs __attribute__((vector_size(4 * LANES)));
+        UNROLL for (int odd = 0; odd < 2; odd++) {
+            auto half = [odd](Pairs both) { return odd ? both & 0xff00 : both << 8; };
+            Pairs left = half(load_as<Pairs>(w)), right = half(load_as<Pairs>(w + LANES));
+            UNROLL for (int r = 0; r < ROWS; r++) {
+                Ints x, product;
+                asm volatile("vpbroadcastd %4, %2; vpmaddwd %5, %2, %3; vpmaddwd %6, %2, %2;"
+                             "vpaddd %3, %0, %0; vpaddd %2, %1, %1"
+                             : "+x"(totals[r][0]), "+x"(totals[r][1]), "=&x"(x), "=&x"(product)
+                             : "m"(*(const int16_t(*)[2])(in[r].x[odd] + k / 2)), "x"(left), "x"(right));
+            }
+        }
+    }
+#else
     static INLINE Ints dot4(Ints total, Ints w, int32_t four) {
-#if defined(__AVX512VNNI__)
+#ifdef __AVX512VNNI__
         // As assembly, because with the intrinsic GCC copies every accumulator on every round.
         asm("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(w), "v"(_mm512_set1_epi32(four)));
-        return total;
-#elif defined(__AVX2__)
-        // Moving the weight's sign to the activation keeps each pair's sum within 16 bits.
-        __m256i x = _mm256_sign_epi8(_mm256_set1_epi32(four), (__m256i)w);
-        __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)w), x);
-        return total + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 #else
         UNROLL for (int i = 0; i < 4; i++) total += ((Ints)((Words)w << (24 - 8 * i)) >> 24) * int8_t(four >> 8 * i);
-        return total;
 #endif
+        return total;
     }
+
+    template <int ROWS>
+    static INLINE void add_four(Ints (&totals)[ROWS][2], const Inputs* in, long k, const uint8_t (*w)[4]) {
+        Ints left = load_as<Ints>(w), right = load_as<Ints>(w + LANES);
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            totals[r][0] = dot4(totals[r][0], left, load_as<int32_t>(in[r].x + k));
+            totals[r][1] = dot4(totals[r][1], right, load_as<int32_t>(in[r].x + k));
+        }
+    }
+#endif
 
     template <int ROWS>
     static INLINE void accumulate(Floats (&sums)[ROWS][2], const Inputs* in, const Weights& weights) {
         Ints totals[ROWS][2];
         UNROLL for (int r = 0; r < ROWS; r++) totals[r][0] = totals[r][1] = Ints{} + (BIAS ? in[r].offset : 0);
-        _Pragma("GCC unroll 1") for (int k = 0; k < GROUP; k += 4) {
+        _Pragma("GCC unroll 1") for (long k = 0; k < GROUP; k += 4) {
             prefetch_weights(weights.w[k / 4]);
-            Ints left = load_as<Ints>(weights.w[k / 4]), right = load_as<Ints>(weights.w[k / 4] + LANES);
-            UNROLL for (int r = 0; r < ROWS; r++) {
-                totals[r][0] = dot4(totals[r][0], left, load_as<int32_t>(in[r].x + k));
-                totals[r][1] = dot4(totals[r][1], right, load_as<int32_t>(in[r].x + k));
-            }
+            add_four(totals, in, k, weights.w[k / 4]);
         }
         __builtin_prefetch((const char*)weights.scales + PREFETCH_BYTES);
         Floats scales[2] = {load(weights.scales), load(weights.scales + LANES)};
