@@ -21,8 +21,8 @@ from warmstate.cache.hashing import HashedTokens
 from warmstate.cache.tiers.messages import Inquiry, Move, Notice, Place, Rescan
 from warmstate.runtime.config import EngineConfig, WorkerInfo
 from warmstate.runtime.request import Request
+from warmstate.runtime.scheduling.rank_view import RankReport
 from warmstate.runtime.scheduling.reporter import Reporter
-from warmstate.runtime.scheduling.router import RankReport
 from warmstate.runtime.scheduling.scheduler import Scheduler
 from warmstate.runtime.spec import ModelSpec
 from warmstate.runtime.step import StepResult

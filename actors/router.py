@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from warmstate.actors.remote import LostError, Remote
 from warmstate.runtime.config import EngineConfig
 from warmstate.runtime.request import Request
-from warmstate.runtime.scheduling.router import RankReport, Router, Routing
+from warmstate.runtime.scheduling.rank_view import RankReport
+from warmstate.runtime.scheduling.router import Router, Routing
 
 
 class Handover(NamedTuple):

@@ -15,8 +15,9 @@ from warmstate.cache.hashing import HashedTokens, root_hash
 from warmstate.cache.policies import POLICIES
 from warmstate.runtime.config import Capacity
 from warmstate.runtime.request import Request, SamplingParams
+from warmstate.runtime.scheduling.rank_view import RankReport
 from warmstate.runtime.scheduling.reporter import Reporter
-from warmstate.runtime.scheduling.router import RankReport, Router
+from warmstate.runtime.scheduling.router import Router
 from warmstate.runtime.scheduling.scheduler import Scheduler
 from warmstate.runtime.step import RowResult, StepResult
 

@@ -1,7 +1,7 @@
 """A rank's side of the conversation with the router."""
 
 from warmstate.cache.events import CacheEvent
-from warmstate.runtime.scheduling.router import RankReport
+from warmstate.runtime.scheduling.rank_view import RankReport
 from warmstate.runtime.scheduling.scheduler import Scheduler
 
 

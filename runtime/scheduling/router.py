@@ -3,27 +3,19 @@
 Every term of the choice is in prompt tokens.
 """
 
-from collections import OrderedDict, deque
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections import OrderedDict
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from warmstate.cache.events import CacheEvent, Tier
+from warmstate.cache.events import Tier
 from warmstate.cache.hashing import HashedTokens, PrefixHash
-from warmstate.cache.tiers.speeds import Price
 from warmstate.cache.tiers.tiers import MIN_MOVED_TOKENS
 from warmstate.runtime.request import Route
 from warmstate.runtime.scheduling.directory import Directory
+from warmstate.runtime.scheduling.rank_view import RankReport, RankView
 
 Routing = Literal["prefix", "round-robin"]
 T = TypeVar("T")
 
-# Waiting delays one request. Computing a prefix again also delays those behind it, and fills a
-# second cache, so a queued token counts for less than a computed one.
-WAIT_WEIGHT = 0.25
-TOKENS_PER_STREAM = 64  # what a running request weighs in the queue
-# Without a charge for recent work, a shallow shared hit draws every new conversation to one rank.
-RECENT_WEIGHT = 0.02
 RECENT_REQUESTS = 64  # for each rank: the age at which work has faded to 1/e
 # A rank that has seen a prefix but holds no checkpoint of it is computing it, or will learn from
 # its return and save it.
@@ -38,51 +30,6 @@ GHOST_SPACING_TOKENS = 128
 MAX_GHOSTS = 1 << 18
 
 
-class RankReport(NamedTuple):
-    """`events` are numbered from `first_event` within an epoch. A snapshot replaces all before it."""
-
-    rank: int
-    epoch: str
-    first_event: int
-    events: list[CacheEvent]
-    is_snapshot: bool
-    requests_received: int
-    queued_tokens: int
-    streams: int
-    is_full: bool = False  # a new request would wait for another to end
-    prices: Mapping[Tier, Price] = {}
-
-
-@dataclass
-class _Rank:
-    alive: bool = True
-    epoch: str = ""
-    next_event: int = 0
-    queued_tokens: int = 0
-    streams: int = 0
-    is_full: bool = False
-    prices: Mapping[Tier, Price] = field(default_factory=dict)
-    recent_tokens: float = 0
-    requests_sent: int = 0
-    unreported: deque[int] = field(default_factory=deque)  # the work of each request still on its way
-
-    @property
-    def queue(self) -> int:
-        return self.queued_tokens + sum(self.unreported)
-
-    @property
-    def requests(self) -> int:
-        return self.streams + len(self.unreported)
-
-    @property
-    def load(self) -> float:
-        return WAIT_WEIGHT * (self.queue + TOKENS_PER_STREAM * self.requests) + RECENT_WEIGHT * self.recent_tokens
-
-    def price(self, tier: Tier, tokens: int) -> float:
-        """At least one token, so that the device wins a tie."""
-        return max(self.prices.get(tier, Price()).of(tokens), 1)
-
-
 class _Offer(NamedTuple):
     """The most of a prompt that another rank could fetch."""
 
@@ -93,7 +40,7 @@ class _Offer(NamedTuple):
 
 class Router:
     def __init__(self, num_ranks: int, block_size: int, routing: Routing = "prefix") -> None:
-        self._ranks = [_Rank() for _ in range(num_ranks)]
+        self._ranks = [RankView() for _ in range(num_ranks)]
         self._routing = routing
         self._directory = Directory(num_ranks, block_size)
         self._spacing = -(-GHOST_SPACING_TOKENS // block_size)
@@ -141,16 +88,9 @@ class Router:
         elif (report.epoch, report.first_event) != (rank.epoch, rank.next_event):
             self._resyncs += 1
             return False
-        if report.epoch != rank.epoch:
-            rank.alive, rank.requests_sent = True, max(report.requests_received, len(rank.unreported))
-        rank.epoch, rank.next_event = report.epoch, report.first_event + len(report.events)
+        rank.hear(report)
         for event in report.events:
             self._directory.apply(report.rank, event)
-        rank.queued_tokens, rank.streams = report.queued_tokens, report.streams
-        rank.is_full, rank.prices = report.is_full, report.prices
-        rank.requests_sent = max(rank.requests_sent, report.requests_received)  # an earlier router's may come late
-        while len(rank.unreported) > rank.requests_sent - report.requests_received:
-            rank.unreported.popleft()
         return True
 
     def mark_dead(self, rank: int) -> None:
@@ -230,7 +170,7 @@ class Router:
         _remember(self._drawn, anchor, (drawn + max(len(prompt) - known, CONVERSATION_TOKENS), whole))
         return [max(pull, drawn) for pull in pulls]
 
-    def _charge(self, chosen: _Rank, tokens: int, copies: int) -> None:
+    def _charge(self, chosen: RankView, tokens: int, copies: int) -> None:
         fade = 1 - 1 / (RECENT_REQUESTS * len(self._ranks))
         for rank in self._ranks:
             rank.recent_tokens *= fade
