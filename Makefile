@@ -7,7 +7,7 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/cpu/c
 install: .venv/installed
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # Needs root, sshd and rsync: see docs/deployment.md.
 test-cluster: install

@@ -13,5 +13,6 @@ def server(model):
 
 @pytest.fixture(scope="session")
 def four_ranks(model):
-    with Server(model(), "-dp", 4) as server:
+    """Small steps slow the tiny model's prefill down, so that a fetch pays as it does for a real one."""
+    with Server(model(), "-dp", 4, "--max-num-batched-tokens", 32) as server:
         yield server

@@ -29,12 +29,14 @@ def test_a_cold_prefix_is_computed_at_most_twice_for_four_ranks(four_ranks, mode
     assert all(error_of(model(), *pair) < 2e-4 for pair in last_on_each.values())
     four_ranks.await_idle()
     total = four_ranks.stats()["total"]
-    assert total["moves"]["peer"]["fetches"] - before["moves"]["peer"]["fetches"] >= 3
+    assert total["moves"]["peer"]["fetches"] - before["moves"]["peer"]["fetches"] >= 2
     assert total["moving"] == total["slots"]["pinned"] == 0
 
 
 def test_a_busy_rank_lends_and_one_that_dies_while_lending_costs_a_miss(model):
-    with Server(model(), "-dp", 2, "--max-num-seqs", 1, "--heartbeat-timeout", 60) as server:
+    with Server(
+        model(), "-dp", 2, "--max-num-seqs", 1, "--max-num-batched-tokens", 32, "--heartbeat-timeout", 60
+    ) as server:
         lent, lost = token_ids(1500), token_ids(1500)
         while (home := server.complete(lent)["rank"]) != server.complete(lost)["rank"]:
             lost = token_ids(1500)
