@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
+import socket
 import time
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError
@@ -15,7 +17,7 @@ from warmstate.runtime.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-# The emptiest nodes are asked one by one, briefly: others' work may fill one, or it may be cut off.
+# The emptiest nodes are asked one by one, briefly: others' work may fill one.
 PREFERRED_NODES, PREFERENCE_SECONDS = 3, 3
 NOTICE_SECONDS = 30
 
@@ -61,8 +63,9 @@ class Placer:
         def fits(node: str, resources: dict[str, float]) -> bool:
             return all(resources.get(name, 0) >= (self.ranks_on[node] + 1) * n for name, n in self._bundle.items())
 
-        nodes: list[str] = [n["NodeID"] for n in ray.nodes() if n["Alive"] and fits(n["NodeID"], n["Resources"])]
-        return sorted(nodes, key=self.ranks_on.__getitem__)[:PREFERRED_NODES]
+        nodes = [node for node in ray.nodes() if node["Alive"] and fits(node["NodeID"], node["Resources"])]
+        nodes.sort(key=lambda node: self.ranks_on[node["NodeID"]])
+        return [node["NodeID"] for node in itertools.islice(filter(_answers, nodes), PREFERRED_NODES)]
 
     def _reserve(self, labels: dict[str, str]) -> PlacementGroup:
         group: PlacementGroup = placement_group([self._bundle], "STRICT_PACK", bundle_label_selector=[labels])
@@ -86,3 +89,13 @@ class Placer:
         wanted = " and ".join(f"{count:g} {name}" for name, count in needs.items())
         there = ", ".join(f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in needs)
         return f"{wanted} on one node; free on {sum(node['Alive'] for node in ray.nodes())} node(s): {there}"
+
+
+def _answers(node: dict[str, Any]) -> bool:
+    """Ray takes a minute to give up on a node that is cut off, and a reservation there waits as long."""
+    with (
+        contextlib.suppress(OSError),
+        socket.create_connection((node["NodeManagerAddress"], node["NodeManagerPort"]), 1),
+    ):
+        return True
+    return False
