@@ -19,7 +19,7 @@ from warmstate.api.child import ChildServer
 from warmstate.api.client import Client
 
 ROUNDS = 5
-COLD_PAIRS = 15
+COLD_PAIRS = 9
 CACHE_GIB = 1
 
 
