@@ -136,7 +136,7 @@ def draw(results: dict[tuple[str, str], dict[str, float]], precisions: list[str]
     axes.set_xlabel("times the speed of llama.cpp")
     axes.spines[["top", "right"]].set_visible(False)
     axes.invert_yaxis()
-    axes.legend(frameon=False, loc="center right")
+    axes.legend(frameon=False, loc="upper right")
     figure.savefig(path, dpi=130)
 
 
