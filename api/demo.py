@@ -67,7 +67,7 @@ def main() -> None:
     try:
         with tempfile.TemporaryDirectory() as scratch:
             flags = "-dp", 2, "--cache-memory", "1GiB", "--max-model-len", 8192
-            with ChildServer(choose_model(Path(scratch)), *flags, show=print) as server:
+            with ChildServer(choose_model(Path(scratch)), *flags, "--no-log-requests", show=print) as server:
                 converse(Client(server.url))
     except StartupError as error:
         sys.exit(f"error: {error}")
