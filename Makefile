@@ -24,7 +24,7 @@ lint: install
 	$(BIN)/lint-imports
 
 demo: install
-	$(BIN)/python -m warmstate.api.demo
+	$(BIN)/python -m warmstate.api.cli.demo
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

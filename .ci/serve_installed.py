@@ -8,7 +8,7 @@ import httpx
 import psutil
 
 import warmstate
-from warmstate.api.child import ChildServer
+from warmstate.api.cli.child import ChildServer
 from warmstate.runtime.synthetic import write_model
 
 BODY = {"prompt": list(range(10, 110)), "max_tokens": 4, "ignore_eos": True}

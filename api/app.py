@@ -6,11 +6,11 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 from warmstate.api.errors import handle_errors
-from warmstate.api.guards import RequireKey
 from warmstate.api.monitoring.recording import Recording
-from warmstate.api.request_ids import RequestIds
 from warmstate.api.routes import cache, chat, completions, model, monitoring
 from warmstate.api.service import Service
+from warmstate.api.serving.guards import RequireKey
+from warmstate.api.serving.request_ids import RequestIds
 
 
 def create_app(service: Service, api_key: str | None) -> ASGIApp:

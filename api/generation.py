@@ -13,11 +13,11 @@ from starlette.types import Receive, Scope, Send
 
 from warmstate.actors.subscription import Subscription
 from warmstate.api.errors import EXPECTED, GenerationError, describe, error_response, json_response
-from warmstate.api.events import EventStream
 from warmstate.api.monitoring.record import Record
 from warmstate.api.monitoring.stopwatch import Stopwatch
 from warmstate.api.schemas import GenerationBody, Json
 from warmstate.api.service import Service
+from warmstate.api.serving.events import EventStream
 from warmstate.runtime.detokenizer import Detokenizer
 from warmstate.runtime.errors import RequestError
 from warmstate.runtime.request import Output, Request

@@ -17,8 +17,8 @@ from rich.progress import Progress
 from warmstate.actors.plan import Plan
 from warmstate.actors.private_ray import ray_session
 from warmstate.api.chat.template import ChatTemplate
-from warmstate.api.listener import listen, unavailable
-from warmstate.api.shutdown import DrainingServer, ignore_signals, interrupt_on_signals
+from warmstate.api.serving.listener import listen, unavailable
+from warmstate.api.serving.shutdown import DrainingServer, ignore_signals, interrupt_on_signals
 from warmstate.runtime.config import EngineConfig
 from warmstate.runtime.errors import StartupError
 from warmstate.runtime.hub import open_model

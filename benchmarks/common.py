@@ -10,7 +10,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
-from warmstate.api.client import Client, Reply
+from warmstate.api.cli.client import Client, Reply
 from warmstate.kernels.dims import SHAPES
 from warmstate.runtime.synthetic import WORDS, write_model
 

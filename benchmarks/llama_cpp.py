@@ -22,8 +22,8 @@ from matplotlib.figure import Figure
 from benchmarks import peer
 from benchmarks.common import DIMS, GREEDY, WORK, complete, medians, model_folder, text, together, token_ids
 from benchmarks.tables import print_table
-from warmstate.api.child import ChildServer
-from warmstate.api.client import Client, Reply
+from warmstate.api.cli.child import ChildServer
+from warmstate.api.cli.client import Client, Reply
 from warmstate.runtime.worker.sizing import usable_cores
 
 OURS, PEER = "warmstate", "llama.cpp"

@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.common import GREEDY, model_folder, token_ids
 from benchmarks.tables import print_table
-from warmstate.api.child import ChildServer
-from warmstate.api.client import Client
+from warmstate.api.cli.child import ChildServer
+from warmstate.api.cli.client import Client
 
 STREAMS, TOKENS = 4, 48
 FAULTS = [

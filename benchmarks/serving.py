@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM
 from benchmarks.common import DIMS, complete, model_folder, together, token_ids
 from benchmarks.engine import transformers_speeds
 from benchmarks.tables import print_table
-from warmstate.api.child import ChildServer
-from warmstate.api.client import Client
+from warmstate.api.cli.child import ChildServer
+from warmstate.api.cli.client import Client
 
 ROUNDS = 5
 COLD_PAIRS = 9

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from benchmarks.common import GREEDY, WORK, complete, model_folder, token_ids
 from benchmarks.tables import print_table
-from warmstate.api.child import ChildServer
-from warmstate.api.client import Client
+from warmstate.api.cli.child import ChildServer
+from warmstate.api.cli.client import Client
 
 PREFIX, PROMPTS = 2000, 3
 SMALL_DEVICE = "112MiB"  # holds one such prompt and its running sequence

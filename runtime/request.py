@@ -99,6 +99,7 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     grammar: Grammar | None = None
     hints: tuple[tuple[int, SaveKind], ...] = ()
+    priority: int = 0  # lower goes first, as in vLLM
     reply: tuple[int, ...] = ()  # what a rank that has been lost had generated
     route: Route = field(default_factory=Route)
 

@@ -13,7 +13,7 @@ import pytest
 import typer
 import yaml
 
-from warmstate.api.commands.serve import serve
+from warmstate.api.cli.serve import serve
 
 CHECKOUT = Path(__file__).parents[1]
 CONFIGS = [CHECKOUT / "ray_cluster.yaml", *sorted(CHECKOUT.glob("deploy/*.yaml"))]

@@ -1,7 +1,7 @@
 """Messages as clients send them, made into what chat templates expect."""
 
-from warmstate.api.guards import parse_json
 from warmstate.api.schemas import Json, Message, Part, ToolCall
+from warmstate.api.serving.guards import parse_json
 from warmstate.runtime.errors import RequestError
 
 MAX_MARKED_PARTS = 4  # as OpenAI's; each costs a rendering

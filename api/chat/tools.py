@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from warmstate.api.guards import parse_json
 from warmstate.api.schemas import Json
+from warmstate.api.serving.guards import parse_json
 
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 MAX_REFERENCES = 64

@@ -8,10 +8,10 @@ from starlette.exceptions import HTTPException
 from warmstate.actors.cluster import Cluster
 from warmstate.actors.subscription import UnavailableError
 from warmstate.api.errors import json_response
-from warmstate.api.guards import StrictRoute
 from warmstate.api.routes.completions import prompts_of
 from warmstate.api.schemas import ChatBody, CompletionBody, Json, MatchBody
 from warmstate.api.service import Served, Service
+from warmstate.api.serving.guards import StrictRoute
 from warmstate.cache.hashing import HashedTokens
 from warmstate.cache.stats import add_up
 from warmstate.runtime.errors import RequestError

@@ -10,9 +10,9 @@ from warmstate.api.chat.parser import ReplyParser
 from warmstate.api.chat.template import THINK_CLOSE, THINK_OPEN
 from warmstate.api.chat.tools import CALL_CLOSE, CALL_OPEN, Call, parameter_schemas
 from warmstate.api.generation import Choice, Generation, finite
-from warmstate.api.guards import StrictRoute
 from warmstate.api.schemas import ChatBody, Json, NamedTool, ToolSubset
 from warmstate.api.service import Served, Service
+from warmstate.api.serving.guards import StrictRoute
 from warmstate.runtime.detokenizer import Detokenizer
 from warmstate.runtime.errors import RequestError
 from warmstate.runtime.request import Output, Request

@@ -6,9 +6,9 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from warmstate.api.generation import Choice, Generation, finite
-from warmstate.api.guards import StrictRoute
 from warmstate.api.schemas import MAX_SEQUENCES, CompletionBody, Json
 from warmstate.api.service import Served, Service
+from warmstate.api.serving.guards import StrictRoute
 from warmstate.cache.ops import SaveKind
 from warmstate.runtime.detokenizer import Detokenizer
 from warmstate.runtime.errors import RequestError

@@ -6,9 +6,9 @@ from typing import Annotated
 from fastapi import APIRouter, Body, Response
 
 from warmstate.api.errors import json_response
-from warmstate.api.guards import StrictRoute
 from warmstate.api.schemas import ChatBody, DetokenizeBody, Json, TokenizeBody, TokenizeText
 from warmstate.api.service import Served, Service
+from warmstate.api.serving.guards import StrictRoute
 
 router = APIRouter(route_class=StrictRoute)
 STARTED = int(time.time())

@@ -5,12 +5,12 @@ from fastapi.responses import HTMLResponse
 from prometheus_client.exposition import choose_encoder
 
 from warmstate.api.errors import json_response
-from warmstate.api.guards import StrictRoute
 from warmstate.api.monitoring import page
 from warmstate.api.monitoring.metrics import Metrics
 from warmstate.api.monitoring.overview import overview
 from warmstate.api.routes.cache import stats_of
 from warmstate.api.service import Served
+from warmstate.api.serving.guards import StrictRoute
 
 router = APIRouter(route_class=StrictRoute)
 

@@ -7,7 +7,7 @@ import pytest
 
 from support.chat import NO_THINKING, SCHEMAS, TOOLS, WEATHER, call, say, words
 from support.server import KEY, cached
-from warmstate.api.child import COMMAND
+from warmstate.api.cli.child import COMMAND
 
 QUESTION = [say("user", "What is the weather in the harbour?")]
 THINK_CLOSE, CALL_OPEN = 4, 5

@@ -16,8 +16,8 @@ import pytest
 from support.chat import say, words
 from support.models import edit_config, edit_tensors
 from support.server import GREEDY, Server
-from warmstate.api.child import COMMAND
-from warmstate.api.listener import listen, unavailable
+from warmstate.api.cli.child import COMMAND
+from warmstate.api.serving.listener import listen, unavailable
 
 ENDLESS = GREEDY | {"prompt": [5], "max_tokens": 30_000, "stream": True}
 

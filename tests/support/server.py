@@ -6,7 +6,7 @@ import httpx
 import openai
 import psutil
 
-from warmstate.api.child import ChildServer
+from warmstate.api.cli.child import ChildServer
 
 KEY = "a-key-for-tests"
 GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}

@@ -11,8 +11,8 @@ from operator import eq
 from pathlib import Path
 from typing import Any
 
-from warmstate.api.child import ChildServer
-from warmstate.api.client import Client, Reply
+from warmstate.api.cli.child import ChildServer
+from warmstate.api.cli.client import Client, Reply
 from warmstate.runtime.errors import StartupError
 
 MODEL = "Qwen/Qwen3.5-0.8B"

@@ -11,7 +11,7 @@ from rich.progress import Progress
 from rich.table import Table
 from typer import Argument, Option
 
-from warmstate.api.commands.doctor import Shape, read_shape
+from warmstate.api.cli.doctor import Shape, read_shape
 from warmstate.runtime.errors import StartupError
 from warmstate.runtime.replay.movers import Links
 from warmstate.runtime.replay.simulation import Result, Scenario, Simulation
@@ -64,7 +64,7 @@ def replay(
     for scenario in scenarios:
         scenario.check(dims)
     if plot:
-        from warmstate.api.plot import check_target, plot_sweep
+        from warmstate.api.cli.plot import check_target, plot_sweep
 
         check_target(plot)
 

@@ -8,8 +8,8 @@ import httpx
 from rich.console import Console
 from typer import Option
 
-from warmstate.api.client import Client, Reply, ServerError
-from warmstate.api.commands.serve import API_KEY_VARIABLE
+from warmstate.api.cli.client import Client, Reply, ServerError
+from warmstate.api.cli.serve import API_KEY_VARIABLE
 from warmstate.runtime.errors import StartupError
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not drive the terminal

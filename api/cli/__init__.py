@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from warmstate.api.commands import chat, doctor, replay, serve, stats
+from warmstate.api.cli import chat, doctor, replay, serve, stats
 from warmstate.runtime.errors import StartupError
 
 app = typer.Typer(

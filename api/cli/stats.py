@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from typer import Option
 
-from warmstate.api.client import Client
-from warmstate.api.commands.serve import API_KEY_VARIABLE
+from warmstate.api.cli.client import Client
+from warmstate.api.cli.serve import API_KEY_VARIABLE
 from warmstate.runtime.errors import StartupError
 from warmstate.runtime.sizes import format_size
 

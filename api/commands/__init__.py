@@ -1,1 +1,0 @@
-"""One module for each command. They import what is slow only when they run."""

@@ -1,0 +1,1 @@
+"""HTTP plumbing that every route shares: the socket, shutdown, keys, request ids and server-sent events."""
