@@ -5,11 +5,12 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from starlette.types import ASGIApp
 
+from warmstate.api.dialects import anthropic, openai_chat, openai_completions, openai_responses
 from warmstate.api.errors import handle_errors
 from warmstate.api.monitoring.recording import Recording
-from warmstate.api.routes import cache, chat, completions, model, monitoring
+from warmstate.api.routes import cache, model, monitoring
 from warmstate.api.service import Service
-from warmstate.api.serving.guards import RequireKey
+from warmstate.api.serving.keys import RequireKey
 from warmstate.api.serving.request_ids import RequestIds
 
 
@@ -22,7 +23,7 @@ def create_app(service: Service, api_key: str | None) -> ASGIApp:
         redoc_url=None,
     )
     app.state.service = service
-    for routes in (completions, chat, model, cache, monitoring):
+    for routes in (openai_completions, openai_chat, openai_responses, anthropic, model, cache, monitoring):
         app.include_router(routes.router)
     handle_errors(app)
     app.add_middleware(Recording, monitor=service.monitor)

@@ -7,7 +7,7 @@ import ipaddress
 import logging
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import uvloop
@@ -16,9 +16,9 @@ from rich.progress import Progress
 
 from warmstate.actors.plan import Plan
 from warmstate.actors.private_ray import ray_session
-from warmstate.api.chat.template import ChatTemplate
 from warmstate.api.serving.listener import listen, unavailable
 from warmstate.api.serving.shutdown import DrainingServer, ignore_signals, interrupt_on_signals
+from warmstate.runtime.chat.template import ChatTemplate
 from warmstate.runtime.config import EngineConfig
 from warmstate.runtime.errors import StartupError
 from warmstate.runtime.hub import open_model
@@ -49,6 +49,9 @@ class ServerConfig:
     ray_address: str | None
     served_model_name: str | None
     chat_template: str | None
+    default_chat_template_kwargs: dict[str, Any]
+    allow_special_tokens: bool
+    stream_tool_arguments: bool
     api_key: str | None
     max_queued_requests: int
     log_requests: bool
@@ -65,7 +68,9 @@ def run_server(server: ServerConfig, engine: EngineConfig) -> None:
             spec = open_model(server.model)
             TensorReader(spec.folder, spec.fp8_block)  # finds a missing or truncated shard
             tokenizer = Tokenizer(spec.folder)
-            template = ChatTemplate(tokenizer, server.chat_template)
+            template = ChatTemplate(
+                tokenizer, server.chat_template, server.default_chat_template_kwargs, server.allow_special_tokens
+            )
             plan = _plan(server, engine, spec)
             cpus, gpus = plan.cpus_per_rank * plan.num_ranks, plan.num_ranks * (plan.config.device == "cuda")
             stack.enter_context(ray_session(server.ray_address, math.ceil(cpus), gpus))
@@ -76,7 +81,8 @@ def run_server(server: ServerConfig, engine: EngineConfig) -> None:
             loop = stack.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
             cluster = loop.run(_start_cluster(plan))
             intake, name = Intake(spec, tokenizer, cluster.capacity), server.served_model_name or server.model
-            service = Service(name, cluster, intake, template, server.max_queued_requests)
+            service = Service(name, cluster, intake, template, server.max_queued_requests, server.stream_tool_arguments)
+            stack.callback(service.grammars.close)
             app = create_app(service, server.api_key)
         _announce(server, service, *listener.getsockname()[:2])
         gc.freeze()

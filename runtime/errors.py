@@ -13,5 +13,15 @@ class RequestError(ValueError):
         self.param = param
 
 
+class ContextLengthError(RequestError):
+    """The prompt does not fit. Agents and gateways know this error by its words, and shorten their history."""
+
+    @classmethod
+    def of(cls, limit: int, detail: str, param: str = "prompt") -> "ContextLengthError":
+        return cls(
+            f"the prompt is too long: this model's maximum context length is {limit} tokens, and {detail}", param
+        )
+
+
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__

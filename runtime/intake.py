@@ -3,14 +3,15 @@
 import random
 import uuid
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from xxhash import xxh3_64_intdigest
 
 from warmstate.cache.hashing import HashedTokens, root_hash
 from warmstate.cache.ops import SaveKind
 from warmstate.runtime.config import Capacity
-from warmstate.runtime.errors import RequestError
-from warmstate.runtime.request import Grammar, Request, SamplingParams
+from warmstate.runtime.errors import ContextLengthError, RequestError
+from warmstate.runtime.request import Grammar, Request, SamplingParams, ThinkBlock
 from warmstate.runtime.spec import ModelSpec
 from warmstate.runtime.tokenizer import Tokenizer
 
@@ -29,7 +30,7 @@ class Intake:
         if not len(ids):
             raise RequestError("the prompt is empty", "prompt")
         if len(ids) > self.max_length:
-            raise RequestError(f"the prompt has {len(ids)} tokens; {self._limit}", "prompt")
+            raise ContextLengthError.of(self.max_length, f"the prompt has {len(ids)}")
         self.check_ids(ids, "prompt")
         return HashedTokens(root_hash(self._identity, cache_salt), self._block_size, ids)
 
@@ -45,6 +46,9 @@ class Intake:
         n: int = 1,
         grammar: Grammar | None = None,
         hints: tuple[tuple[int, SaveKind], ...] = (),
+        *,
+        think_block: ThinkBlock | None = None,
+        priority: int = 0,
     ) -> list[Request]:
         """`n` independent continuations of one prompt."""
         self.check_ids(params.logit_bias, "logit_bias")
@@ -52,16 +56,22 @@ class Intake:
         room = self.max_length - len(prompt)
         max_tokens = max(room, 1) if params.max_tokens is None else params.max_tokens
         if max_tokens > room:
-            asked = f"the prompt has {len(prompt)} tokens and max_tokens is {max_tokens}"
-            raise RequestError(f"{asked}; {self._limit}", "max_tokens")
+            asked = f"the prompt has {len(prompt)} where max_tokens is {max_tokens}"
+            raise ContextLengthError.of(self.max_length, asked, "max_tokens")
         # A grammar that is complete allows nothing but an end token.
         stop_ids = frozenset(params.stop_token_ids).union(
             () if params.ignore_eos and not grammar else self.end_token_ids
         )
         seed = random.getrandbits(64) if params.seed is None else params.seed
         seeds = [xxh3_64_intdigest(b"%d/%d" % (seed, choice)) for choice in range(n)]
-        return [Request(uuid.uuid4().hex, prompt, params, max_tokens, s, stop_ids, grammar, hints) for s in seeds]
+        return [
+            Request(uuid.uuid4().hex, prompt, params, max_tokens, seed, stop_ids, grammar, hints, think_block, priority)
+            for seed in seeds
+        ]
 
-    @property
-    def _limit(self) -> str:
-        return f"the maximum context length is {self.max_length} tokens"
+    def fit(self, params: SamplingParams, prompt: HashedTokens) -> SamplingParams:
+        """Lowers `max_tokens` to what the context has room for, if that is anything."""
+        room = self.max_length - len(prompt)
+        if params.max_tokens is None or not 0 < room < params.max_tokens:
+            return params
+        return replace(params, max_tokens=room, min_tokens=min(params.min_tokens, room))

@@ -9,8 +9,9 @@ from typing import Any
 from tqdm import tqdm
 
 from warmstate.cache.tiers.messages import Rescan
+from warmstate.runtime.chat.events import Event, Text
+from warmstate.runtime.chat.reply import ReplyReader
 from warmstate.runtime.config import EngineConfig
-from warmstate.runtime.detokenizer import Detokenizer
 from warmstate.runtime.engine import Engine
 from warmstate.runtime.errors import RequestError
 from warmstate.runtime.hub import open_model
@@ -34,8 +35,8 @@ class Completion:
     finish_reason: FinishReason | None = None
     error: str | None = None  # set if the finish reason is "error"
 
-    def _extend(self, output: Output, text: str) -> None:
-        self.text += text
+    def _extend(self, output: Output, events: list[Event]) -> None:
+        self.text += "".join(event.text for event in events if isinstance(event, Text))
         self.token_ids += output.token_ids
         self.logprobs += output.logprobs
         self.prompt_logprobs += output.prompt_logprobs
@@ -74,14 +75,14 @@ class LLM:
         intake, scheduler = self._intake, self._engine.scheduler
         requests = [intake.requests(intake.prompt(p, cache_salt), s)[0] for p, s in zip(prompts, each, strict=True)]
         completions = {request.id: Completion(request.prompt.ids.tolist()) for request in requests}
-        detokenizers = {request.id: Detokenizer(intake.tokenizer, request) for request in requests}
+        readers = {request.id: ReplyReader(intake.tokenizer, request) for request in requests}
         self._engine.worker.mover.submit(Rescan())
         try:
             for request in requests:
                 scheduler.add(request)
             while not scheduler.is_idle:
                 for output in self._engine.step():
-                    completions[output.request_id]._extend(output, detokenizers[output.request_id].feed(output))
+                    completions[output.request_id]._extend(output, readers[output.request_id].feed(output))
                     if output.finish_reason:
                         scheduler.abort(output.request_id)
         finally:

@@ -13,6 +13,7 @@ MAX_LOGPROBS = 20
 MAX_TOKEN_RULES = 1024  # entries of logit_bias, and of stop_token_ids
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
+MAX_COMPILED_BYTES = 64 << 20  # of one grammar, and of all those that a worker keeps for later requests
 FinishReason = Literal["stop", "length", "error"]
 
 _RANGES = {
@@ -24,6 +25,7 @@ _RANGES = {
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (0.01, 100),
     "max_tokens": (0, math.inf),
+    "min_tokens": (0, math.inf),
     "logprobs": (0, MAX_LOGPROBS),
     "prompt_logprobs": (0, MAX_LOGPROBS),
 }
@@ -34,6 +36,7 @@ class SamplingParams:
     """How to continue a prompt. The fields mean what they do in the HTTP API."""
 
     max_tokens: int | None = 16  # None: up to the length limit
+    min_tokens: int = 0
     temperature: float = 1.0
     top_k: int = 0  # 0 or -1: off
     top_p: float = 1.0
@@ -46,6 +49,8 @@ class SamplingParams:
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
     logprobs: int | None = None  # how many alternatives to report beside each token
     prompt_logprobs: int | None = None
 
@@ -54,6 +59,8 @@ class SamplingParams:
             if (value := getattr(self, name)) is not None and not low <= value <= high:
                 bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
                 raise RequestError(f"{name} must be {bounds}", name)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError("min_tokens must not be above max_tokens", "min_tokens")
         for name in ("logit_bias", "stop_token_ids"):
             if len(getattr(self, name)) > MAX_TOKEN_RULES:
                 raise RequestError(f"{name} takes at most {MAX_TOKEN_RULES} entries", name)
@@ -71,11 +78,20 @@ class SamplingParams:
 
 
 class Grammar(NamedTuple):
-    """Constrains a reply, from its start or after the token that ends its thinking."""
+    """Constrains a reply, from its start or from the end of its think block."""
 
     text: str  # in llguidance's format
     end_token_ids: frozenset[int]
-    after_token: int | None = None
+    compiled_bytes: int = 0
+
+
+class ThinkBlock(NamedTuple):
+    """The tokens by which a worker follows a reply's thinking."""
+
+    open_token: int | None  # None if the prompt has opened the block
+    closing: tuple[int, ...]  # as templates print it: a line break, then the tag
+    call_token: int | None
+    budget: int | None
 
 
 class Route(NamedTuple):
@@ -99,6 +115,7 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     grammar: Grammar | None = None
     hints: tuple[tuple[int, SaveKind], ...] = ()
+    think_block: ThinkBlock | None = None
     priority: int = 0  # lower goes first, as in vLLM
     reply: tuple[int, ...] = ()  # what a rank that has been lost had generated
     route: Route = field(default_factory=Route)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from warmstate.cache.ops import LinearStateCacheOp
-from warmstate.runtime.request import Grammar, SamplingParams, TokenLogprob
+from warmstate.runtime.request import Grammar, SamplingParams, ThinkBlock, TokenLogprob
 
 
 @dataclass
@@ -19,6 +19,7 @@ class Join:
     grammar: Grammar | None
     token_ids: Sequence[int]  # the prompt, and whatever was generated before a restart
     prompt_length: int
+    think_block: ThinkBlock | None = None
 
 
 @dataclass

@@ -2,31 +2,41 @@
 
 import json
 import re
+from bisect import bisect_right
 from functools import cache
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 from tokenizers import Encoding
 
-from warmstate.runtime.errors import RequestError, StartupError, first_line
+from warmstate.runtime.errors import ContextLengthError, StartupError, first_line
 
 SLICE_CHARACTERS = 1 << 18
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
         if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise StartupError(f"{folder} has no tokenizer.json")
+        # The class that a model names may replace parts of its tokenizer.json, such as Qwen's split regex.
+        loader: Any = PreTrainedTokenizerFast if (folder / "tokenizer.json").exists() else AutoTokenizer
         try:
-            self.hf: Any = AutoTokenizer.from_pretrained(folder)
+            self.hf: Any = loader.from_pretrained(folder)
             self._core = self.hf.backend_tokenizer
         except Exception as error:
             raise StartupError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from error
         self._core.no_truncation()
         self._core.no_padding()
         self._added = self._core.get_added_tokens_decoder()
+        self._added_ids = {token.content: i for i, token in self._added.items()}
+        self._without_added = tokenizers.Tokenizer(self._core.model)  # the model is shared, not copied
+        self._without_added.normalizer = self._core.normalizer
+        self._without_added.pre_tokenizer = self._core.pre_tokenizer
+        self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
         self._byte_level = "ByteLevel" in json.dumps(json.loads(self._core.decoder.__getstate__()))
         self.eos_token_ids = frozenset({self.hf.eos_token_id} - {None})
         self.token_bytes = cache(self._token_bytes)
@@ -38,17 +48,51 @@ class Tokenizer:
             for start in range(0, len(text), SLICE_CHARACTERS):
                 count += len(self._core.encode_batch_fast([text[start : start + SLICE_CHARACTERS]])[0])
                 if count > limit + 1024:  # a cut can add a few tokens
-                    raise RequestError(f"the prompt is over the maximum context length of {limit} tokens", "prompt")
-        return self._core.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+                    raise ContextLengthError.of(limit, f"the prompt has more than {count}")
+        encoding: Encoding = self._core.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        return encoding
+
+    def encode_chat(
+        self, text: str, quoted_at: list[int], limit: int, add_special_tokens: bool
+    ) -> tuple[list[int], list[int]]:
+        """Gives the ids, and the offset at which each ends. An added token at one of `quoted_at` is spelt out."""
+        encoding = self.encode(text, limit, add_special_tokens)
+        ids, spans = encoding.ids, encoding.offsets
+        ends = list(accumulate((end for _, end in spans), max))  # a token that the text lacks has the span (0, 0)
+        at_offsets = (bisect_right(ends, offset) for offset in quoted_at)
+        quoted = {i for i in at_offsets if i < len(ids) and ids[i] in self._added}
+        if not quoted:
+            return ids, ends
+
+        # Merges never cross an added token, so only the runs between the real ones are encoded again.
+        new_ids: list[int] = []
+        new_ends: list[int] = []
+        for _, group in groupby(range(len(ids)), lambda i: ids[i] in self._added and i not in quoted):
+            run = list(group)
+            if quoted.isdisjoint(run):
+                new_ids += ids[run[0] : run[-1] + 1]
+                new_ends += ends[run[0] : run[-1] + 1]
+                continue
+            start = ends[run[0] - 1] if run[0] else 0
+            spelt = self._without_added.encode_batch([text[start : ends[run[-1]]]])[0]
+            new_ids += spelt.ids
+            new_ends += [start + end for _, end in spelt.offsets]
+        return new_ids, new_ends
 
     def decode(self, ids: list[int]) -> str:
         return str(self._core.decode_batch([ids], skip_special_tokens=False)[0])
 
-    def added_token_id(self, text: str) -> int | None:
-        return next((i for i, token in self._added.items() if token.content == text), None)
+    def added_token_ids(self, *texts: str) -> dict[str, int]:
+        """The ids of those texts that are added tokens."""
+        return {text: self._added_ids[text] for text in texts if text in self._added_ids}
 
-    def is_special(self, token_id: int) -> bool:
-        return token_id in self._added and self._added[token_id].special
+    def control_tokens(self, template: str) -> list[str]:
+        """The special tokens, and the added tags that `template` uses. Other added tokens are ordinary words."""
+        return [
+            token.content
+            for token in self._added.values()
+            if token.special or (token.content.startswith(("<", "[")) and token.content in template)
+        ]
 
     def _token_bytes(self, token_id: int) -> bytes:
         """Empty for the ids with which a model pads its vocabulary."""

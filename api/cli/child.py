@@ -4,7 +4,7 @@ import re
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Self
 
@@ -16,8 +16,10 @@ COMMAND = [sys.executable, "-m", "warmstate"]
 class ChildServer:
     """It listens on a free port, and is ready once the constructor returns."""
 
+    command: Sequence[str] = COMMAND
+
     def __init__(self, model: object, *flags: object, show: Callable[[str], None] = lambda line: None) -> None:
-        command = [*COMMAND, "serve", str(model), "--port", "0", *map(str, flags)]
+        command = [*self.command, "serve", str(model), "--port", "0", *map(str, flags)]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         self.log: list[str] = []
         self._show = show

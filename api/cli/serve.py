@@ -1,13 +1,15 @@
 """warmstate serve."""
 
 import contextlib
+import json
 import os
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from warmstate.cache.policies import POLICIES
 from warmstate.runtime.config import Device, DType, EngineConfig, Quantization
+from warmstate.runtime.errors import StartupError
 from warmstate.runtime.scheduling.router import Routing
 
 API_KEY_VARIABLE = "WARMSTATE_API_KEY"
@@ -39,6 +41,15 @@ def serve(
     ray_address: Annotated[str | None, Option(help="A cluster to use, not a private Ray.")] = None,
     served_model_name: Annotated[str | None, Option(help="The model's name in the API.")] = None,
     chat_template: Annotated[str | None, Option(help="A Jinja file, or its text.")] = None,
+    default_chat_template_kwargs: Annotated[
+        str, Option(metavar="JSON", help="Template variables, which a request can override.")
+    ] = "{}",
+    allow_special_tokens: Annotated[
+        bool, Option("--allow-special-tokens", help="Read control tokens in messages as tokens, not as text.")
+    ] = False,
+    stream_tool_arguments: Annotated[
+        bool, Option("--stream-tool-arguments", help="In chat completions, send a call in parts, as it is written.")
+    ] = False,
     api_key: Annotated[
         str | None, Option(envvar=API_KEY_VARIABLE, help="Required for all data; not on /health.")
     ] = None,
@@ -47,7 +58,7 @@ def serve(
     heartbeat_timeout: Annotated[float, Option(min=1, help="Seconds of silence that count as a hang.")] = 10,
     drain_timeout: Annotated[float, Option(min=0, help="Seconds that open replies get after SIGTERM.")] = 30,
 ) -> None:
-    """Serve a model through OpenAI's API. Limits that are left out are fitted to the machine."""
+    """Serve a model through OpenAI's and Anthropic's APIs. Limits that are left out are fitted to the machine."""
     engine = EngineConfig(
         device=device,
         dtype=dtype,
@@ -79,6 +90,9 @@ def serve(
             ray_address=ray_address,
             served_model_name=served_model_name,
             chat_template=chat_template,
+            default_chat_template_kwargs=_json_object("--default-chat-template-kwargs", default_chat_template_kwargs),
+            allow_special_tokens=allow_special_tokens,
+            stream_tool_arguments=stream_tool_arguments,
             api_key=api_key,
             max_queued_requests=max_queued_requests,
             log_requests=log_requests,
@@ -87,3 +101,13 @@ def serve(
             drain_timeout=drain_timeout,
         )
         run_server(server, engine)
+
+
+def _json_object(flag: str, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise StartupError(f"{flag} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise StartupError(f"{flag} must be a JSON object")
+    return value

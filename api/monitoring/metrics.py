@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from warmstate.api.monitoring.histogram import BOUNDS
 from warmstate.api.monitoring.monitor import Monitor
 from warmstate.api.monitoring.overview import memory_of
-from warmstate.api.schemas import Json
+from warmstate.runtime.json_types import Json
 
 Reader = Callable[[Json], int | dict[str, int]]
 

@@ -7,8 +7,8 @@ from warmstate.api.monitoring.activity import INTERVAL_SECONDS, Tally
 from warmstate.api.monitoring.histogram import Histogram
 from warmstate.api.monitoring.monitor import Monitor
 from warmstate.api.monitoring.record import Record
-from warmstate.api.schemas import Json
 from warmstate.cache.stats import add_up
+from warmstate.runtime.json_types import Json
 
 COUNTS = ("running", "waiting", "prompt_tokens", "cached_tokens", "computed_tokens")
 

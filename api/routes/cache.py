@@ -3,21 +3,24 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Body, Response
+from pydantic import Tag
 from starlette.exceptions import HTTPException
 
 from warmstate.actors.cluster import Cluster
 from warmstate.actors.subscription import UnavailableError
+from warmstate.api.dialects.openai_chat import BY_FORM, ChatBody, ChatForm
+from warmstate.api.dialects.openai_completions import CompletionBody
 from warmstate.api.errors import json_response
-from warmstate.api.routes.completions import prompts_of
-from warmstate.api.schemas import ChatBody, CompletionBody, Json, MatchBody
 from warmstate.api.service import Served, Service
-from warmstate.api.serving.guards import StrictRoute
+from warmstate.api.serving.bodies import StrictRoute
 from warmstate.cache.hashing import HashedTokens
 from warmstate.cache.stats import add_up
 from warmstate.runtime.errors import RequestError
+from warmstate.runtime.json_types import Json
 
 router = APIRouter(prefix="/v1/cache", route_class=StrictRoute)
 NOT_COUNTS = ("dp_rank", "host", "pid", "worker_pid", "backend", "slot_bytes", "kernel_faults", "tiers")
+MatchBody = Annotated[ChatForm | Annotated[CompletionBody, Tag("[text]")], BY_FORM]
 
 
 async def stats_of(cluster: Cluster) -> Json:
@@ -50,18 +53,18 @@ async def reset(service: Served) -> Response:
 @router.post("/match")
 async def match(body: Annotated[MatchBody, Body()], service: Served) -> Response:
     """How deep each rank could resume this body. Nothing is run, pinned or counted."""
-    prompt = await service.prepare(_prompt, body)
+    with service.preparing(body):
+        prompt = await service.off_loop(lambda: _prompt(service, body))
     depths = await service.cluster.match(prompt)
     ranks = [{"dp_rank": rank, "cached_tokens": max(tiers.values()), "tiers": tiers} for rank, tiers in depths.items()]
     return json_response({"prompt_tokens": len(prompt), "ranks": ranks})
 
 
 def _prompt(service: Service, body: ChatBody | CompletionBody) -> HashedTokens:
+    intake = service.intake
     if isinstance(body, ChatBody):
-        return service.intake.prompt(
-            service.template.render(body, service.intake.max_length).token_ids, body.cache_salt
-        )
-    prompt, *others = prompts_of(body)
+        return intake.prompt(service.chats.token_ids(body.neutral(), intake.max_length), body.cache_salt)
+    prompt, *others = body.prompts
     if others:
         raise RequestError("match takes one prompt at a time", "prompt")
-    return service.intake.prompt(prompt, body.cache_salt)
+    return body.tokens(intake, prompt)

@@ -4,15 +4,30 @@ import time
 from typing import Annotated
 
 from fastapi import APIRouter, Body, Response
+from pydantic import Tag
 
+from warmstate.api.dialects.fields import Addressed, Many
+from warmstate.api.dialects.openai_chat import BY_FORM, ChatBody, ChatForm
 from warmstate.api.errors import json_response
-from warmstate.api.schemas import ChatBody, DetokenizeBody, Json, TokenizeBody, TokenizeText
 from warmstate.api.service import Served, Service
-from warmstate.api.serving.guards import StrictRoute
+from warmstate.api.serving.bodies import StrictRoute
+from warmstate.runtime.errors import RequestError
+from warmstate.runtime.json_types import Json
 
 router = APIRouter(route_class=StrictRoute)
 STARTED = int(time.time())
-MIN_TOKENIZE_LIMIT = 1 << 20  # clients tokenise a text to learn by how much it is too long
+
+
+class TokenizeText(Addressed):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(Addressed):
+    tokens: Many[int]
+
+
+TokenizeBody = Annotated[ChatForm | Annotated[TokenizeText, Tag("[text]")], BY_FORM]
 
 
 @router.get("/health")
@@ -34,12 +49,14 @@ async def model(name: str, service: Served) -> Response:
 
 @router.post("/tokenize")
 async def tokenize(body: Annotated[TokenizeBody, Body()], service: Served) -> Response:
-    return json_response(await service.prepare(_tokenize, body))
+    with service.preparing(body):
+        return json_response(await service.off_loop(lambda: _tokenize(service, body)))
 
 
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeBody, service: Served) -> Response:
-    return json_response(await service.prepare(_detokenize, body))
+    with service.preparing(body):
+        return json_response(await service.off_loop(lambda: _detokenize(service, body)))
 
 
 def _card(service: Service) -> Json:
@@ -48,14 +65,16 @@ def _card(service: Service) -> Json:
 
 
 def _tokenize(service: Service, body: ChatBody | TokenizeText) -> Json:
-    limit = max(service.intake.max_length, MIN_TOKENIZE_LIMIT)
+    limit = service.tokenize_limit
     if isinstance(body, ChatBody):
-        ids = service.template.render(body, limit).token_ids
+        ids = service.chats.token_ids(body.neutral(), limit)
     else:
         ids = service.intake.tokenizer.encode(body.prompt, limit, body.add_special_tokens).ids
     return {"count": len(ids), "max_model_len": service.intake.max_length, "tokens": ids}
 
 
 def _detokenize(service: Service, body: DetokenizeBody) -> Json:
+    if len(body.tokens) > service.tokenize_limit:
+        raise RequestError(f"tokens takes at most {service.tokenize_limit} ids", "tokens")
     service.intake.check_ids(body.tokens, "tokens")
     return {"prompt": service.intake.tokenizer.decode(body.tokens)}

@@ -10,7 +10,7 @@ from warmstate.api.monitoring.metrics import Metrics
 from warmstate.api.monitoring.overview import overview
 from warmstate.api.routes.cache import stats_of
 from warmstate.api.service import Served
-from warmstate.api.serving.guards import StrictRoute
+from warmstate.api.serving.bodies import StrictRoute
 
 router = APIRouter(route_class=StrictRoute)
 

@@ -1,11 +1,12 @@
-"""A response of server-sent events, ended as OpenAI ends its own."""
+"""A response of server-sent events."""
 
 import asyncio
-import json
 import time
+from collections.abc import Callable
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
+from pydantic_core import to_json
 from starlette.types import Send
 
 KEEP_ALIVE_SECONDS = 15.0
@@ -17,11 +18,24 @@ HEADERS = {
 
 
 class EventStream:
-    """Fills a silence with comments, so that no proxy takes a long queue or prefill for a dead connection."""
+    """Fills a silence, so that no proxy or client takes a long queue or prefill for a dead connection.
 
-    def __init__(self, send: Send, headers: dict[str, str], keep_alive_seconds: float = KEEP_ALIVE_SECONDS) -> None:
+    With `named`, each event goes under the name in its `type`. Otherwise the stream ends with [DONE].
+    `heartbeat` gives the event for a silence, or None for a comment.
+    """
+
+    def __init__(
+        self,
+        send: Send,
+        headers: dict[str, str],
+        named: bool = False,
+        heartbeat: Callable[[], dict[str, Any] | None] = lambda: None,
+        keep_alive_seconds: float = KEEP_ALIVE_SECONDS,
+    ) -> None:
         self._send = send
         self._headers = [(name.encode(), value.encode()) for name, value in (HEADERS | headers).items()]
+        self._named = named
+        self._heartbeat = heartbeat
         self._keep_alive_seconds = keep_alive_seconds
         self._written_at = time.monotonic()
 
@@ -35,18 +49,26 @@ class EventStream:
     ) -> None:
         self._keeper.cancel()
         if error is None:
-            await self._write("data: [DONE]", more=False)
+            await self._write(b"" if self._named else b"data: [DONE]\n\n", more=False)
 
-    async def event(self, data: object) -> None:
-        await self._write(f"data: {json.dumps(data)}")
+    async def send(self, events: list[dict[str, Any]]) -> None:
+        if events:
+            await self._write(b"".join(map(self._encode, events)))
 
-    async def _write(self, line: str, more: bool = True) -> None:
+    def _encode(self, event: dict[str, Any]) -> bytes:
+        name = f"event: {event['type']}\n".encode() if self._named else b""
+        # In ASCII, because some clients end a line at U+2028 too.
+        return name + b"data: " + to_json(event, ensure_ascii=True) + b"\n\n"
+
+    async def _write(self, body: bytes, more: bool = True) -> None:
         self._written_at = time.monotonic()
-        await self._send({"type": "http.response.body", "body": f"{line}\n\n".encode(), "more_body": more})
+        await self._send({"type": "http.response.body", "body": body, "more_body": more})
 
     async def _keep_alive(self) -> None:
         while True:
             if (left := self._written_at + self._keep_alive_seconds - time.monotonic()) > 0:
                 await asyncio.sleep(left)
+            elif event := self._heartbeat():
+                await self.send([event])
             else:
-                await self._write(": keep-alive")
+                await self._write(b": keep-alive\n\n")

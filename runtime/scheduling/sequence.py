@@ -66,8 +66,16 @@ class Sequence(CachedSequence):
         self.session, self.pages_sent, self.decoding, self.tainted, self.exit = session, 0, False, False, None
         self.prompt_logprobs = []
         request = self.request
-        ids = self.tokens.ids[:]
-        return Join(session, request.params, request.seed, request.stop_ids, request.grammar, ids, self.prompt_length)
+        return Join(
+            session=session,
+            params=request.params,
+            seed=request.seed,
+            stop_ids=request.stop_ids,
+            grammar=request.grammar,
+            token_ids=self.tokens.ids[:],
+            prompt_length=self.prompt_length,
+            think_block=request.think_block,
+        )
 
     def accept(self, result: RowResult) -> Output | None:
         """Takes a committed row's tokens. There is an output once the prompt is done."""

@@ -1,74 +1,87 @@
 """Constrained decoding with llguidance."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
 from pathlib import Path
 from threading import Lock
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
-from warmstate.runtime.request import Grammar
+from warmstate.runtime.grammars.spec import Vocabulary
+from warmstate.runtime.request import MAX_COMPILED_BYTES, Grammar
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher
 
-KEPT_GRAMMARS = 1024  # one that is dropped while its request waits is compiled again, in a step
+COMPILING_THREADS = 4
+MIN_COMPILED_BYTES = 64 << 10  # a small grammar may fit in memory that its trial had freed, and so weigh nothing
 
 
-@lru_cache(1)
-def grammar_tokenizer(folder: Path, vocab: int, end_token_ids: frozenset[int]) -> "LLTokenizer":
-    from llguidance import LLTokenizer
-
-    return LLTokenizer(str(folder / "tokenizer.json"), n_vocab=vocab, eos_token=sorted(end_token_ids))
+class _Compiled(NamedTuple):
+    matcher: "Future[LLMatcher]"
+    size: int
 
 
 class GrammarCompiler:
-    """Compiles on a thread of its own, so that a large schema stalls no stream."""
+    """Compiles on threads of its own, so that a large schema stalls no stream and no other schema.
+
+    A grammar that is dropped from its cache while its request waits is compiled again, in a step.
+    """
 
     def __init__(self, folder: Path, vocab: int) -> None:
         self._folder = folder
         self._vocab = vocab
-        self._thread = ThreadPoolExecutor(1, "grammar")
-        self._lock = Lock()
-        self._compiled = lru_cache(KEPT_GRAMMARS)(lambda grammar: self._thread.submit(self._compile, grammar))
+        self._threads = ThreadPoolExecutor(COMPILING_THREADS, "grammar")
+        self._lock, self._loading = Lock(), Lock()
+        self.cache = LRUCache[str, _Compiled](MAX_COMPILED_BYTES, lambda compiled: compiled.size)
 
     def compile(self, grammar: Grammar) -> "Future[LLMatcher]":
         with self._lock:
-            return self._compiled(grammar._replace(after_token=None))
+            if grammar.text not in self.cache:
+                matcher = self._threads.submit(self._compile, grammar)
+                self.cache[grammar.text] = _Compiled(matcher, max(grammar.compiled_bytes, MIN_COMPILED_BYTES))
+            return self.cache[grammar.text].matcher
 
     def _compile(self, grammar: Grammar) -> "LLMatcher":
-        from llguidance import LLMatcher
+        from warmstate.runtime.grammars.writer import compile_grammar, load_tokenizer
 
-        tokenizer = grammar_tokenizer(self._folder, self._vocab, grammar.end_token_ids)
-        matcher = LLMatcher(tokenizer, grammar.text, log_level=0)
-        matcher.compute_bitmask()  # the first mask is the slow one, and may be the one that fails
-        return matcher
+        with self._loading:
+            tokenizer = load_tokenizer(Vocabulary(self._folder, self._vocab, grammar.end_token_ids))
+        return compile_grammar(grammar.text, tokenizer)
 
 
 class Constraint:
     """One reply's place in its grammar."""
 
     def __init__(self, grammar: Grammar, compiled: "LLMatcher") -> None:
+        self._compiled = compiled
         self._matcher = compiled.deep_copy()
         self._end_token_ids = list(grammar.end_token_ids)
-        self._awaited = grammar.after_token
+        self._unclosed: LLMatcher | None = None  # follows the calls in a think block
 
     @property
     def error(self) -> str | None:
         return self._matcher.get_error().partition("\n")[0] or None
 
     def advance(self, token: int) -> None:
-        if self._awaited is None:
-            self._matcher.consume_token(token)
-        elif token == self._awaited:
-            self._awaited = None
+        self._matcher.consume_token(token)
 
     def mask(self, logits: Tensor) -> None:
-        if self._awaited is not None:
-            logits[self._end_token_ids] = -torch.inf  # thinking is free, but the answer must follow
-            return
         bits = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
         logits.masked_fill_(torch.from_numpy(bits[: len(logits)] == 0).to(logits.device), -torch.inf)
+
+    def advance_in_thinking(self, token: int, opens_call: bool) -> None:
+        """Checks the reply from its first call on, in case the model never closes its think block."""
+        if opens_call and self._unclosed is None:
+            self._unclosed = self._compiled.deep_copy()
+        if self._unclosed is not None and not self._unclosed.is_error():
+            self._unclosed.consume_token(token)
+
+    def mask_in_thinking(self, logits: Tensor) -> None:
+        """Thinking is free, but the reply may end in it only with calls that the grammar accepts."""
+        unclosed = self._unclosed
+        if unclosed is None or unclosed.is_error() or not unclosed.is_accepting():
+            logits[self._end_token_ids] = -torch.inf

@@ -11,8 +11,10 @@ from xxhash import xxh32_intdigest
 from warmstate.kernels.interface import Draw
 from warmstate.runtime.step import Join
 from warmstate.runtime.worker.grammar import Constraint, GrammarCompiler
+from warmstate.runtime.worker.thinking import ThinkingState
 
 GREEDY_BELOW = 1e-5
+LAST_RESORT = -1e6  # a logit that is drawn only if a grammar leaves nothing else
 
 
 class Session:
@@ -23,10 +25,10 @@ class Session:
         self.pages = array("i")
         self.halted = False  # rows that are already on their way are skipped
         self.constraint = Constraint(join.grammar, grammars.compile(join.grammar).result()) if join.grammar else None
+        self._thinking = ThinkingState(join.think_block) if join.think_block else None
         p = self.params
-        self.adjusts = any(
-            (join.grammar, p.logit_bias, p.presence_penalty, p.frequency_penalty, p.repetition_penalty != 1)
-        )
+        is_penalised = p.presence_penalty or p.frequency_penalty or p.repetition_penalty != 1
+        self.adjusts = any((join.grammar, join.think_block, p.logit_bias, p.min_tokens, is_penalised))
         self._seed = join.seed
         self._stop_ids = join.stop_ids
         self._generated: Counter[int] = Counter()
@@ -41,6 +43,9 @@ class Session:
         self._generated[token] += 1
         if token in self._stop_ids:
             self.halted = True
+        elif self._thinking and self._thinking.advance(token):
+            if self.constraint:
+                self.constraint.advance_in_thinking(token, token == self._thinking.block.call_token)
         elif self.constraint:
             self.constraint.advance(token)
 
@@ -52,7 +57,7 @@ class Session:
         return Draw(0 if greedy else p.temperature, min(max(p.top_k, 0), 1 << 30), p.top_p, p.min_p, key)
 
     def adjust(self, logits: Tensor) -> None:
-        """Applies penalties, biases and the grammar to one row, in place."""
+        """Applies penalties, biases and masks to one row, in place."""
         p = self.params
 
         def vector(values: Collection[float], dtype: torch.dtype = torch.int64) -> Tensor:
@@ -67,5 +72,20 @@ class Session:
             logits[vector(self._generated)] -= p.presence_penalty + p.frequency_penalty * counts
         if p.logit_bias:
             logits[vector(p.logit_bias)] += vector(p.logit_bias.values(), logits.dtype)
-        if self.constraint:
-            self.constraint.mask(logits)
+        if len(self.token_ids) - self.prompt_length < p.min_tokens:
+            logits[vector(self._stop_ids)] = LAST_RESORT
+        self._mask(logits)
+
+    def _mask(self, logits: Tensor) -> None:
+        thinking, constraint = self._thinking, self.constraint
+        if thinking and (forced := thinking.forced_token) is not None:
+            logits.fill_(-torch.inf)
+            logits[forced] = 0
+        elif constraint and thinking and thinking.is_open:
+            constraint.mask_in_thinking(logits)
+        elif constraint and thinking and thinking.may_open:
+            opening = logits[thinking.block.open_token].clone()
+            constraint.mask(logits)
+            logits[thinking.block.open_token] = opening
+        elif constraint:
+            constraint.mask(logits)

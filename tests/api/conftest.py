@@ -1,5 +1,6 @@
 import pytest
 
+from support.scripted import ScriptedServer
 from support.server import Server
 
 
@@ -7,6 +8,15 @@ from support.server import Server
 def server(model):
     """Two ranks of the tiny hybrid, with Qwen3.5's template."""
     with Server(model(), "-dp", 2, "--max-model-len", 8192, "--served-model-name", "tiny") as server:
+        yield server
+    assert not any("Traceback" in line for line in server.log), "".join(server.log)
+
+
+@pytest.fixture(scope="session")
+def scripted(model, tmp_path_factory):
+    """One rank of the same, which says what a test tells it to."""
+    flags = "--served-model-name", "tiny", "--stream-tool-arguments"
+    with ScriptedServer(tmp_path_factory.mktemp("script"), model(), *flags) as server:
         yield server
     assert not any("Traceback" in line for line in server.log), "".join(server.log)
 

@@ -10,7 +10,7 @@ import httpx
 import openai
 import pytest
 
-from support.chat import TOOLS, call, say
+from support.chat import TOOLS, say
 from support.server import KEY
 from warmstate.actors import subscription
 from warmstate.runtime.request import Output
@@ -43,7 +43,8 @@ def refusal(response, status=400):
         ({"prompt": [1] * 9000}, "8192"),
         ({"prompt": "x " * 3_000_000}, "8192"),
         ({"prompt": ["a"] * 9, "n": 128}, "1024"),
-        ({"max_tokens": 8192}, "8192"),
+        ({"prompt": [1] * 8192}, "8192"),
+        ({"min_tokens": 5, "max_tokens": 4}, "min_tokens"),
         ({"max_tokens": -1}, "max_tokens"),
         ({"max_tokens": "7"}, "max_tokens"),
         ({"temperature": -1}, "temperature"),
@@ -73,11 +74,14 @@ def test_a_bad_completion_is_a_400_that_names_the_cause(server, body, cause):
     ("body", "cause"),
     [
         ({"messages": []}, "messages"),
-        ({"messages": [say("system", "alone")]}, "No user query"),
         ({"messages": [say("robot", "beep")]}, "role"),
         ({"messages": [say("user", [{"type": "image_url", "image_url": {"url": "data:,"}}])]}, "text only"),
-        ({"messages": [*USER, say("assistant", None, tool_calls=[call("ping", "{")])]}, "not valid JSON"),
-        ({"messages": [*USER, say("assistant", None, tool_calls=[call("ping", "[]")])]}, "JSON object"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "cannot both"),
+        ({"grammar": "root ::= (", "chat_template_kwargs": {}}, "grammar"),
+        ({"structured_outputs": {"regex": "("}}, "structured_outputs cannot be enforced"),
+        ({"structured_outputs": {"regex": "a"}, "json_schema": {}}, "only one format"),
+        ({"tools": [{"function": {"name": "f", "strict": True, "parameters": {"not": {}}}}]}, "keyword 'not'"),
+        ({"thinking_token_budget": -2}, "thinking_token_budget"),
         ({"tools": [{"type": "web_search"}]}, "function"),
         ({"messages": [say("user", [{}] * 20_000)] * 2}, "32768"),
         ({"tool_choice": "required"}, "no tools"),
@@ -100,7 +104,6 @@ def test_a_bad_chat_is_a_400_that_names_the_cause(server, body, cause):
         b"\xff\xfe",
         b'{"prompt": "a", "temperature": NaN}',
         b'{"prompt": "a", "temperature": 1e999}',
-        rb'{"prompt": "\ud800"}',
         b'{"prompt": "a", "x": ' + b"[" * 5000 + b"]" * 5000 + b"}",
     ],
     ids=lambda content: repr(content[:40]),
@@ -110,6 +113,53 @@ def test_what_is_not_strict_json_is_a_400(server, route, content):
     if route == "/tokenize" and b"1e999" in content:
         content = content.replace(b"temperature", b"add_special_tokens")
     assert refusal(server.http.post(route, content=content, headers=JSON))
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "status", "cause"),
+    [
+        ("/v1/responses", {"previous_response_id": "resp_1"}, 400, "stores no responses"),
+        ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, 400, "stores no responses"),
+        ("/v1/responses", {"input": [say("user", [{"type": "input_image"}])]}, 400, "text only"),
+        ("/v1/responses", {"input": [{"content": "a"}]}, 400, "no role"),
+        ("/v1/responses", {"input": [{"type": "web_search_call"}]}, 400, "no message"),
+        ("/v1/responses", {"text": {"format": {"type": "json_schema"}}}, 400, "schema is missing"),
+        ("/v1/responses", {"tools": [{"type": "custom", "name": "patch"}]}, 400, "only functions"),
+        ("/v1/responses", {"tools": [{"type": "namespace", "tools": [{}] * 513}]}, 400, "512"),
+        ("/v1/responses", {"background": True}, 400, "background"),
+        ("/v1/messages", {"messages": [say("tool", "a")]}, 400, "messages.0.role"),
+        ("/v1/messages", {"messages": [say("user", [{"type": "image"}])]}, 400, "text only"),
+        ("/v1/messages", {"messages": [say("user", [{"type": "text", "content": [{}] * 40_000}])]}, 400, "32768"),
+        ("/v1/messages", {"tool_choice": {"type": "tool", "name": "other"}}, 400, "'other'"),
+        ("/v1/messages", {"tools": [{"input_schema": {}}]}, 400, "needs a name"),
+        ("/v1/messages", {"model": "other"}, 404, "'tiny' is"),
+        ("/v1/messages/count_tokens", {"messages": []}, 400, "messages"),
+    ],
+)
+def test_a_refusal_has_the_shape_of_its_dialect(server, route, body, status, cause):
+    response = server.http.post(route, json={"input": "hello", "messages": USER} | body)
+    if route == "/v1/responses":
+        assert cause in refusal(response, status)
+    else:
+        assert (response.status_code, response.json()["type"]) == (status, "error")
+        assert cause in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"])
+@pytest.mark.parametrize("words", [9000, 400_000])
+def test_an_overflow_and_a_wrong_name_have_the_codes_and_words_that_clients_look_for(server, route, words):
+    text = " the" * words
+    body = {"input": text} if route == "/v1/responses" else {"prompt": text, "messages": [say("user", text)]}
+    error = server.http.post(route, json=body).json()["error"]
+    assert error["code"] == "context_length_exceeded"
+    assert "this model's maximum context length is 8192 tokens" in error["message"]
+    assert server.http.post(route, json=body | {"model": "other"}).json()["error"]["code"] == "model_not_found"
+
+
+def test_half_an_emoji_becomes_a_replacement_character(server):
+    content = rb'{"prompt": "\ud83c \uD83C\uDF75 \\ud83c \udf75\ud83c"}'
+    tokens = server.http.post("/tokenize", content=content, headers=JSON).json()["tokens"]
+    assert server.post("/detokenize", tokens=tokens)["prompt"] == "\ufffd 🍵 \\ud83c \ufffd\ufffd"
 
 
 def test_other_refusals(server):
@@ -154,8 +204,9 @@ def test_schemathesis_finds_no_server_error(server, tmp_path):
     spec = server.http.get("/openapi.json").json()
     for schema in spec["components"]["schemas"].values():
         if "max_tokens" in schema.get("properties", {}):  # or each valid request would fill the context
-            schema["required"].append("max_completion_tokens")
-            schema["properties"]["max_completion_tokens"] = {"type": "integer", "maximum": 4}
+            for limit in schema["properties"].keys() & {"max_tokens", "max_completion_tokens", "max_output_tokens"}:
+                schema.setdefault("required", []).append(limit)
+                schema["properties"][limit] = {"type": "integer", "maximum": 4}
         if "model" in schema.get("properties", {}):  # or nearly all would stop at a 404
             schema["properties"]["model"] = {"const": "tiny"}
     (tmp_path / "spec.json").write_text(json.dumps(spec))

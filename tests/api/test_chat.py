@@ -5,6 +5,7 @@ import jsonschema
 import pydantic
 import pytest
 
+from support import chat
 from support.chat import NO_THINKING, SCHEMAS, TOOLS, WEATHER, call, say, words
 from support.server import KEY, cached
 from warmstate.api.cli.child import COMMAND
@@ -97,10 +98,7 @@ def test_the_grammar_takes_over_when_the_think_block_ends(server):
 
 
 def shared_length(a, b):
-    return next(
-        (i for i, (x, y) in enumerate(zip(a["prompt_token_ids"], b["prompt_token_ids"], strict=False)) if x != y),
-        len(a["prompt_token_ids"]),
-    )
+    return chat.shared_length(a["prompt_token_ids"], b["prompt_token_ids"])
 
 
 def test_turns_resume_where_the_history_departs_even_past_a_late_system_message(server):
@@ -149,3 +147,21 @@ def test_the_terminal_client_shows_what_each_turn_reused(server):
     result = subprocess.run(command, input="hello\nand then?\n", capture_output=True, text=True, check=True)
     reused = [int(line.split("reused ")[1].split()[0]) for line in result.stdout.split("\n") if "tokens/s]" in line]
     assert reused[0] == 0 and reused[1] > 200
+
+
+def test_a_reminder_that_moves_to_each_new_user_message_costs_only_the_last_turn(server):
+    history, reminder, previous = [say("system", words(20))], words(60), None
+    for _ in range(4):
+        question = words(5)
+        answer = server.chat([*history, say("user", f"{question} {reminder}")])
+        assert not previous or cached(answer) >= shared_length(previous, answer) - 32
+        history, previous = [*history, say("user", question), say("assistant", words(120))], answer
+
+
+def test_by_default_a_streamed_call_is_whole_and_one_that_is_cut_off_is_content(server):
+    request = {"seed": 4, "tools": TOOLS, "tool_choice": {"function": {"name": "weather"}}, "extra_body": NO_THINKING}
+    [sent] = [c for chunk in create(server, stream=True, **request) for c in chunk.choices[0].delta.tool_calls or ()]
+    jsonschema.validate(json.loads(sent.function.arguments), WEATHER)
+    cut = create(server, max_tokens=40, **request).choices[0]
+    assert (cut.finish_reason, cut.message.tool_calls) == ("length", None)
+    assert cut.message.content.startswith("<tool_call>\n<function=weather>\n<parameter=")

@@ -6,8 +6,10 @@ import pytest
 
 from support.models import greedy_error, oracle_logprobs, token_ids
 from support.server import GREEDY, cached, wait_for
-from warmstate.api.routes.completions import TextChoice
+from warmstate.api.dialects.openai_completions import TextChoice
+from warmstate.api.dialects.responder import Update
 from warmstate.cache.hashing import HashedTokens, root_hash
+from warmstate.runtime.chat.events import Text
 from warmstate.runtime.request import Output, Request, SamplingParams, TokenLogprob
 from warmstate.runtime.tokenizer import Tokenizer
 
@@ -128,8 +130,9 @@ def test_echo_puts_the_reply_at_the_prompts_end(server):
 def test_offsets_leave_out_a_start_token_that_the_echo_lacks(model):
     tokenizer, score = Tokenizer(model()), TokenLogprob(-1.0, [])
     prompt = HashedTokens(root_hash("", None), 16, tokenizer.encode("<|im_start|>a river", 99).ids)
-    choice = TextChoice(Request("", prompt, SamplingParams(logprobs=0, prompt_logprobs=0), 1), tokenizer, "a river")
-    delta = choice.delta(Output("", [900], 0, [score], [score] * 2), " w900", first=True)
+    request = Request("", prompt, SamplingParams(logprobs=0, prompt_logprobs=0), 1)
+    update = Update(0, request, Output("", [900], 0, [score], [score] * 2), [Text(" w900")], is_first=True)
+    delta = TextChoice(tokenizer, "a river").delta(update)
     assert (delta["text"], delta["logprobs"]["text_offset"]) == ("a river w900", [0, 0, 1, 7])
 
 

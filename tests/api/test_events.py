@@ -27,12 +27,12 @@ def test_a_silence_is_filled_with_comments_which_end_with_the_stream():
         sent = asyncio.Queue()
         async with EventStream(sent.put, {}, keep_alive_seconds=0.001) as stream:
             messages = [await sent.get() for _ in range(3)]
-            await stream.event({"text": "a\nb"})
+            await stream.send([{"text": "a\nb\u2028"}])
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
         return messages + [sent.get_nowait() for _ in range(sent.qsize())]
 
     start, *comments, event, done = asyncio.run(run())
     assert start["status"] == 200
     assert {comment["body"] for comment in comments} == {b": keep-alive\n\n"}
-    assert event["body"] == b'data: {"text": "a\\nb"}\n\n'
+    assert event["body"] == b'data: {"text":"a\\nb\\u2028"}\n\n'
     assert (done["body"], done["more_body"]) == (b"data: [DONE]\n\n", False)

@@ -8,7 +8,9 @@ from openai.types.completion_create_params import CompletionCreateParamsStreamin
 
 from support.chat import NO_THINKING, TOOLS, say, words
 from support.server import cached
-from warmstate.api.schemas import UNSUPPORTED, ChatBody, CompletionBody
+from warmstate.api.dialects.foreign import UNSUPPORTED
+from warmstate.api.dialects.openai_chat import ChatBody
+from warmstate.api.dialects.openai_completions import CompletionBody
 
 QUESTION = [say("user", "What is the weather in the harbour?")]
 IGNORED = {"metadata", "safety_identifier", "service_tier", "store", "user", "verbosity"}

@@ -2,7 +2,12 @@
 
 import random
 
+from warmstate.cache.arena import CacheLayout
+from warmstate.runtime.config import Capacity
+from warmstate.runtime.hub import open_model
+from warmstate.runtime.intake import Intake
 from warmstate.runtime.synthetic import WORDS
+from warmstate.runtime.tokenizer import Tokenizer
 
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 WEATHER = {
@@ -33,6 +38,11 @@ CODE = {
 }
 SCHEMAS = {"weather": WEATHER, "lookup": CODE, "ping": {"type": "object", "properties": {}}}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": schema}} for name, schema in SCHEMAS.items()]
+NOTE = {
+    "type": "object",
+    "properties": {"title": {"type": "string"}, "body": {"type": "string"}},
+    "required": ["title", "body"],
+}
 _random = random.Random(0)
 
 
@@ -46,3 +56,17 @@ def say(role, content, **fields):
 
 def call(name, arguments):
     return {"id": "call_1", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def tagged(name="weather", /, **values):
+    """A call as Qwen3.5 writes it."""
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+def intake_for(folder):
+    return Intake(open_model(str(folder)), Tokenizer(folder), Capacity(CacheLayout(1 << 30, 1, 1, 16), 1 << 17, 1, 1))
+
+
+def shared_length(a, b):
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -2,6 +2,7 @@
 
 import time
 
+import anthropic
 import httpx
 import openai
 import psutil
@@ -22,6 +23,8 @@ class Server(ChildServer):
         )
         transport = openai.DefaultHttpxClient(trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, http_client=transport)
+        transport = anthropic.DefaultHttpxClient(trust_env=False)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=KEY, max_retries=0, http_client=transport)
 
     def post(self, route, **body):
         response = self.http.post(route, json=body)

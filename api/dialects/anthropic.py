@@ -1,0 +1,338 @@
+"""POST /v1/messages and /v1/messages/count_tokens: Anthropic's API, which Claude Code speaks."""
+
+import contextlib
+import json
+from dataclasses import replace
+from functools import partial
+from itertools import takewhile
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+from pydantic_core import from_json
+
+from warmstate.api.argument_orders import ArgumentOrders
+from warmstate.api.dialects.blocks import Block, BlocksResponder
+from warmstate.api.dialects.fields import MAX_MESSAGES, MAX_TOOLS, ConversationBody, Many, Schema, read_arguments
+from warmstate.api.dialects.foreign import UNSUPPORTED
+from warmstate.api.dialects.responder import Update, Usage, new_id
+from warmstate.api.errors import ANTHROPIC_PATH, Fault, json_response
+from warmstate.api.generation import Generation
+from warmstate.api.service import Served, Service
+from warmstate.api.serving.bodies import StrictRoute
+from warmstate.runtime.chat.reply import ReplyReader
+from warmstate.runtime.chat.request import ChatRequest, Message, Part, Tool, ToolCall, ToolChoice
+from warmstate.runtime.grammars.spec import OutputFormat
+from warmstate.runtime.json_types import Json
+
+router = APIRouter(prefix=ANTHROPIC_PATH, route_class=StrictRoute)
+BILLING_HEADER = "x-anthropic-billing-header:"  # a system block that differs from session to session
+REMINDER = "<system-reminder>"
+SIGNATURE = "unsigned"  # clients drop a thinking block that has none
+
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+
+
+class ContentBlock(Schema):
+    """The fields of all the types of block that are read."""
+
+    type: str
+    text: str = ""
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Any = None
+    tool_use_id: str | None = None
+    tool_name: str = ""
+    is_error: bool = False
+    content: "str | Many[ContentBlock] | Json" = ""
+    source: Json | str = ""
+    cache_control: Json | None = None
+
+    @property
+    def is_reminder(self) -> bool:
+        return self.type == "text" and self.text.lstrip().startswith(REMINDER)
+
+
+class AnthropicMessage(Schema):
+    role: Literal["user", "assistant", "system"]
+    content: str | Many[ContentBlock]
+
+
+class AnthropicTool(Schema):
+    type: str = "custom"  # Anthropic defines the other types, and runs most of them itself
+    name: str = ""
+    description: str = ""
+    input_schema: Json | None = None
+    input_examples: Many[Json] = []
+    strict: bool = False
+    defer_loading: bool = False
+    cache_control: Json | None = None
+
+
+class AnthropicToolChoice(Schema):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    def neutral(self) -> ToolChoice:
+        if self.type == "tool":
+            return ToolChoice("required", [self.name], parallel=False)
+        return ToolChoice("required" if self.type == "any" else self.type, None, not self.disable_parallel_tool_use)
+
+
+class JsonFormat(Schema):
+    type: Literal["json_schema"]
+    schema_: Json = Field(alias="schema")
+
+    def neutral(self) -> OutputFormat:
+        return OutputFormat("json", self.schema_, "output_config")
+
+
+class OutputConfig(Schema):
+    effort: str | None = None
+    format: JsonFormat | None = None
+
+
+class ContextManagement(Schema):
+    edits: Many[Json] = []
+
+    @property
+    def keeps_thinking(self) -> bool:
+        keeps = (edit.get("keep") for edit in self.edits if str(edit.get("type")).startswith("clear_thinking"))
+        return any(keep in ("all", {"type": "all"}) for keep in keeps)
+
+
+class MessagesBody(ConversationBody):
+    unsupported = {**UNSUPPORTED, "container": (), "mcp_servers": ([],), "return_token_ids": (False,)}
+    messages: Many[AnthropicMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    system: str | Annotated[Many[ContentBlock], Field(max_length=MAX_MESSAGES)] = ""
+    tools: Many[AnthropicTool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: AnthropicToolChoice = AnthropicToolChoice(type="auto")
+    stop_sequences: Many[str] = []
+    output_config: OutputConfig = OutputConfig()
+    beta_format: JsonFormat | None = Field(None, alias="output_format")
+    context_management: ContextManagement = ContextManagement()
+
+    def neutral(self, orders: ArgumentOrders) -> ChatRequest:
+        tools = self._tools()
+        history = _History({tool.name: tool for tool in tools}, orders)
+        history.add_system(_blocks(self.system), after_breakpoint=any(tool.cache_control for tool in self.tools))
+        for message in self.messages:
+            history.add(message)
+        messages, last = history.messages, history.messages[-1]
+        is_prefill = last.role == "assistant" and not last.calls
+        if is_prefill and len(messages) > 1 and not (last.reasoning or any(part.text for part in last.parts)):
+            messages, is_prefill = messages[:-1], False
+        wanted = self.output_config.format or self.beta_format
+        return self.chat_request(
+            effort=self.output_config.effort,
+            preserve=self.context_management.keeps_thinking or None,
+            messages=messages,
+            tools=tools,
+            tool_choice=self.tool_choice.neutral(),
+            output_format=self.output_format(wanted.neutral() if wanted else None),
+            continue_final_message=is_prefill,
+        )
+
+    def _tools(self) -> list[Tool]:
+        # The model cannot use Anthropic's own tool search, and so would never see a tool that was left to it.
+        can_defer = not any(tool.type.startswith("tool_search") for tool in self.tools)
+        return [
+            Tool(
+                tool.name,
+                tool.description,
+                tool.input_schema,
+                tool.strict,
+                deferred=tool.defer_loading and can_defer,
+                extras={"input_examples": tool.input_examples} if tool.input_examples else {},
+            )
+            for tool in self.tools
+            if tool.type == "custom"
+        ]
+
+    def _sampling(self) -> Json:
+        return super()._sampling() | ({"stop": self.stop_sequences} if self.stop_sequences else {})
+
+
+class _History:
+    """Gathers neutral messages. One of Anthropic's may hold several."""
+
+    def __init__(self, tools: dict[str, Tool], orders: ArgumentOrders) -> None:
+        self.messages: list[Message] = []
+        self._tools = tools
+        self._orders = orders
+        self._has_user = False
+
+    def add_system(self, blocks: list[ContentBlock], after_breakpoint: bool) -> None:
+        """Each block is a message, so that a blank line comes between them."""
+        for block in blocks:
+            if block.text and not block.text.startswith(BILLING_HEADER):
+                lead = [Part(breakpoint=True)] if after_breakpoint and not self.messages else []
+                self.messages.append(Message("system", lead + self._parts([block])))
+
+    def add(self, message: AnthropicMessage) -> None:
+        blocks = _blocks(message.content)
+        if message.role == "assistant":
+            self._add_assistant(blocks)
+        elif message.role == "user":
+            self._add_user(blocks)
+        else:
+            self.messages.append(Message("system", self._parts(blocks)))
+
+    def _add_assistant(self, blocks: list[ContentBlock]) -> None:
+        calls = [
+            ToolCall(block.id, block.name, self._orders.restore(block.id, read_arguments(block.input)))
+            for block in blocks
+            if block.type == "tool_use"
+        ]
+        parts = self._parts([block for block in blocks if block.type == "text"])
+        self.messages.append(Message("assistant", parts, "".join(block.thinking for block in blocks), calls))
+
+    def _add_user(self, blocks: list[ContentBlock]) -> None:
+        results = [block for block in blocks if block.type == "tool_result"]
+        others = [block for block in blocks if block.type != "tool_result"]
+        self.messages += map(self._result, results)
+        parts = self._parts(others)
+        if results and all(block.is_reminder for block in others):
+            # As a user's message, a reminder would end the tool loop, and the template would rewrite it.
+            self.messages += [Message("system", parts)] if parts else []
+            return
+        reminders = sum(1 for _ in takewhile(lambda block: block.is_reminder, others))
+        if not self._has_user and 0 < reminders < len(others):
+            # The next session opens with the same reminders, and another request.
+            parts[reminders - 1] = replace(parts[reminders - 1], breakpoint=True)
+        self._has_user = True
+        self.messages.append(Message("user", parts))
+
+    def _result(self, block: ContentBlock) -> Message:
+        parts = self._parts(_blocks(block.content))
+        if block.is_error and not (parts and "error" in parts[0].text[:32].lower()):
+            parts.insert(0, Part("Error: "))
+        return Message("tool", [*parts, Part(breakpoint=block.cache_control is not None)], call_id=block.tool_use_id)
+
+    def _parts(self, blocks: list[ContentBlock]) -> list[Part]:
+        return [replace(self._part(block), breakpoint=block.cache_control is not None) for block in blocks]
+
+    def _part(self, block: ContentBlock) -> Part:
+        source = block.source if isinstance(block.source, dict) else {}
+        match block.type:
+            case "text":
+                return Part(block.text)
+            case "tool_reference":
+                return Part(self._reference(block.tool_name))
+            case "document" if source.get("type") == "text":
+                return Part(f"{source.get('data', '')}\n\n")
+            case "search_result":
+                return Part("".join(f"{inner.text}\n\n" for inner in _blocks(block.content)))
+        return Part(attachment=block.type)
+
+    def _reference(self, name: str) -> str:
+        """A deferred tool is printed where it is first referred to, so that the list of tools never changes."""
+        tool = self._tools.pop(name, None)
+        return f"{json.dumps(tool.envelope(), ensure_ascii=False) if tool else name}\n"
+
+
+def _blocks(content: str | list[ContentBlock] | Json) -> list[ContentBlock]:
+    if isinstance(content, list):
+        return content
+    return [ContentBlock(type="text", text=content if isinstance(content, str) else json.dumps(content))]
+
+
+@router.post("")
+async def messages(body: MessagesBody, service: Served) -> Response:
+    return Generation(service, MessagesResponder(body, service))
+
+
+@router.post("/count_tokens")
+async def count_tokens(body: MessagesBody, service: Served) -> Response:
+    def count() -> int:
+        return len(service.chats.token_ids(body.neutral(service.argument_orders), service.tokenize_limit))
+
+    with service.preparing(body):
+        return json_response({"input_tokens": await service.off_loop(count)})
+
+
+class MessagesResponder(BlocksResponder):
+    body: MessagesBody
+
+    def __init__(self, body: MessagesBody, service: Service) -> None:
+        super().__init__(body)
+        self._orders = service.argument_orders
+        self._envelope: Json = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": service.name}
+
+    async def prepare(self, service: Service) -> list[list[ReplyReader]]:
+        return [await service.chat_readers(self.body, partial(self.body.neutral, self._orders))]
+
+    def update(self, update: Update) -> list[Json]:
+        events = super().update(update)
+        if not update.is_first:
+            return events
+        # The message starts only now, because it says how much of the prompt was reused.
+        usage = _usage(Usage(len(update.request.prompt), update.output.cached_tokens, 0, 0))
+        message: Json = self._envelope | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        return [{"type": "message_start", "message": message}, *events]
+
+    def opened(self, block: Block) -> list[Json]:
+        empty = _content(block) | ({"signature": ""} if block.kind == "reasoning" else {})
+        return [{"type": "content_block_start", "index": block.index, "content_block": empty}]
+
+    def grew(self, block: Block, text: str) -> Json:
+        if block.kind == "call":
+            return _delta(block, type="input_json_delta", partial_json=text)
+        if block.kind == "reasoning":
+            return _delta(block, type="thinking_delta", thinking=text)
+        return _delta(block, type="text_delta", text=text)
+
+    def closed(self, block: Block) -> list[Json]:
+        events = [{"type": "content_block_stop", "index": block.index}]
+        if block.kind == "reasoning":
+            return [_delta(block, type="signature_delta", signature=SIGNATURE), *events]
+        if block.kind == "call":
+            call = _content(block)
+            self._orders.remember(call["id"], call["input"])
+        return events
+
+    def whole(self, usage: Usage) -> Json:
+        return self._envelope | {"content": list(map(_content, self.blocks)), **self._stop(), "usage": _usage(usage)}
+
+    def end(self, usage: Usage) -> list[Json]:
+        return [{"type": "message_delta", "delta": self._stop(), "usage": _usage(usage)}, {"type": "message_stop"}]
+
+    def failure(self, fault: Fault) -> list[Json]:
+        return [fault.for_anthropic()]
+
+    def heartbeat(self) -> Json:
+        return {"type": "ping"}
+
+    def _stop(self) -> Json:
+        reason, stop_string = self.finished.reason, self.finished.stop_string
+        if reason == "stop" and stop_string is not None:
+            return {"stop_reason": "stop_sequence", "stop_sequence": stop_string}
+        return {"stop_reason": _STOP_REASONS[reason], "stop_sequence": None}
+
+
+def _content(block: Block) -> Json:
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": SIGNATURE}
+    if block.kind == "text":
+        return {"type": "text", "text": block.text}
+    arguments = {}
+    with contextlib.suppress(ValueError):  # a call that was cut off keeps its whole values, as in the SDK's streams
+        arguments = from_json(block.text, allow_partial=True)
+    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
+
+
+def _delta(block: Block, **delta: str) -> Json:
+    return {"type": "content_block_delta", "index": block.index, "delta": delta}
+
+
+def _usage(usage: Usage) -> Json:
+    """In this API the input is what was not read from the cache."""
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+    }

@@ -1,0 +1,86 @@
+"""What Messages and Responses share: a reply as a list of blocks, each of which opens, grows and closes."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from typing import Literal
+
+from warmstate.api.dialects.fields import ConversationBody
+from warmstate.api.dialects.responder import Responder, Update, new_id
+from warmstate.runtime.chat.events import ArgumentText, CallBegun, CallEnded, Finished, Reasoning, Text
+from warmstate.runtime.json_types import Json
+
+BlockKind = Literal["reasoning", "text", "call"]
+
+
+@dataclass
+class Block:
+    kind: BlockKind
+    index: int
+    name: str = ""  # of a call's tool
+    id: str = field(default_factory=lambda: new_id(""))
+    texts: list[str] = field(default_factory=list)  # a call's are its arguments
+    is_complete: bool = True
+
+    @property
+    def text(self) -> str:
+        return "".join(self.texts)
+
+
+class BlocksResponder(Responder):
+    names_events = True
+    body: ConversationBody
+
+    def __init__(self, body: ConversationBody) -> None:
+        self.body = body
+        self.blocks: list[Block] = []
+        self.finished = Finished("stop")
+        self._open: Block | None = None
+
+    def update(self, update: Update) -> list[Json]:
+        events = []
+        for event in update.events:
+            match event:
+                case Reasoning(text) if self.body.shows_reasoning:
+                    events += self._extend("reasoning", text)
+                case Text(text):
+                    events += self._extend("text", text)
+                case CallBegun(name):
+                    events += self._begin("call", name)
+                case ArgumentText(text):
+                    events += self._extend("call", text)
+                case CallEnded(unfinished):
+                    events += self._close(is_complete=unfinished is None)
+                case Finished(reason):
+                    self.finished = event
+                    events += self._close(is_complete=reason != "length")
+        return events
+
+    @abstractmethod
+    def opened(self, block: Block) -> list[Json]:
+        """The events for a block that is still empty."""
+
+    @abstractmethod
+    def grew(self, block: Block, text: str) -> Json:
+        """The event for a block's next text."""
+
+    @abstractmethod
+    def closed(self, block: Block) -> list[Json]:
+        """The events for a block that will get no more text."""
+
+    def _begin(self, kind: BlockKind, name: str = "") -> list[Json]:
+        events = self._close(is_complete=True)
+        self._open = Block(kind, len(self.blocks), name)
+        self.blocks.append(self._open)
+        return events + self.opened(self._open)
+
+    def _extend(self, kind: BlockKind, text: str) -> list[Json]:
+        events = [] if self._open and self._open.kind == kind else self._begin(kind)
+        self.blocks[-1].texts.append(text)
+        return [*events, self.grew(self.blocks[-1], text)]
+
+    def _close(self, is_complete: bool) -> list[Json]:
+        block, self._open = self._open, None
+        if block is None:
+            return []
+        block.is_complete = is_complete
+        return self.closed(block)

@@ -1,0 +1,89 @@
+"""Refuses the fields of OpenAI, vLLM and llama-server that would change the answer and that we cannot honour."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from warmstate.runtime.errors import RequestError
+
+Neutral = Mapping[str, tuple[object, ...]]  # each field's values at which it changes nothing
+
+OPENAI: Neutral = {
+    "audio": (),
+    "best_of": (1,),
+    "function_call": ("none",),
+    "functions": ([],),
+    "modalities": (["text"],),
+    "moderation": (),
+    "prediction": (),
+    "suffix": ("",),
+    "web_search_options": (),
+}
+VLLM: Neutral = {
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "chat_template": (),
+    "ec_transfer_params": ({},),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_whitespace_pattern": (),
+    "kv_transfer_params": ({},),
+    "logits_processors": ([],),
+    "logprob_token_ids": ([],),
+    "prompt_embeds": (),
+    "prompt_logprobs": (),
+    "repetition_detection": ({},),
+    "return_prompt_text": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "structural_tag": (),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+    "vllm_xargs": ({},),
+    "watermarking": (False,),
+}
+LLAMA_SERVER: Neutral = {
+    "adaptive_target": (-1,),
+    "dry_multiplier": (0,),
+    "dynatemp_range": (0,),
+    "generation_prompt": ("",),
+    "grammar_lazy": (False,),
+    "grammar_triggers": ([],),
+    "image_data": ([],),
+    "lora": ([],),
+    "min_keep": (0, 1),
+    "mirostat": (0,),
+    "n_indent": (0,),
+    "n_probs": (0,),
+    "parse_tool_calls": (True,),
+    "post_sampling_probs": (False,),
+    "preserved_tokens": ([],),
+    "reasoning_budget_message": ("",),
+    "reasoning_format": ("auto", "deepseek"),
+    "response_fields": ([],),
+    "t_max_predict_ms": (0, -1),
+    "tfs_z": (1,),
+    "top_n_sigma": (0, -1),
+    "typical_p": (1,),
+    "xtc_probability": (0,),
+}
+UNSUPPORTED: Neutral = {**OPENAI, **VLLM, **LLAMA_SERVER}
+
+_NO_PENALTIES = {"repeat_penalty": 1, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+_FILTERS = ("top_k", "top_p", "min_p", "temperature")  # in llama-server's default order
+
+
+def refuse_unsupported(body: Mapping[str, Any], fields: Neutral) -> None:
+    for name, neutral in fields.items():
+        if body.get(name) not in (None, *neutral):
+            raise RequestError(f"{name} is not supported", name)
+
+
+def refuse_sampler_settings(body: Mapping[str, Any]) -> None:
+    """Refuses those of llama-server's settings for which no single value is the neutral one."""
+    is_penalised = any(body.get(name) not in (None, off) for name, off in _NO_PENALTIES.items())
+    if is_penalised and body.get("repeat_last_n") not in (None, -1):
+        raise RequestError("repeat_last_n is not supported: penalties have no window", "repeat_last_n")
+    samplers = body.get("samplers")
+    if samplers and not (isinstance(samplers, list) and tuple(s for s in samplers if s in _FILTERS) == _FILTERS):
+        raise RequestError("samplers is not supported: their order is fixed", "samplers")

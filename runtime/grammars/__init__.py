@@ -1,0 +1,1 @@
+"""Writes llguidance grammars for structured replies and for tool calls."""

@@ -1,0 +1,222 @@
+"""Writes the grammar of a call to one tool, with its parameters in any order."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+from llguidance import LLMatcher, regex_to_lark
+
+from warmstate.runtime.grammars.keywords import NOTES, enforceable
+from warmstate.runtime.grammars.rules import MAX_TRACKED_ITEMS, Rules, choice, literal
+from warmstate.runtime.grammars.schemas import literals, resolve
+from warmstate.runtime.grammars.spec import ToolSchema
+from warmstate.runtime.json_types import Json
+
+MAX_EXPANSIONS = 256  # references, unions and type lists that are unfolded for one schema
+
+_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+_STRING_KEYWORDS = {"type", "minLength", "maxLength", "pattern", "format"}
+_UNCHECKED = re.compile(r"x-.*|deprecated|readOnly|writeOnly|discriminator")
+_VALUE_END = literal("\n</parameter>\n")
+# No value has its closing tag on a line of its own. A strict one has no line that the parser could take for a tag.
+_CLOSING_LINE = r"/((?s:.*)\n)?<\/parameter>(\n(?s:.*))?/"
+_TAG_LINE = r"/((?s:.*)\n)?\s*<(\/?tool_call>|\/function>|\/parameter>|function=|parameter=)(?s:.*)/"
+
+_DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_DATE = rf"(\d{{4}}-{_DAY}|(\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)-02-29)"
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "email": r"[\w%+'-]+(\.[\w%+'-]+)*@[a-zA-Z0-9-]+(\.[a-zA-Z0-9-]+)+",
+    "uri": r"[a-zA-Z][a-zA-Z0-9+.-]*:([\w.~:/?#@!$&'()*+,;=-]|%[0-9a-fA-F]{2})+",
+}
+
+
+class _InexpressibleError(Exception):
+    """The schema says more than these rules can."""
+
+
+class _Object(NamedTuple):
+    properties: Json
+    required: list[str]
+    others: Any  # the schema of further keys, or False
+
+
+class CallRules:
+    def __init__(self, rules: Rules, tool: ToolSchema) -> None:
+        self._rules = rules
+        self._tool = tool
+        self._root: Json = enforceable(tool.parameters or {}, tool.strict, "tools")
+
+    def tags(self) -> str | None:
+        """From the function's name to its closing tag. None if tags cannot express the schema."""
+        try:
+            if self._tool.parameters is None:
+                arguments = f'("<parameter=" {self._tag_key([])} {self._raw_string({})})*'
+            else:
+                arguments = choice([self._tag_arguments(shape) for shape in self._objects()])
+        except _InexpressibleError:
+            return None
+        name, end = literal(f"{self._tool.name}>\n"), literal("</function>")
+        return self._rules.rule(f"{name} {arguments} {end}")
+
+    def json(self) -> str:
+        """The whole object, with its name and its arguments."""
+        try:
+            if self._tool.parameters is None:
+                arguments = self._rules.json({"type": "object"})
+            else:
+                arguments = choice([self._json_arguments(shape) for shape in self._objects()])
+        except _InexpressibleError:  # llguidance keeps the schema's order
+            arguments = self._rules.json({"type": "object"} | self._root)
+        head = literal(f'{{"name": {literal(self._tool.name)}, "arguments": ')
+        return self._rules.rule(f'{head} {arguments} "}}"')
+
+    def _objects(self) -> list[_Object]:
+        shapes = []
+        for schema in self._alternatives(self._root):
+            properties, required = schema.get("properties", {}), schema.get("required", [])
+            is_plain = isinstance(properties, dict) and isinstance(required, list) and schema.keys() <= _OBJECT_KEYWORDS
+            if not is_plain or len(required) > MAX_TRACKED_ITEMS or any(str(key) not in properties for key in required):
+                raise _InexpressibleError
+            # A model is held to the parameters that are listed, unless the schema invites others.
+            others = schema.get("additionalProperties", bool(schema) and "properties" not in schema)
+            shapes.append(_Object({key: s for key, s in properties.items() if s is not False}, required, others))
+        return shapes
+
+    def _tag_arguments(self, shape: _Object) -> str:
+        if any(not key or key != key.strip() or set(key) & set("<>\n") for key in shape.properties):
+            raise _InexpressibleError
+        items = {}
+        for key, schema in shape.properties.items():
+            opening = literal(f"{key}>\n")
+            items[key] = f'"<parameter=" {opening} {self._raw_value(schema)}'
+        others = []
+        if shape.others is not False:
+            others = [f'"<parameter=" {self._tag_key(list(items))} {self._raw_value(shape.others)}']
+        return self._any_order(shape, items, others, "")
+
+    def _tag_key(self, known: list[str]) -> str:
+        return self._rules.terminal(_other_than(r"/[^<>\s]{1,64}/", known) + ' ">\\n"')
+
+    def _json_arguments(self, shape: _Object) -> str:
+        items = {key: f"{literal(f'{literal(key)}: ')} {self._json_value(s)}" for key, s in shape.properties.items()}
+        others = []
+        if shape.others is not False:
+            name = _other_than(r'/[^"\\\x00-\x1f]+/', list(items))
+            key = self._rules.terminal(rf'"\"" {name} "\": "')
+            others = [f"{key} {self._json_value(shape.others)}"]
+        return f'"{{" {self._any_order(shape, items, others, ", ")} "}}"'
+
+    def _any_order(self, shape: _Object, items: dict[str, str], others: list[str], separator: str) -> str:
+        required = [item for key, item in items.items() if key in shape.required]
+        optional = [item for key, item in items.items() if key not in shape.required]
+        return self._rules.any_order(required, optional, others, separator)
+
+    def _json_value(self, schema: Any) -> str:
+        if not isinstance(schema, dict):
+            return self._rules.json({})
+        references = re.findall(r'"\$ref": "([^"]*)"', json.dumps(schema))
+        if any(not reference.startswith(("#/$defs/", "#/definitions/")) for reference in references):
+            raise _InexpressibleError
+        definitions = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root and references}
+        return self._rules.json(schema | definitions)
+
+    def _raw_value(self, schema: Any) -> str:
+        """A value and its closing tag. Text and tag are one terminal, since the lexer never backs up."""
+        values = []
+        for plain in self._alternatives(schema):
+            if options := literals(plain):
+                texts = [option if isinstance(option, str) else json.dumps(option) for option in options]
+                values.append(self._rules.terminal(f"{choice([literal(text) for text in texts])} {_VALUE_END}"))
+            elif plain.get("type") in ("string", None):
+                values.append(self._raw_string(plain))
+            else:
+                # Some templates print Python's words in the history, and models copy them.
+                words = {"boolean": ['"True"', '"False"'], "null": ['"None"']}.get(str(plain["type"]), [])
+                values.append(f"{choice([self._json_value(plain), *words])} {_VALUE_END}")
+        return choice(values)
+
+    def _raw_string(self, schema: Json) -> str:
+        shortest, longest = schema.get("minLength", 0), schema.get("maxLength", "")
+        if "type" not in schema and schema.keys() - _STRING_KEYWORDS:
+            raise _InexpressibleError
+        conditions = [rf"/(?s:.){{{shortest},{longest}}}/", f"~{_TAG_LINE if self._tool.strict else _CLOSING_LINE}"]
+        if "format" in schema:
+            if schema["format"] not in _FORMATS:
+                raise _InexpressibleError
+            conditions.append(_regex(_FORMATS[schema["format"]]))
+        if "pattern" in schema:
+            conditions.append(_regex(_whole_match(schema["pattern"])))
+        return self._rules.terminal(f"({' & '.join(conditions)}) {_VALUE_END}")
+
+    def _alternatives(self, schema: Any) -> list[Json]:
+        """The plain schemas that `schema` is a choice of, through references, unions and type lists."""
+        found: list[Json] = []
+        pending = [schema]
+        for _ in range(MAX_EXPANSIONS):
+            if not pending:
+                return found
+            rest = _constraints(pending.pop())
+            if "$ref" in rest:
+                branches = [resolve(str(rest.pop("$ref")), self._root)]
+            elif isinstance(rest.get("allOf"), list) and len(rest["allOf"]) == 1:
+                branches = rest.pop("allOf")
+            elif union := next((key for key in ("anyOf", "oneOf") if key in rest), None):
+                branches = rest.pop(union)
+            elif isinstance(rest.get("type"), list):
+                branches = [{"type": name} for name in rest.pop("type")]
+            else:
+                found.append(rest)
+                continue
+            if not isinstance(branches, list) or not 0 < len(branches) <= MAX_EXPANSIONS:
+                break
+            pending += [_merged(rest, branch) for branch in reversed(branches)]
+        raise _InexpressibleError
+
+
+def _constraints(schema: Any) -> Json:
+    """A copy of the schema without its annotations."""
+    if schema is True:
+        return {}
+    if not isinstance(schema, dict):
+        raise _InexpressibleError
+    return {key: value for key, value in schema.items() if key not in NOTES and not _UNCHECKED.fullmatch(key)}
+
+
+def _merged(outer: Json, branch: Any) -> Json:
+    """One schema for what both say, where that takes no more than joining their keywords."""
+    merged = dict(outer)
+    for keyword, value in _constraints(branch).items():
+        ours = merged.setdefault(keyword, value)
+        if ours == value:
+            continue
+        if keyword == "required" and isinstance(ours, list) and isinstance(value, list):
+            merged[keyword] = ours + value
+        elif keyword == "properties" and isinstance(ours, dict) and isinstance(value, dict):
+            shared = {key: _merged(_constraints(ours[key]), value[key]) for key in ours.keys() & value.keys()}
+            merged[keyword] = ours | value | shared
+        else:
+            raise _InexpressibleError
+    return merged
+
+
+def _other_than(pattern: str, words: list[str]) -> str:
+    return f"({pattern} & ~{choice([literal(word) for word in words])})" if words else pattern
+
+
+def _whole_match(pattern: str) -> str:
+    """A schema's pattern may match anywhere in a string, unless it is anchored."""
+    is_anchored_at_end = pattern.endswith("$") and not pattern.endswith("\\$")
+    body = (pattern[:-1] if is_anchored_at_end else pattern).removeprefix("^")
+    return f"{'' if pattern.startswith('^') else '(?s:.*)'}({body}){'' if is_anchored_at_end else '(?s:.*)'}"
+
+
+def _regex(pattern: str) -> str:
+    expression = f"/{regex_to_lark(pattern, 'dw')}/"
+    if LLMatcher.validate_grammar_with_warnings(f"start: {expression}")[0]:
+        raise _InexpressibleError
+    return expression

@@ -1,0 +1,68 @@
+"""Takes out of a JSON schema the keywords that llguidance cannot enforce, which it is asked about one by one."""
+
+import json
+from functools import lru_cache
+from typing import Any
+
+from llguidance import LLMatcher
+
+from warmstate.runtime.errors import RequestError
+
+NOTES = frozenset({"title", "description", "default", "examples", "$schema", "$comment", "$defs", "definitions"})
+
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
+_SCHEMAS = ("items", "additionalItems", "additionalProperties")
+# A fault in one of these makes the schema malformed, and is an error even if it is not strict.
+_STRUCTURE = {*_SCHEMA_LISTS, *_SCHEMAS, "properties", "type", "required", "enum", "const", "$ref"}
+
+
+def enforceable(schema: Any, strict: bool, param: str) -> Any:
+    """Gives the schema without those keywords or, if it is strict, refuses the first by name."""
+    if not isinstance(schema, dict):
+        return schema
+    kept = {}
+    for keyword, value in schema.items():
+        fault = None if keyword in _STRUCTURE or keyword in NOTES else _fault(_isolated(schema, keyword))
+        if fault and strict:
+            raise RequestError(f"the keyword {keyword!r} of a strict schema cannot be enforced: {fault}", param)
+        if fault:
+            continue
+        if keyword in _SCHEMA_MAPS and isinstance(value, dict):
+            value = {key: enforceable(item, strict, param) for key, item in value.items()}
+        elif keyword in _SCHEMA_LISTS and isinstance(value, list):
+            value = [enforceable(item, strict, param) for item in value]
+        elif keyword in _SCHEMAS:
+            value = enforceable(value, strict, param)
+        kept[keyword] = value
+    if "patternProperties" in schema and "patternProperties" not in kept:
+        kept.pop("additionalProperties", None)  # or it would now govern the keys that the patterns did
+    if kept.pop("nullable", None) is True and isinstance(kept.get("type"), str):
+        kept["type"] = [kept["type"], "null"]
+    return kept
+
+
+def describe_fault(message: str) -> str:
+    """The part of one of llguidance's errors that names the cause."""
+    lines = message.splitlines()
+    cause = next((line for line in lines if line.startswith("error: ")), lines[0])
+    return cause.removeprefix("error: ").rpartition("failed to compile JSON schema: ")[2]
+
+
+def _isolated(schema: dict[str, Any], keyword: str) -> str:
+    """A schema with this keyword and only as much of its context as bears on it."""
+    probe = {keyword: schema[keyword]}
+    if isinstance(schema.get("type"), str):
+        probe["type"] = schema["type"]
+    if keyword in ("minProperties", "maxProperties"):
+        probe |= {key: schema[key] for key in ("properties", "required") if key in schema}
+    for key in ("properties", "patternProperties"):
+        if isinstance(probe.get(key), dict):
+            probe[key] = dict.fromkeys(probe[key], True)
+    return json.dumps(probe)
+
+
+@lru_cache(1024)
+def _fault(schema: str) -> str | None:
+    failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: %json {schema}")
+    return describe_fault(messages[0]) if failed else None

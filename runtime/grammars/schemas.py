@@ -1,0 +1,25 @@
+"""Small readings of a JSON schema, which may be malformed in any way."""
+
+from typing import Any
+from urllib.parse import unquote
+
+
+def literals(schema: dict[str, Any]) -> list[Any]:
+    """The values that `const` or `enum` names."""
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else []
+
+
+def resolve(reference: str, root: dict[str, Any]) -> Any:
+    """The subschema that a local reference points to, or None."""
+    if reference != "#" and not reference.startswith("#/"):
+        return None
+    target: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        if isinstance(target, list):
+            target = {str(i): item for i, item in enumerate(target)}
+        if not isinstance(target, dict):
+            return None
+        target = target.get(key)
+    return target

@@ -1,0 +1,93 @@
+"""`warmstate serve` with the model's choices scripted. The kernels, the cache and every mask are the real ones.
+
+A script maps cues to replies, and a prompt gets the reply whose cue comes last in it. Each scripted
+token only gains on the others before the masks apply, so a grammar or a budget still overrules it.
+"""
+
+import json
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+from support.chat import shared_length
+from support.server import Server
+from warmstate.actors.worker import WorkerActor
+
+
+class ScriptedServer(Server):
+    def __init__(self, scratch, folder, *flags):
+        self._scratch = Path(scratch)
+        self.script({})
+        paths = os.pathsep.join([str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH", "")])
+        self.command = ["env", f"PYTHONPATH={paths}", f"SCRIPT_FOLDER={scratch}", sys.executable, "-m", __name__]
+        super().__init__(folder, *flags)
+
+    def script(self, replies):
+        """Also starts the log of turns afresh."""
+        (self._scratch / "script.json").write_text(json.dumps(replies))
+        (self._scratch / "turns.jsonl").write_text("")
+
+    def says(self, reply):
+        self.script({"": reply})
+
+    def turns(self):
+        """For each finished reply: its prompt's ids, the tokens reused, and the most that any cache could reuse."""
+        turns, computed = [], []
+        for turn in map(json.loads, (self._scratch / "turns.jsonl").read_text().splitlines()):
+            prompt = turn["prompt"]
+            turn["ideal"] = max((shared_length(prompt[:-1], ids) for ids in computed), default=0)
+            computed.append(prompt + turn["reply"][:-1])
+            turns.append(turn)
+        return turns
+
+
+class ScriptedWorker(WorkerActor):
+    def _load(self, spec, config):
+        from warmstate.runtime.tokenizer import Tokenizer
+        from warmstate.runtime.worker import worker
+        from warmstate.runtime.worker.session import Session
+
+        tokenizer, folder = Tokenizer(spec.folder), Path(os.environ["SCRIPT_FOLDER"])
+        reused = self._reused = {}
+
+        class ScriptedSession(Session):
+            def __init__(self, join, grammars):
+                self.number, self.script = join.session, []
+                super().__init__(join, grammars)
+                replies, prompt = (
+                    json.loads((folder / "script.json").read_text()),
+                    tokenizer.decode(list(join.token_ids)),
+                )
+                if cues := [cue for cue in replies if cue in prompt]:
+                    reply = tokenizer.encode(replies[max(cues, key=prompt.rfind)], 1 << 20, False).ids
+                    self.script, self.adjusts = [*reply, *tokenizer.eos_token_ids], True
+
+            def adjust(self, logits):
+                if self.script:
+                    logits[self.script[min(len(self.token_ids) - self.prompt_length, len(self.script) - 1)]] += 1000
+                super().adjust(logits)
+
+            def append(self, token):
+                super().append(token)
+                if self.halted:
+                    ids, end = self.token_ids.tolist(), self.prompt_length
+                    with open(folder / "turns.jsonl", "a") as log:
+                        turn = {"prompt": ids[:end], "reply": ids[end:], "reused": reused[self.number]}
+                        print(json.dumps(turn), file=log)
+
+        worker.Session = ScriptedSession
+        return super()._load(spec, config)
+
+    def _execute(self, step):
+        for row in step.rows:
+            self._reused.setdefault(row.session, row.start)
+        return super()._execute(step)
+
+
+if __name__ == "__main__":
+    from support.scripted import ScriptedWorker  # by a name that the actors can import
+    from warmstate.api import cli, server
+
+    server.Plan = partial(server.Plan, worker_class=ScriptedWorker)
+    cli.main()
