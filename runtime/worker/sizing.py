@@ -3,7 +3,6 @@
 import contextlib
 import os
 from dataclasses import replace
-from pathlib import Path
 
 import psutil
 import torch
@@ -16,9 +15,10 @@ from warmstate.runtime.models.layers import Decoder
 from warmstate.runtime.moving.folder import private_folder
 from warmstate.runtime.sizes import format_size, parse_size
 from warmstate.runtime.spec import ModelSpec
+from warmstate.runtime.worker import cgroups
+from warmstate.runtime.worker.host_memory import HostMemory
 from warmstate.runtime.worker.memory import PADDING_SLABS, DeviceMemory
 
-PROCESS_BYTES = 700 << 20  # a worker's memory besides its weights and cache
 MAX_DEFAULT_CPU_CACHE = 4 << 30
 GRAPH_BYTES = 512 << 20  # left on a GPU for recorded decodes
 
@@ -28,17 +28,9 @@ def usable_cores() -> int:
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     with contextlib.suppress(AttributeError):
         cores = min(cores, len(os.sched_getaffinity(0)))
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, max(1, int(quota) // int(period)))
+    if quota := cgroups.cpu_limit():
+        cores = min(cores, max(1, int(quota)))
     return cores
-
-
-def available_host_bytes() -> int:
-    available = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):
-        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return available
 
 
 def choose_device(config: EngineConfig) -> Device:
@@ -51,14 +43,22 @@ def choose_device(config: EngineConfig) -> Device:
     return "cuda"
 
 
-def settle(config: EngineConfig, spec: ModelSpec, ranks_here: int = 1) -> EngineConfig:
-    """Fills in the defaults for this many ranks on this machine. A GPU's cache is sized after loading."""
+def settle(config: EngineConfig, spec: ModelSpec, ranks_here: int = 1, before_launch: bool = False) -> EngineConfig:
+    """Fills in the defaults for this many ranks on this machine. A GPU's cache is sized after loading.
+
+    `before_launch` says that the caller is a server that has yet to start Ray and its actors.
+    """
     on_gpu = choose_device(config) == "cuda"
     if (config.max_model_len or 0) > spec.max_positions:
         raise StartupError(f"max_model_len is {config.max_model_len}, but the model allows {spec.max_positions}")
     tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512)
     budget = None if config.cache_memory is None else parse_size(config.cache_memory)
-    _check_tiers(config, spec, ranks_here)
+    _check_tiers(config, spec)
+    memory = HostMemory.measure(ranks_here, before_launch)
+    if on_gpu:
+        memory.require({"host cache": parse_size(config.host_cache_memory or 0)})
+    else:
+        budget = _cpu_budget(config, spec, budget, memory)
     return replace(
         config,
         device="cuda" if on_gpu else "cpu",
@@ -66,7 +66,7 @@ def settle(config: EngineConfig, spec: ModelSpec, ranks_here: int = 1) -> Engine
         max_num_seqs=min(config.max_num_seqs or (256 if on_gpu else 64), tokens),
         disk_cache=private_folder(config.disk_cache).parent if config.disk_cache else None,
         threads=config.threads or max(1, usable_cores() // ranks_here),
-        cache_memory=budget if on_gpu else _host_budget(config, spec, budget, ranks_here),
+        cache_memory=budget,
     )
 
 
@@ -111,27 +111,20 @@ def _layout(config: EngineConfig, spec: ModelSpec, budget: int) -> CacheLayout:
     return CacheLayout(budget, dims.state_bytes(itemsize), dims.kv_bytes_per_token(itemsize), config.block_size)
 
 
-def _check_tiers(config: EngineConfig, spec: ModelSpec, ranks: int) -> None:
+def _check_tiers(config: EngineConfig, spec: ModelSpec) -> None:
     least = 2 * _layout(config, spec, 0).slab_bytes
-    host, available = parse_size(config.host_cache_memory or 0), available_host_bytes()
+    host = parse_size(config.host_cache_memory or 0)
     for name, size in (("host_cache_memory", host or None), ("disk_cache_size", config.disk_cache_size)):
         if size is not None and parse_size(size) < least:
             raise StartupError(f"{name} is below the {format_size(least)} of one checkpoint")
-    if ranks * host > available:
-        needed = f"{ranks} x {format_size(host)} of host cache"
-        raise StartupError(f"too little memory for {needed}: {format_size(available)} is available")
 
 
-def _host_budget(config: EngineConfig, spec: ModelSpec, budget: int | None, ranks: int) -> int:
+def _cpu_budget(config: EngineConfig, spec: ModelSpec, budget: int | None, memory: HostMemory) -> int:
+    """Checks that the cache that was asked for fits beside the weights, or chooses one that does."""
     weights = int(spec.parameters * (33 / 32 if config.quantization else config.itemsize))
-    available = available_host_bytes()
-    second_tier = parse_size(config.host_cache_memory or 0)
-    room = available // ranks - weights - PROCESS_BYTES - second_tier
+    host_cache = parse_size(config.host_cache_memory or 0)
     if budget is None:
+        room = memory.bytes_per_rank - weights - host_cache
         budget = max(min(room // 2, MAX_DEFAULT_CPU_CACHE), _layout(config, spec, 0).min_budget_bytes)
-    if budget > room:
-        budget += second_tier
-        needed = format_size(ranks * (weights + PROCESS_BYTES + budget))
-        parts = f"{ranks} x ({format_size(weights)} of weights + {format_size(budget)} of cache)"
-        raise StartupError(f"too little memory: {parts} needs {needed}, and {format_size(available)} is available")
+    memory.require({"weights": weights, "cache": budget, "host cache": host_cache})
     return budget

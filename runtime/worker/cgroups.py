@@ -1,0 +1,142 @@
+"""Reads the memory and CPU limits that Linux's control groups, v1 or v2, put on this process.
+
+A group is bound by its own limit and by that of every ancestor, so the tightest one counts.
+"""
+
+import contextlib
+import os
+import re
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+ROOT = Path("/")
+V1_UNLIMITED = 1 << 62  # v1 writes "no limit" as a number near 2**63
+V1_RECLAIMABLE = ("total_active_file", "total_inactive_file")
+V2_RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
+
+
+class MemoryLimit(NamedTuple):
+    """A group's limit, and how much of it is in use. What the kernel can reclaim is not in use."""
+
+    limit_bytes: int
+    used_bytes: int
+
+    @property
+    def free_bytes(self) -> int:
+        return max(0, self.limit_bytes - self.used_bytes)
+
+
+class _Groups(NamedTuple):
+    """The folders of this process's group and of its ancestors, from the group upwards."""
+
+    is_v1: bool
+    folders: list[Path]
+
+
+def memory_limit(root: Path = ROOT) -> MemoryLimit | None:
+    """The limit that leaves the least memory free, if there is any limit."""
+    groups = _find_groups(root, "memory")
+    if groups.is_v1:
+        found = [_v1_memory(folder, is_ancestor=level > 0) for level, folder in enumerate(groups.folders)]
+    else:
+        found = [_v2_memory(folder) for folder in groups.folders]
+    limits = [limit for limit in found if limit is not None]
+    return min(limits, key=lambda limit: limit.free_bytes, default=None)
+
+
+def cpu_limit(root: Path = ROOT) -> float | None:
+    """The tightest quota, in cores, if there is any. A cpuset shows in the affinity mask instead."""
+    groups = _find_groups(root, "cpu")
+    limits = []
+    for folder in groups.folders:
+        if groups.is_v1:
+            quota, period = _read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")
+        else:
+            quota, _, period = _read(folder / "cpu.max").partition(" ")
+        if quota.isdecimal() and period.isdecimal():  # no quota is "-1" or "max"
+            limits.append(int(quota) / int(period))
+    return min(limits, default=None)
+
+
+def _v1_memory(folder: Path, is_ancestor: bool) -> MemoryLimit | None:
+    if is_ancestor and _read(folder / "memory.use_hierarchy") == "0":
+        return None
+    stat = _read_stat(folder)
+    own_limit = _read_number(folder / "memory.limit_in_bytes", V1_UNLIMITED)
+    # The inherited limit is all that a container can see of the groups above its own.
+    limit = min(own_limit, stat.get("hierarchical_memory_limit", V1_UNLIMITED))
+    if limit >= V1_UNLIMITED:
+        return None
+    reclaimable = sum(stat.get(name, 0) for name in V1_RECLAIMABLE)
+    return MemoryLimit(limit, max(0, _read_number(folder / "memory.usage_in_bytes", 0) - reclaimable))
+
+
+def _v2_memory(folder: Path) -> MemoryLimit | None:
+    """`memory.high` counts as a limit, because a group above it is slowed almost to a halt."""
+    values = [_read(folder / name) for name in ("memory.max", "memory.high")]
+    limits = [int(value) for value in values if value.isdecimal()]
+    if not limits:
+        return None
+    stat = _read_stat(folder)
+    reclaimable = sum(stat.get(name, 0) for name in V2_RECLAIMABLE)
+    return MemoryLimit(min(limits), max(0, _read_number(folder / "memory.current", 0) - reclaimable))
+
+
+def _find_groups(root: Path, controller: str) -> _Groups:
+    """Finds a controller's groups. On a host with both versions, it is v1's if a v1 hierarchy has it."""
+    paths = {}
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        for name in controllers.split(","):  # v2's list is empty
+            paths[name] = PurePosixPath(path)
+    is_v1 = controller in paths
+    group = paths.get(controller if is_v1 else "")
+    mounts = _find_mounts(root, controller if is_v1 else None)
+    if group is None or not mounts:
+        return _Groups(is_v1, [])
+    for top, mount_point in mounts:
+        if group.is_relative_to(top) and ".." not in group.parts:
+            below = group.relative_to(top)
+            return _Groups(is_v1, [mount_point / path for path in (below, *below.parents)])
+    # Some containers have their own group mounted, under another name than the process knows it by.
+    return _Groups(is_v1, [mounts[0][1]])
+
+
+def _find_mounts(root: Path, v1_controller: str | None) -> list[tuple[PurePosixPath, Path]]:
+    """Each mount of a hierarchy, as the group at its top and its mount point. The widest comes first."""
+    mounts = []
+    for line in _read(root / "proc/self/mountinfo").splitlines():
+        mount, _, filesystem = line.partition(" - ")
+        kind, *_, options = filesystem.split(" ")
+        is_v1 = kind == "cgroup" and v1_controller in options.split(",")
+        is_v2 = kind == "cgroup2" and v1_controller is None
+        if is_v1 or is_v2:
+            top, mount_point = map(_unescape, mount.split(" ")[3:5])
+            mounts.append((PurePosixPath(top), root / mount_point.lstrip("/")))
+    return sorted(mounts, key=lambda mount: len(mount[0].parts))
+
+
+def _unescape(field: str) -> str:
+    """Undoes the octal escapes that mountinfo has for spaces and backslashes."""
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+
+
+def _read_stat(folder: Path) -> dict[str, int]:
+    stat = {}
+    for line in _read(folder / "memory.stat").splitlines():
+        name, _, value = line.partition(" ")
+        if value.isdecimal():
+            stat[name] = int(value)
+    return stat
+
+
+def _read_number(path: Path, default: int) -> int:
+    text = _read(path)
+    return int(text) if text.isdecimal() else default
+
+
+def _read(path: Path) -> str:
+    """A file's text, or nothing if it cannot be read: a group has files only for its controllers."""
+    with contextlib.suppress(OSError):
+        return os.fsdecode(path.read_bytes()).strip()
+    return ""

@@ -1,0 +1,181 @@
+"""Control groups' limits, read from folder trees that stand in for /proc and /sys, and the sizes that follow."""
+
+import functools
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from warmstate import LLM, StartupError
+from warmstate.runtime.config import EngineConfig
+from warmstate.runtime.hub import open_model
+from warmstate.runtime.worker import cgroups, host_memory, sizing
+from warmstate.runtime.worker.cgroups import MemoryLimit, cpu_limit, memory_limit
+from warmstate.runtime.worker.host_memory import HostMemory
+
+MIB, GIB = 1 << 20, 1 << 30
+NO_V1_LIMIT = 9223372036854771712
+DISK_MOUNT = "20 1 8:1 / / rw,relatime shared:1 - ext4 /dev/sda1 rw"
+
+
+def write(folder, files):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_text(f"{content}\n")
+
+
+def describe_process(root, groups, mounts):
+    write(root / "proc/self", {"cgroup": "\n".join(groups), "mountinfo": "\n".join([DISK_MOUNT, *mounts])})
+
+
+def v2_host(root, group, top="/"):
+    describe_process(root, [f"0::{group}"], [f"30 20 0:26 {top} /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw"])
+    return root / "sys/fs/cgroup"
+
+
+def v1_host(root, group, top="/"):
+    """As on most such hosts, v2 is mounted too, with no controllers."""
+    mounts = [
+        "31 20 0:27 / /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw",
+        f"32 20 0:28 {top} /sys/fs/cgroup/cpuset rw - cgroup cgroup rw,cpuset",
+        f"33 20 0:29 {top} /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct",
+        f"34 20 0:30 {top} /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory",
+    ]
+    describe_process(root, [f"4:memory:{group}", "3:cpuset:/", f"2:cpu,cpuacct:{group}", "0::/"], mounts)
+    return root / "sys/fs/cgroup/memory", root / "sys/fs/cgroup/cpu,cpuacct"
+
+
+def v2_memory(limit, current, stat=""):
+    return {"memory.max": limit, "memory.high": "max", "memory.current": current, "memory.stat": stat}
+
+
+def v1_memory(limit, usage, stat=""):
+    return {"memory.limit_in_bytes": limit, "memory.usage_in_bytes": usage, "memory.stat": stat}
+
+
+def test_v2_takes_the_ancestor_with_the_least_left_and_not_the_lowest_limit(tmp_path):
+    top = v2_host(tmp_path, "/pods/pod/server")
+    write(top / "pods", v2_memory(8000, 7500))
+    write(top / "pods/pod", v2_memory(2000, 100))
+    write(top / "pods/pod/server", v2_memory("max", 100))
+    write(top / "pods/neighbour", v2_memory(10, 10))
+    assert memory_limit(tmp_path) == MemoryLimit(8000, 7500)
+
+
+def test_v2_counts_shared_memory_as_in_use_and_page_cache_as_free(tmp_path):
+    stat = "anon 1000\nfile 2500\nshmem 500\nactive_file 1200\ninactive_file 800\nslab_reclaimable 100"
+    write(v2_host(tmp_path, "/"), v2_memory(4000, 3600, stat))
+    assert memory_limit(tmp_path).free_bytes == 4000 - 1000 - 500
+
+
+def test_v2s_high_mark_is_a_limit_and_a_group_above_it_has_nothing_free(tmp_path):
+    write(v2_host(tmp_path, "/unit") / "unit", v2_memory(4000, 1200) | {"memory.high": 1000})
+    assert memory_limit(tmp_path) == MemoryLimit(1000, 1200)
+    assert memory_limit(tmp_path).free_bytes == 0
+
+
+def test_v1_takes_an_ancestors_limit_and_the_page_cache_of_its_whole_subtree(tmp_path):
+    top, _ = v1_host(tmp_path, "/jobs/job")
+    write(top, v1_memory(NO_V1_LIMIT, 9000))
+    write(top / "jobs", v1_memory(4000, 3000, "inactive_file 1\ntotal_inactive_file 700\ntotal_active_file 300"))
+    write(top / "jobs/job", v1_memory(NO_V1_LIMIT, 500, "hierarchical_memory_limit 4000"))
+    assert memory_limit(tmp_path) == MemoryLimit(4000, 2000)
+
+
+def test_a_v1_ancestor_that_is_not_hierarchical_does_not_bind(tmp_path):
+    top, _ = v1_host(tmp_path, "/jobs/job")
+    write(top / "jobs", v1_memory(100, 0) | {"memory.use_hierarchy": 0})
+    write(top / "jobs/job", v1_memory(4000, 500) | {"memory.use_hierarchy": 0})
+    assert memory_limit(tmp_path) == MemoryLimit(4000, 500)
+
+
+def test_a_v1_container_has_its_own_group_mounted_and_inherits_a_limit_from_above(tmp_path):
+    memory, cpu = v1_host(tmp_path, "/docker/abc", top="/docker/abc")
+    write(memory, v1_memory(NO_V1_LIMIT, 500, "hierarchical_memory_limit 3000"))
+    write(cpu, {"cpu.cfs_quota_us": 250_000, "cpu.cfs_period_us": 100_000})
+    assert (memory_limit(tmp_path), cpu_limit(tmp_path)) == (MemoryLimit(3000, 500), 2.5)
+
+
+@pytest.mark.parametrize(("group", "top"), [("/elsewhere", "/pod"), ("/../sibling", "/")])
+def test_a_group_outside_the_mount_falls_back_on_the_mounts_own_limit(tmp_path, group, top):
+    write(v2_host(tmp_path, group, top), v2_memory(3000, 500))
+    assert memory_limit(tmp_path) == MemoryLimit(3000, 500)
+
+
+def test_names_may_hold_spaces_and_colons(tmp_path):
+    describe_process(tmp_path, ["0::/a b/c:d"], [r"30 20 0:26 /a\040b /my\040groups rw - cgroup2 none rw"])
+    write(tmp_path / "my groups/c:d", v2_memory(3000, 500))
+    assert memory_limit(tmp_path) == MemoryLimit(3000, 500)
+
+
+def test_the_tightest_cpu_quota_counts_in_either_version(tmp_path):
+    v2, (_, v1) = v2_host(tmp_path / "v2", "/a/b/c"), v1_host(tmp_path / "v1", "/a/b/c")
+    for path, quota, period in (("a", 300_000, 200_000), ("a/b", 200_000, 50_000), ("a/b/c", None, 100_000)):
+        write(v2 / path, {"cpu.max": f"{quota or 'max'} {period}"})
+        write(v1 / path, {"cpu.cfs_quota_us": quota or -1, "cpu.cfs_period_us": period})
+    assert cpu_limit(tmp_path / "v2") == cpu_limit(tmp_path / "v1") == 1.5
+
+
+def test_without_limits_or_without_control_groups_nothing_binds(tmp_path):
+    write(v2_host(tmp_path / "v2", "/"), v2_memory("max", 500) | {"cpu.max": "max 100000"})
+    write(v1_host(tmp_path / "v1", "/")[0], v1_memory(NO_V1_LIMIT, 500, f"hierarchical_memory_limit {NO_V1_LIMIT}"))
+    describe_process(tmp_path / "unmounted", ["0::/"], [])
+    for name in ("v2", "v1", "unmounted", "no proc"):
+        assert (memory_limit(tmp_path / name), cpu_limit(tmp_path / name)) == (None, None)
+
+
+@pytest.fixture
+def group(tmp_path, monkeypatch):
+    """The folder of this process's group, on a host with 64 GiB available. The process holds 200 MiB."""
+    monkeypatch.setattr(cgroups, "memory_limit", functools.partial(memory_limit, tmp_path))
+    monkeypatch.setattr(cgroups, "cpu_limit", functools.partial(cpu_limit, tmp_path))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=64 * GIB))
+    monkeypatch.setattr(host_memory, "_own_bytes", lambda: 200 * MIB)
+    return v2_host(tmp_path, "/server") / "server"
+
+
+def test_before_and_after_the_launch_each_process_is_counted_once(group):
+    write(group, v2_memory(8 * GIB, 200 * MIB))
+    before = HostMemory.measure(2, before_launch=True)
+    write(group, v2_memory(8 * GIB, (750 + 60 + 2 * 200) * MIB))
+    in_a_worker = HostMemory.measure(2, before_launch=False)
+    assert before.bytes_per_rank == in_a_worker.bytes_per_rank == (8 * GIB - (750 + 60 + 2 * 700) * MIB) // 2
+
+
+def test_what_a_program_holds_beside_the_engine_does_not_pass_for_the_engines(group, monkeypatch):
+    monkeypatch.setattr(host_memory, "_own_bytes", lambda: 5 * GIB)
+    write(group, v2_memory(8 * GIB, 5 * GIB))
+    assert HostMemory.measure(1, before_launch=False).bytes_per_rank == 3 * GIB - (700 - 250) * MIB
+
+
+def test_a_limit_above_what_the_host_has_adds_nothing(group):
+    write(group, v2_memory(100 * GIB, 0))
+    memory = HostMemory.measure(1, before_launch=False)
+    assert (memory.available_bytes, memory.limit_bytes) == (64 * GIB, None)
+
+
+def test_the_defaults_fit_the_group(group, model):
+    write(group, v2_memory(2 * GIB, 200 * MIB) | {"cpu.max": "50000 100000"})
+    spec = open_model(str(model()))
+    config = sizing.settle(EngineConfig(device="cpu"), spec, before_launch=True)
+    assert config.cache_memory == (2 * GIB - (750 + 700) * MIB - 2 * spec.parameters) // 2
+    assert config.threads == 1
+
+
+def test_a_limit_that_holds_an_engine_but_not_a_server_is_one_line(group, model):
+    write(group, v2_memory(GIB, 200 * MIB))
+    assert LLM(model(), device="cpu", cache_memory="16MiB").generate("a")[0].token_ids
+    with pytest.raises(StartupError) as error:
+        sizing.settle(EngineConfig(device="cpu", cache_memory="16MiB"), open_model(str(model())), before_launch=True)
+    [line] = str(error.value).splitlines()
+    assert line.startswith("too little memory: ") and "16MiB of cache" in line
+    assert line.endswith("824MiB is available under the control group's limit of 1GiB")
+
+
+def test_a_gpus_host_needs_room_for_the_processes_too(group, model, monkeypatch):
+    monkeypatch.setattr(sizing, "choose_device", lambda config: "cuda")
+    write(group, v2_memory(4 * GIB, 200 * MIB))
+    spec, config = open_model(str(model())), EngineConfig(host_cache_memory="1GiB")
+    assert sizing.settle(config, spec, 1, before_launch=True).cache_memory is None
+    with pytest.raises(StartupError, match=r"too little memory: .* 2 x \(1GiB of host cache\)"):
+        sizing.settle(config, spec, 2, before_launch=True)
