@@ -42,6 +42,9 @@ class RankActor:
         self._has_news = asyncio.Event()
         self._reporting: asyncio.Task[None] | None = None
 
+    async def prepare(self) -> None:
+        await self._worker.prepare.remote()
+
     async def settle(self, spec: ModelSpec, config: EngineConfig, ranks_here: int) -> Any:
         return await self._worker.settle.remote(spec, config, ranks_here)
 
@@ -51,10 +54,11 @@ class RankActor:
     async def beat(self) -> None:
         await self._worker.beat.remote()
 
-    async def start(self, spec: ModelSpec, config: EngineConfig) -> tuple[WorkerInfo, Address]:
+    async def start(self, spec: ModelSpec, config: EngineConfig, is_restart: bool) -> tuple[WorkerInfo, Address]:
         """The channel at this address takes aborts, and gives a message of outputs a step until the rank fails."""
+        self._spec, self._config = spec, config
         self._info: WorkerInfo
-        self._info, address = await self._worker.start.remote(spec, config)
+        self._info, address = await self._worker.start.remote(spec, config, is_restart)
         self._steps = await Channel.connect(address)
         self._scheduler = Scheduler(self._info.capacity, config.policy(self._info.capacity.layout))
         self._reporter = Reporter(self._dp_rank, self._scheduler, self._epoch)
@@ -98,11 +102,16 @@ class RankActor:
     async def match(self, prompt: HashedTokens) -> dict[Tier, int]:
         return self._scheduler.tiers.depths(prompt)
 
-    async def reset(self) -> None:
+    async def reset(self) -> str | None:
+        """Empties every tier. Returns the cause if entries are left on disk; this rank will not use them."""
         self._scheduler.tiers.reset()
         self._advance()
         while self._scheduler.tiers.clears_pending:
             await asyncio.sleep(POLL_SECONDS)
+        cause = self._scheduler.tiers.clear_error
+        if self._config.disk_cache and not self._info.capacity.has_disk_cache:
+            cause = await self._worker.clear_disk.remote(self._spec, self._config)
+        return cause
 
     async def flush(self) -> None:
         """Returns once all that is worth keeping is on disk."""

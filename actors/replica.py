@@ -28,9 +28,9 @@ class Replica(Remote):
         self._plan = plan
         self._watching = background(self.watch(STARTING_PATIENCE_SECONDS))
 
-    async def start(self, config: EngineConfig, deliver: Deliver) -> None:
+    async def start(self, config: EngineConfig, deliver: Deliver, is_restart: bool) -> None:
         self.info: WorkerInfo
-        self.info, address = await self.call("start", self._plan.spec, config)
+        self.info, address = await self.call("start", self._plan.spec, config, is_restart)
         self._channel = await Channel.connect(address)
         self._watching.cancel()
         self._watching = background(self.watch(self._plan.heartbeat_timeout))

@@ -21,7 +21,9 @@ from warmstate.actors.placement import Placer
 from warmstate.actors.plan import Plan
 from warmstate.actors.remote import LostError, Remote, spawn_actor
 from warmstate.actors.replica import STARTING_PATIENCE_SECONDS, Deliver, Replica
+from warmstate.actors.resets import Resets
 from warmstate.actors.router import RouterActor
+from warmstate.actors.subscription import UnavailableError
 from warmstate.actors.tasks import background
 from warmstate.runtime.config import EngineConfig
 from warmstate.runtime.errors import StartupError, first_line
@@ -41,7 +43,9 @@ class Supervisor:
         self._placer = Placer(plan.cpus_per_rank, int(plan.config.device == "cuda"), plan.placement_timeout)
         self._restarts: Counter[int | str] = Counter()
         self._last_loss: dict[str, float] = {}
-        self._missed_reset: set[int] = set()
+        self._resets = Resets(has_disk=bool(plan.config.disk_cache))
+        self._keepers: list[asyncio.Task[None]] = []
+        self.failure: str | None = None  # why it has given up for good
         self._router: Remote | None = None  # from its birth, where `router` waits for its index
         self.router: Remote | None = None
         self.replicas: dict[int, Replica] = {}  # those that serve
@@ -53,7 +57,8 @@ class Supervisor:
             places = await asyncio.gather(*(self._placer.place(number) for number in range(plan.num_ranks)))
             replicas = [Replica(plan, number, place) for number, place in enumerate(places)]
             router = await self._start_router()
-            # All ranks look at the free memory before any of them starts to fill it.
+            # All ranks look at the free memory once every process is up, and before any starts to fill it.
+            await asyncio.gather(*(r.call("prepare") for r in replicas))
             sharing = self._placer.ranks_on
             configs = await asyncio.gather(
                 *(r.call("settle", plan.spec, plan.config, sharing[r.place.node]) for r in replicas)
@@ -67,12 +72,22 @@ class Supervisor:
             raise StartupError(f"a rank {error} while starting; the usual cause is too little memory") from error
         except Exception as error:
             raise StartupError(first_line(error)) from error
-        background(self._keep_router(router))
+        self._keepers.append(background(self._keep_router(router)))
         for replica, config in zip(replicas, configs, strict=True):
             # Requests were checked against this capacity, so a successor must have the same.
-            background(
-                self._keep_rank(replica, replace(config, cache_memory=replica.info.capacity.layout.budget_bytes))
-            )
+            same_size = replace(config, cache_memory=replica.info.capacity.layout.budget_bytes)
+            self._keepers.append(background(self._keep_rank(replica, same_size)))
+
+    def give_up(self, why: str) -> None:
+        """Restarts nothing more, and fails the calls that are under way. It makes no call into Ray."""
+        self.failure = why
+        for keeper in self._keepers:
+            keeper.cancel()
+        for actor in (self._router, *self.replicas.values()):
+            if actor:
+                actor.lose("was given up")
+        self.replicas.clear()
+        self.router = None
 
     @property
     def down_since(self) -> float:
@@ -96,13 +111,19 @@ class Supervisor:
                 answers[replica.number] = await replica.call(method, *arguments)
 
         await asyncio.gather(*map(ask, self.replicas.values()))
+        self.raise_if_given_up()
         return dict(sorted(answers.items()))
 
     async def reset(self) -> None:
-        """A rank that is away may have left checkpoints on disk, so it resets when it is back."""
-        self._missed_reset = set(range(self._plan.num_ranks)) - self.replicas.keys()
-        serving = set(self.replicas)
-        self._missed_reset |= serving - (await self.ask_ranks("reset")).keys()
+        """Empties every rank's caches. Raises UnavailableError if entries may be left on a disk."""
+        try:
+            await self._resets.reset(list(self.replicas.values()))
+        finally:
+            self.raise_if_given_up()
+
+    def raise_if_given_up(self) -> None:
+        if self.failure:
+            raise UnavailableError(self.failure)
 
     async def _keep_rank(self, replica: Replica, config: EngineConfig) -> None:
         number, backoff = replica.number, Backoff()
@@ -115,6 +136,8 @@ class Supervisor:
             replica = await self._revive(number, config, backoff)
             self._restarts[number] += 1
             backoff.born()
+            for warning in replica.info.warnings:
+                log.warning("warning: rank %d: %s", number, warning)
             log.info("rank %d serves again", number)
 
     async def _revive(self, number: int, config: EngineConfig, backoff: Backoff) -> Replica:
@@ -123,7 +146,7 @@ class Supervisor:
             replica = None
             try:
                 replica = Replica(self._plan, number, await self._placer.place(number))
-                await self._start_replica(replica, config)
+                await self._start_replica(replica, config, is_restart=True)
             except Exception as error:
                 log.error("rank %d could not restart: %s", number, first_line(error))
                 if replica:
@@ -131,11 +154,9 @@ class Supervisor:
             else:
                 return replica
 
-    async def _start_replica(self, replica: Replica, config: EngineConfig) -> None:
-        await replica.start(config, self._deliver)
-        if replica.number in self._missed_reset:
-            await replica.call("reset")
-            self._missed_reset.discard(replica.number)
+    async def _start_replica(self, replica: Replica, config: EngineConfig, is_restart: bool = False) -> None:
+        await replica.start(config, self._deliver, is_restart)
+        await self._resets.catch_up(replica)
         self.replicas[replica.number] = replica
         await self._introduce(replica)
 

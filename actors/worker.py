@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import importlib
 import threading
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
@@ -29,18 +30,29 @@ class WorkerActor:
         self._progress = 0.0
         self._pulse = Pulse()
 
+    async def prepare(self) -> None:
+        """Imports PyTorch, so that the memory that this takes is in use by the time of `settle`."""
+        importlib.import_module("warmstate.runtime.worker.sizing")
+
     async def settle(self, spec: ModelSpec, config: EngineConfig, ranks_here: int) -> EngineConfig:
         from warmstate.runtime.worker.sizing import settle
 
         return settle(config, spec, ranks_here)
 
-    async def start(self, spec: ModelSpec, config: EngineConfig) -> tuple[WorkerInfo, Address]:
+    async def start(self, spec: ModelSpec, config: EngineConfig, is_restart: bool) -> tuple[WorkerInfo, Address]:
         """Loads the model. The channel at this address then takes steps and moves."""
-        info = await asyncio.to_thread(self._load, spec, config)
+        info = await asyncio.to_thread(self._load, spec, config, is_restart)
         gc.freeze()
         listener = Listener("127.0.0.1")
         threading.Thread(target=self._take_orders, args=(listener,), name="orders", daemon=True).start()
         return info, listener.address
+
+    async def clear_disk(self, spec: ModelSpec, config: EngineConfig) -> str | None:
+        """Deletes the entries of a disk cache that this worker runs without. Returns the cause if it cannot."""
+        from warmstate.runtime.worker.disk_tier import clear_disk_cache
+        from warmstate.runtime.worker.startup import on_this_host
+
+        return await asyncio.to_thread(lambda: clear_disk_cache(on_this_host(spec), config))
 
     async def progress(self) -> float:
         return self._progress
@@ -71,10 +83,10 @@ class WorkerActor:
             return sum(span.size for span in targets)
         return None
 
-    def _load(self, spec: ModelSpec, config: EngineConfig) -> WorkerInfo:
+    def _load(self, spec: ModelSpec, config: EngineConfig, is_restart: bool) -> WorkerInfo:
         from warmstate.runtime.worker.startup import start_worker
 
-        self._worker = start_worker(spec, config, lambda share: setattr(self, "_progress", share))
+        self._worker = start_worker(spec, config, lambda share: setattr(self, "_progress", share), is_restart)
         return self._worker.info
 
     def _take_orders(self, listener: Listener) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from warmstate.cache.tiers.messages import Rescan
+from warmstate.cache.tiers.messages import Rescan, describe_failed_reset
 from warmstate.runtime.config import EngineConfig
 from warmstate.runtime.detokenizer import Detokenizer
 from warmstate.runtime.engine import Engine
@@ -94,5 +94,9 @@ class LLM:
         return self._engine.scheduler.report()
 
     def reset_cache(self) -> None:
-        self._engine.scheduler.tiers.reset()
+        """Empties every tier. Raises OSError if entries are left on disk, which are then no longer used."""
+        tiers = self._engine.scheduler.tiers
+        tiers.reset()
         self._engine.settle()
+        if tiers.clear_error:
+            raise OSError(describe_failed_reset(tiers.clear_error))

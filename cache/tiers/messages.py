@@ -67,7 +67,12 @@ class DiskNews(NamedTuple):
     limit_bytes: int
     faults: list[str]
     cleared: bool = False  # it answers a `Rescan` that clears
+    clear_error: str | None = None  # why that could not delete everything. What is left is listed as removed
 
 
 Order = Move | Inquiry | Touch | Rescan
 Notice = MoveResult | Answer | DiskNews
+
+
+def describe_failed_reset(cause: str) -> str:
+    return f"the reset could not delete the disk cache's entries ({cause}); they are no longer used"

@@ -44,6 +44,7 @@ class Tiers:
         self.orders: list[Order] = []  # for the owner to drain
         self.ids = itertools.count()
         self.num_finished = self.clears_pending = 0
+        self.clear_error: str | None = None  # why the latest reset left entries on disk
         self._loans: dict[int, Carrier] = {}
         self._stats = {tier: MoveStats() for tier in (Tier.HOST, Tier.DISK, Tier.PEER)}
         self._disk_bytes = self._disk_limit = 0
@@ -151,7 +152,9 @@ class Tiers:
         for fault in news.faults:
             self.fault(Tier.DISK, fault)
         self._disk_bytes, self._disk_limit = news.num_bytes, news.limit_bytes
-        self.clears_pending -= news.cleared
+        if news.cleared:
+            self.clears_pending -= 1
+            self.clear_error = news.clear_error
 
     def reset(self) -> None:
         for pool in self.pools:

@@ -18,10 +18,11 @@ from xxhash import xxh3_128
 from warmstate.cache.hashing import HashedTokens, PrefixHash
 from warmstate.cache.tiers.messages import DiskNews
 from warmstate.runtime.config import EngineConfig
+from warmstate.runtime.errors import StartupError
 from warmstate.runtime.models.tensors import shard_names
 from warmstate.runtime.moving import files
 from warmstate.runtime.moving.files import ENTRY, SEGMENT, DamagedError
-from warmstate.runtime.moving.folder import Folder, Run, runs_of
+from warmstate.runtime.moving.folder import Entry, Folder, Run, runs_of
 from warmstate.runtime.moving.pool import Bytes, Pool, Span
 from warmstate.runtime.spec import ModelSpec
 
@@ -46,8 +47,10 @@ class DiskCache:
 
     def __init__(self, root: Path, identity: str, limit: int | None) -> None:
         self._folder, self._identity = Folder(root), identity
-        self._names: dict[PrefixHash, str] = {}
+        self._listed: dict[PrefixHash, Entry] = {}  # what the rank has been told is there
+        self._owes_clear = False
         with self._folder.locked():
+            self._folder.check_writable()
             self._folder.sweep()
             room = shutil.disk_usage(root).free + self._folder.num_bytes
             self._limit = min(room // 2, MAX_DEFAULT_BYTES) if limit is None else limit
@@ -71,6 +74,8 @@ class DiskCache:
 
     def save(self, tokens: HashedTokens, pool: Pool, spans: list[Span]) -> int:
         """Returns the bytes written: none if it is there already, or too large for the cache."""
+        if self._owes_clear:
+            self.clear()
         folder, names, (state, *pages) = self._folder, files.page_names(self._identity, tokens), spans
         name, key = files.file_name(names[-1], ENTRY), tokens.key(len(tokens))
         with folder.locked():
@@ -99,35 +104,48 @@ class DiskCache:
         return written
 
     def touch(self, prefix_hash: PrefixHash) -> None:
-        if name := self._names.get(prefix_hash):
+        if entry := self._listed.get(prefix_hash):
             with contextlib.suppress(OSError):
-                os.utime(self._folder.path(name))
+                os.utime(self._folder.path(entry.name))
 
     def discard(self, name: str) -> None:
         with self._folder.locked():
             self._folder.discard(name)
 
     def rescan(self) -> None:
-        if self._folder.may_have_changed():
+        """Catches up with what other ranks have done, or tries a clear that failed again."""
+        if self._owes_clear:
+            with contextlib.suppress(OSError, StartupError):  # the failure has been reported once
+                self.clear()
+        elif self._folder.may_have_changed():
             with self._folder.locked():
                 pass  # taking the lock catches up
 
     def clear(self) -> None:
-        """Other models' entries are left alone: another server may be using them."""
-        with self._folder.locked():
-            for entry in [entry for entry in self._folder.entries.values() if entry.identity == self._identity]:
-                self._folder.remove(entry)
-            self._folder.sweep()
+        """Deletes this model's entries. Other models' are left alone: another server may be using them.
 
-    def news(self, cleared: bool = False) -> DiskNews:
+        If it raises, the cache counts as empty and takes nothing new until a later try has succeeded.
+        """
+        self._owes_clear = True
+        with self._folder.locked():
+            self._folder.remove_all(self._identity)
+        self._owes_clear = False
+
+    def news(self) -> DiskNews:
+        """What has changed since the last call."""
         folder = self._folder
-        latest = {entry.key: (entry.name, there) for entry, there in folder.changes if entry.identity == self._identity}
-        added, removed = ([key for key, (_, there) in latest.items() if there is wanted] for wanted in (True, False))
+        if self._owes_clear:
+            changes = [(entry, False) for entry in self._listed.values()]
+        else:
+            changes = [(entry, there) for entry, there in folder.changes if entry.identity == self._identity]
+        latest = {entry.key: (entry, there) for entry, there in changes}
+        added = [key for key, (_, there) in latest.items() if there]
+        removed = [key for key, (_, there) in latest.items() if not there]
         for key in removed:
-            self._names.pop(key.hash, None)
-        self._names |= {key.hash: latest[key][0] for key in added}
+            self._listed.pop(key.hash, None)
+        self._listed |= {key.hash: latest[key][0] for key in added}
         faults, folder.changes, folder.faults = folder.faults, [], []
-        return DiskNews(added, removed, folder.num_bytes, self._limit, faults, cleared)
+        return DiskNews(added, removed, folder.num_bytes, self._limit, faults)
 
     def _stored_runs(self, names: list[str]) -> list[Run]:
         """The segments that hold the first of these pages."""

@@ -15,6 +15,7 @@ import numpy as np
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest, xxh32_hexdigest
 
 from warmstate.cache.hashing import HashedTokens
+from warmstate.runtime.errors import first_line
 from warmstate.runtime.moving.pool import Bytes
 
 MAGIC, VERSION = b"WARMSTAT", 1
@@ -30,6 +31,11 @@ class DamagedError(Exception):
     def __init__(self, name: str) -> None:
         super().__init__("a file is missing, truncated, corrupt or foreign")
         self.name = name
+
+
+def cause_of(error: Exception) -> str:
+    """Describes an error without its file's name, so that a fault that repeats is warned of once."""
+    return getattr(error, "strerror", None) or first_line(error)
 
 
 def page_names(identity: str, tokens: HashedTokens) -> list[str]:

@@ -5,6 +5,7 @@ and first catches up with what the others did.
 """
 
 import contextlib
+import errno
 import fcntl
 import os
 import time
@@ -107,6 +108,11 @@ class Folder:
 
     # All that follows needs the lock.
 
+    def check_writable(self) -> None:
+        for part in ("entries", "pages"):
+            if not os.access(self._root / part, os.W_OK | os.X_OK):
+                raise PermissionError(errno.EACCES, f"{SUBFOLDER}/{part} cannot be written to")
+
     def add(self, name: str) -> None:
         with open_file(self.path(name)) as file:
             header, status = read_header(file), os.fstat(file.fileno())
@@ -124,6 +130,19 @@ class Folder:
     def remove(self, entry: Entry) -> None:
         self.path(entry.name).unlink(missing_ok=True)
         self.delete(self._forget(entry))
+
+    def remove_all(self, identity: str) -> None:
+        """Deletes as many of one model's entries as it can, and then raises the first error, if any."""
+        errors = []
+        for entry in list(self.entries.values()):
+            if entry.identity == identity:
+                try:
+                    self.remove(entry)
+                except OSError as error:
+                    errors.append(error)
+        if errors:
+            raise errors[0]
+        self.sweep()
 
     def retain(self, runs: list[Run]) -> None:
         for run in runs:

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from warmstate.cache.arena import CacheLayout
 from warmstate.cache.events import Tier
 from warmstate.cache.tiers.messages import Move, MoveResult, Notice, Rescan, Touch
-from warmstate.runtime.errors import StartupError, first_line
+from warmstate.runtime.errors import StartupError
 from warmstate.runtime.moving.disk import DiskCache
-from warmstate.runtime.moving.files import DamagedError
+from warmstate.runtime.moving.files import DamagedError, cause_of
 from warmstate.runtime.moving.pool import Pool, spans_of
 
 log = logging.getLogger(__name__)
@@ -69,21 +69,25 @@ class Mover:
 
     def _tend_disk(self, work: Callable[[DiskCache], None], clears: bool = False) -> None:
         def run(disk: DiskCache) -> None:
-            faults = []
+            cause = None
             try:
                 work(disk)
             except Exception as error:
-                faults = [_cause(error)]
-            news = disk.news(clears)
-            if news.added or news.removed or news.faults or faults or clears:
-                self._report(news._replace(faults=news.faults + faults))
+                cause = _cause(error)
+            news = disk.news()
+            if cause:
+                news.faults.append(cause)
+            if clears:
+                self._report(news._replace(cleared=True, clear_error=cause))
+            elif news.added or news.removed or news.faults:
+                self._report(news)
 
         if self._disk:
             self._lanes[Tier.DISK].submit(run, self._disk)
 
 
 def _cause(error: Exception) -> str:
-    """Without a file's name, so that a fault that repeats is warned of once."""
+    """Describes an error, and logs it in full if it is none that a disk can cause."""
     if not isinstance(error, OSError | DamagedError | StartupError):
         log.exception("a move failed")
-    return getattr(error, "strerror", None) or first_line(error)
+    return cause_of(error)

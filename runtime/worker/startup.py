@@ -15,12 +15,12 @@ from warmstate.runtime.hub import locate
 from warmstate.runtime.models import FAMILIES
 from warmstate.runtime.models.layers import Decoder
 from warmstate.runtime.models.tensors import Progress, TensorReader
-from warmstate.runtime.moving.disk import DiskCache, identity_of
-from warmstate.runtime.moving.folder import private_folder
+from warmstate.runtime.moving.disk import DiskCache
 from warmstate.runtime.moving.mover import Mover
 from warmstate.runtime.moving.pool import Pool
 from warmstate.runtime.sizes import parse_size
 from warmstate.runtime.spec import ModelSpec
+from warmstate.runtime.worker import disk_tier
 from warmstate.runtime.worker.grammar import GrammarCompiler
 from warmstate.runtime.worker.memory import DeviceMemory, host_bytes
 from warmstate.runtime.worker.runner import Runner
@@ -28,10 +28,11 @@ from warmstate.runtime.worker.sizing import plan_capacity, profile_gpu_budget
 from warmstate.runtime.worker.worker import Worker
 
 
-def start_worker(spec: ModelSpec, config: EngineConfig, progress: Progress = lambda share: None) -> Worker:
-    """`config` must be settled."""
-    if not spec.folder.is_dir():  # another host of a cluster
-        spec = replace(spec, folder=locate(spec.name, commit=spec.folder.name))
+def start_worker(
+    spec: ModelSpec, config: EngineConfig, progress: Progress = lambda share: None, is_restart: bool = False
+) -> Worker:
+    """`config` must be settled. On a restart, a disk cache that cannot be used is left out, with a warning."""
+    spec = on_this_host(spec)
     tensors = TensorReader(spec.folder, spec.fp8_block, progress)
     kernels, missing = kernels_for(config)
     if config.quantization and not kernels.int8:
@@ -41,7 +42,7 @@ def start_worker(spec: ModelSpec, config: EngineConfig, progress: Progress = lam
         faults = {verdict.kernel: verdict.fault for verdict in verdicts if verdict.fault}
         # The native kernels have the one thread pool. PyTorch's would spin against it.
         torch.set_num_threads(config.threads or 1 if missing or faults else 1)
-        worker = assemble(spec, config, FAMILIES[spec.model_type](spec, tensors, kernels).build())
+        worker = assemble(spec, config, FAMILIES[spec.model_type](spec, tensors, kernels).build(), is_restart)
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise StartupError(f"too little memory on {config.device}: {first_line(error)}") from error
     worker.info.kernel_faults.update(faults)
@@ -50,31 +51,47 @@ def start_worker(spec: ModelSpec, config: EngineConfig, progress: Progress = lam
     return worker
 
 
+def on_this_host(spec: ModelSpec) -> ModelSpec:
+    """Finds the model's files on another host of a cluster than the one that opened it."""
+    if spec.folder.is_dir():
+        return spec
+    return replace(spec, folder=locate(spec.name, commit=spec.folder.name))
+
+
 def kernels_for(config: EngineConfig) -> tuple[Kernels, str | None]:
     dtype = torch.float32 if config.dtype == "float32" else torch.bfloat16
     return choose_kernels(torch.device(config.device), dtype, config.threads or 1, config.quantization == "int8")
 
 
-def assemble(spec: ModelSpec, config: EngineConfig, model: Decoder) -> Worker:
+def assemble(spec: ModelSpec, config: EngineConfig, model: Decoder, is_restart: bool = False) -> Worker:
     """Builds a worker around a loaded model."""
     asked = config.cache_memory
     budget = profile_gpu_budget(config, spec, model) if asked is None else parse_size(asked)
     capacity, shortened = plan_capacity(config, spec, budget)
+    disk, no_disk = _open_disk(spec, config, is_restart)
+    capacity = replace(capacity, has_disk_cache=disk is not None)
     memory = DeviceMemory(model.kernels, spec.dims, capacity.layout)
     runner = Runner(model, memory, capacity, config.enforce_eager)
-    info = WorkerInfo(capacity, os.getpid(), model.kernels.name, warnings=[shortened] if shortened else [])
-    mover = _mover(spec, config, capacity, memory)
+    warnings = [warning for warning in (shortened, no_disk) if warning]
+    info = WorkerInfo(capacity, os.getpid(), model.kernels.name, warnings=warnings)
+    mover = _mover(capacity, memory, disk)
     return Worker(model, memory, runner, GrammarCompiler(spec.folder, spec.dims.vocab), mover, info)
 
 
-def _mover(spec: ModelSpec, config: EngineConfig, capacity: Capacity, memory: DeviceMemory) -> Mover:
-    pools, disk = {Tier.DEVICE: Pool(memory.bytes)}, None
+def _open_disk(spec: ModelSpec, config: EngineConfig, is_restart: bool) -> tuple[DiskCache | None, str | None]:
+    """The disk cache, if there is to be one, and a warning if it has been left out."""
+    if not config.disk_cache:
+        return None, None
+    if not is_restart:
+        return disk_tier.open_disk_cache(spec, config), None
+    try:
+        return disk_tier.open_disk_cache(spec, config, disk_tier.REOPEN_SECONDS), None
+    except StartupError as error:
+        return None, f"{error}; going on without that tier"
+
+
+def _mover(capacity: Capacity, memory: DeviceMemory, disk: DiskCache | None) -> Mover:
+    pools = {Tier.DEVICE: Pool(memory.bytes)}
     if capacity.host_cache_bytes:
         pools[Tier.HOST] = Pool(host_bytes(capacity.host_cache_bytes, pinned=memory.bytes.is_cuda))
-    if config.disk_cache:
-        limit = None if config.disk_cache_size is None else parse_size(config.disk_cache_size)
-        try:
-            disk = DiskCache(private_folder(config.disk_cache), identity_of(spec, config), limit)
-        except OSError as error:
-            raise StartupError(f"cannot use {config.disk_cache} as a disk cache: {error.strerror}") from error
     return Mover(capacity.layout, pools, disk)

@@ -1,16 +1,24 @@
 """Host memory and the disk, with real tensors and real files."""
 
+import contextlib
 import errno
+import fcntl
 import os
 import shutil
 import stat
+from pathlib import Path
 
 import pytest
 
 from support.models import completion_error, edit_tensors, token_ids
 from warmstate import LLM, SamplingParams, StartupError
+from warmstate.runtime.config import EngineConfig
+from warmstate.runtime.hub import open_model
 from warmstate.runtime.moving import files
 from warmstate.runtime.moving.pool import Pool
+from warmstate.runtime.worker import disk_tier
+from warmstate.runtime.worker.sizing import settle
+from warmstate.runtime.worker.startup import start_worker
 
 GREEDY = SamplingParams(max_tokens=6, temperature=0, logprobs=0, ignore_eos=True)
 TOLERANCE = 2e-4
@@ -203,3 +211,70 @@ def test_a_folder_that_is_deleted_under_the_engine_is_made_again(model, tmp_path
 def test_settings_that_cannot_work_are_refused_by_cause(model, options, cause):
     with pytest.raises(StartupError, match=cause):
         start(model(), **options)
+
+
+@contextlib.contextmanager
+def unlockable(cache):
+    """Nothing can be written or deleted, even by root, while the entries can still be read."""
+    lock = cache / "warmstate-v1" / "lock"
+    lock.unlink()
+    lock.mkdir()
+    yield
+    lock.rmdir()
+
+
+def test_a_reset_that_cannot_delete_says_so_and_shuns_the_entries_until_it_can(model, tmp_path):
+    llm, prompt, later = start(model(), disk_cache=tmp_path), token_ids(300), token_ids(300)
+    run(llm, prompt)
+    before = stored(tmp_path)
+    with unlockable(tmp_path):
+        with pytest.raises(OSError, match=r"could not delete .*\(Is a directory\)"):
+            llm.reset_cache()
+        assert llm.cache_stats()["tiers"]["disk"]["checkpoints"] == 0
+        assert run(llm, prompt).cached_tokens == 0
+        assert stored(tmp_path) == before
+    run(llm, later)
+    lose_device(llm)
+    assert [run(llm, each).cached_tokens for each in (prompt, later)] == [0, 288]
+    llm.reset_cache()
+    assert stored(tmp_path) == []
+
+
+def test_one_file_that_cannot_be_deleted_does_not_keep_the_others(model, tmp_path, monkeypatch):
+    llm, prompt, unlink = start(model(), disk_cache=tmp_path), token_ids(289), Path.unlink
+    llm.generate([prompt], SamplingParams(max_tokens=0))
+    kept = stored(tmp_path)
+    run(llm, token_ids(300))
+
+    def refuse(path, missing_ok=False):
+        if path in kept:
+            raise PermissionError(errno.EPERM, os.strerror(errno.EPERM))
+        unlink(path, missing_ok)
+
+    monkeypatch.setattr(Path, "unlink", refuse)
+    with pytest.raises(OSError, match="Operation not permitted"):
+        llm.reset_cache()
+    assert stored(tmp_path) == kept
+    assert run(llm, prompt).cached_tokens == 0
+
+
+@pytest.mark.parametrize("cause", ["Is a directory", "no answer in"])
+def test_a_restarted_worker_goes_without_a_disk_that_fails_or_hangs(model, tmp_path, monkeypatch, cause):
+    run(start(model(), disk_cache=tmp_path), token_ids(300))
+    spec = open_model(str(model()))
+    config = settle(EngineConfig(device="cpu", dtype="float32", cache_memory="16MiB", disk_cache=tmp_path), spec)
+    with contextlib.ExitStack() as fault:
+        if cause == "no answer in":
+            fault.enter_context(monkeypatch.context()).setattr(disk_tier, "REOPEN_SECONDS", 0.1)
+            fcntl.flock(fault.enter_context(open(tmp_path / "warmstate-v1" / "lock")), fcntl.LOCK_EX)
+        else:
+            fault.enter_context(unlockable(tmp_path))
+            with pytest.raises(StartupError, match=f"cannot use .* as a disk cache: {cause}"):
+                start_worker(spec, config)
+        info = start_worker(spec, config, is_restart=True).info
+        assert not info.capacity.has_disk_cache
+        assert cause in info.warnings[-1] and info.warnings[-1].endswith("going on without that tier")
+        assert cause in disk_tier.clear_disk_cache(spec, config)
+    assert stored(tmp_path)
+    assert disk_tier.clear_disk_cache(spec, config) is None
+    assert stored(tmp_path) == []

@@ -1,0 +1,48 @@
+"""Opens a rank's disk cache, and says in one line why it cannot."""
+
+import threading
+from concurrent.futures import Future
+
+from warmstate.runtime.config import EngineConfig
+from warmstate.runtime.errors import StartupError
+from warmstate.runtime.moving.disk import DiskCache, identity_of
+from warmstate.runtime.moving.files import cause_of
+from warmstate.runtime.moving.folder import private_folder
+from warmstate.runtime.sizes import parse_size
+from warmstate.runtime.spec import ModelSpec
+
+REOPEN_SECONDS = 120  # to take the lock and read every entry's header
+
+
+def open_disk_cache(spec: ModelSpec, config: EngineConfig, timeout: float | None = None) -> DiskCache:
+    """Raises StartupError if the folder cannot be used, or does not answer within `timeout` seconds."""
+    folder = config.disk_cache
+    assert folder, "the config names no disk cache"
+    limit = None if config.disk_cache_size is None else parse_size(config.disk_cache_size)
+    identity, opened = identity_of(spec, config), Future[DiskCache]()
+
+    def open_folder() -> None:
+        try:
+            opened.set_result(DiskCache(private_folder(folder), identity, limit))
+        except Exception as error:
+            opened.set_exception(error)
+
+    # A call into a disk that hangs cannot be interrupted, so it gets a thread that can be left behind.
+    thread = threading.Thread(target=open_folder, name="open-disk", daemon=True)
+    thread.start()
+    thread.join(timeout)
+    if not opened.done():
+        raise StartupError(f"cannot use {folder} as a disk cache: no answer in {timeout:g} s")
+    try:
+        return opened.result()
+    except OSError as error:
+        raise StartupError(f"cannot use {folder} as a disk cache: {cause_of(error)}") from error
+
+
+def clear_disk_cache(spec: ModelSpec, config: EngineConfig) -> str | None:
+    """Deletes the model's entries for a rank that runs without the tier. Returns the cause if it cannot."""
+    try:
+        open_disk_cache(spec, config, REOPEN_SECONDS).clear()
+    except (OSError, StartupError) as error:
+        return cause_of(error)
+    return None
