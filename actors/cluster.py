@@ -59,6 +59,7 @@ class Cluster:
     @contextlib.asynccontextmanager
     async def submit(self, groups: list[list[Request]], max_queued: int) -> AsyncIterator[Subscription]:
         """Each group shares a prompt, and goes to one rank. Leaving aborts whatever is unfinished."""
+        self._supervisor.raise_if_given_up()
         ids, room = [request.id for group in groups for request in group], self.room(max_queued)
         if len(ids) > room:
             raise RequestError(f"{len(ids)} sequences can never fit: the limit, with the queue, is {room}", "n")
@@ -90,6 +91,13 @@ class Cluster:
         for errand in list(self._errands.values()):
             self._fail(errand, "the server is shutting down")
 
+    def give_up(self, cause: str) -> None:
+        """Fails every request, open or yet to come, because Ray is lost."""
+        why = f"the server is shutting down: {cause}"
+        for errand in list(self._errands.values()):
+            self._fail(errand, why)
+        self._supervisor.give_up(why)
+
     def status(self) -> dict[str, Any]:
         return self._supervisor.status()
 
@@ -100,7 +108,8 @@ class Cluster:
         await self._supervisor.reset()
 
     async def flush(self) -> None:
-        await self._supervisor.ask_ranks("flush")
+        with contextlib.suppress(UnavailableError):  # without Ray, the last writes are lost
+            await self._supervisor.ask_ranks("flush")
 
     async def rank_stats(self) -> dict[int, dict[str, Any]]:
         entries, status = await self._supervisor.ask_ranks("stats"), self.status()["ranks"]

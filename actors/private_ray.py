@@ -7,13 +7,15 @@ import contextlib
 import logging
 import os
 import secrets
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
+from warmstate.actors.children import Children, adopt_orphans
+from warmstate.actors.ray_checks import ControlStoreCheck, ProcessCheck
+from warmstate.actors.ray_watchdog import RayWatchdog
 from warmstate.runtime.errors import StartupError, first_line
 
 QUIET = {
@@ -27,65 +29,88 @@ PRIVATE = {
     "RAY_enable_metrics_collection": "0",
     "RAY_worker_niceness": "0",
     "RAY_memory_monitor_refresh_ms": "0",  # the budget is checked at start-up; Ray must not kill ranks
+    # Drops Ray's two reports of a dead raylet, which run to pages. The watchdog says it in a line.
+    "RAY_DEDUP_LOGS_SKIP_REGEX": "^Raylet is terminated|^The node with node id: .* has been marked dead",
 }
+# A larger argument goes through the raylet's object store. A long prompt would then block the event loop
+# if the raylet hangs, and end the process without any clean-up if it has died.
+INLINE_BYTES = 8 << 20
 OBJECT_STORE_BYTES = 256 << 20
 
 
 @contextlib.contextmanager
-def ray_session(address: str | None, num_cpus: int, num_gpus: int) -> Iterator[None]:
+def ray_session(address: str | None, num_cpus: int, num_gpus: int, patience: float = 10) -> Iterator[RayWatchdog]:
+    """If Ray dies within the block, or hangs for `patience` seconds, the watchdog ends this process."""
     if address is None and "ray" in sys.modules:
         raise StartupError("ray was imported before it could be confined to loopback")
     os.environ.update(QUIET)
-    with _joined(address) if address else _private(num_cpus, num_gpus):
-        yield
+    os.environ.setdefault("RAY_max_direct_call_object_size", str(INLINE_BYTES))
+    if not address:
+        _confine()
+    import ray
+
+    children, folder = Children(), None if address else _make_folder()
+
+    def clean_up() -> None:
+        children.kill()
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    watchdog, disconnect = RayWatchdog(clean_up), contextlib.ExitStack()
+    disconnect.callback(ray.shutdown)
+    try:
+        if folder:
+            adopt_orphans()
+            watchdog.add(ProcessCheck(children, patience).poll)
+            _start(folder, num_cpus, num_gpus)
+        else:
+            _join(address)
+        control_store = disconnect.enter_context(contextlib.closing(ControlStoreCheck(patience)))
+        watchdog.add(control_store.poll)
+        yield watchdog
+    finally:
+        watchdog.stop(disconnect.close)
 
 
-@contextlib.contextmanager
-def _joined(address: str) -> Iterator[None]:
+def _join(address: str | None) -> None:
     import ray
 
     try:
         ray.init(address, logging_level=logging.ERROR)
     except Exception as error:
         raise StartupError(f"cannot reach Ray at {address}: {first_line(error)}") from error
-    try:
-        yield
-    finally:
-        ray.shutdown()
 
 
-@contextlib.contextmanager
-def _private(num_cpus: int, num_gpus: int) -> Iterator[None]:
+def _confine() -> None:
     os.environ.update(PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32))
     os.environ.setdefault("TRITON_HOME", str(Path.home()))
     os.environ.setdefault("PYTHONUSERBASE", str(Path.home() / ".local"))
+
+
+def _make_folder() -> str:
+    """Ray's sockets live here, and a socket's path is limited to about 100 bytes."""
+    short = None if len(tempfile.gettempdir()) < 24 else "/tmp"
+    return tempfile.mkdtemp(prefix="ws", dir=short)
+
+
+def _start(folder: str, num_cpus: int, num_gpus: int) -> None:
     import ray
 
-    # Ray's sockets live here, and a socket's path is limited to about 100 bytes.
-    short = None if len(tempfile.gettempdir()) < 24 else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="ws", dir=short, ignore_cleanup_errors=True) as folder:
+    try:
         # Without this file in its home, Ray asks cloud metadata addresses where it is running.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
-        others = set(psutil.Process().children(recursive=True))
-        try:
-            with _home(folder):
-                ray.init(
-                    "local",
-                    num_cpus=num_cpus,
-                    num_gpus=num_gpus,
-                    object_store_memory=OBJECT_STORE_BYTES,
-                    include_dashboard=False,
-                    logging_level=logging.ERROR,
-                    _temp_dir=folder,
-                )
-            yield
-        finally:
-            ours = set(psutil.Process().children(recursive=True)) - others
-            ray.shutdown()
-            for process in ours:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-            psutil.wait_procs(ours, timeout=2)
+        with _home(folder):
+            ray.init(
+                "local",
+                num_cpus=num_cpus,
+                num_gpus=num_gpus,
+                object_store_memory=OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                _temp_dir=folder,
+            )
+    except Exception as error:
+        raise StartupError(f"cannot start Ray: {first_line(error)}") from error
 
 
 @contextlib.contextmanager

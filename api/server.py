@@ -16,6 +16,7 @@ from rich.progress import Progress
 
 from warmstate.actors.plan import Plan
 from warmstate.actors.private_ray import ray_session
+from warmstate.actors.ray_watchdog import RayWatchdog
 from warmstate.api.chat.template import ChatTemplate
 from warmstate.api.serving.listener import listen, unavailable
 from warmstate.api.serving.shutdown import DrainingServer, ignore_signals, interrupt_on_signals
@@ -68,19 +69,21 @@ def run_server(server: ServerConfig, engine: EngineConfig) -> None:
             template = ChatTemplate(tokenizer, server.chat_template)
             plan = _plan(server, engine, spec)
             cpus, gpus = plan.cpus_per_rank * plan.num_ranks, plan.num_ranks * (plan.config.device == "cuda")
-            stack.enter_context(ray_session(server.ray_address, math.ceil(cpus), gpus))
+            watchdog = stack.enter_context(
+                ray_session(server.ray_address, math.ceil(cpus), gpus, plan.heartbeat_timeout)
+            )
             interrupt_on_signals()  # Ray has put in a handler of its own
             from warmstate.api.app import create_app
             from warmstate.api.service import Service
 
             loop = stack.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
-            cluster = loop.run(_start_cluster(plan))
+            cluster = loop.run(_start_cluster(plan, watchdog))
             intake, name = Intake(spec, tokenizer, cluster.capacity), server.served_model_name or server.model
             service = Service(name, cluster, intake, template, server.max_queued_requests)
             app = create_app(service, server.api_key)
         _announce(server, service, *listener.getsockname()[:2])
         gc.freeze()
-        loop.run(DrainingServer(app, cluster, server.drain_timeout).serve([listener]))
+        loop.run(DrainingServer(app, cluster, server.drain_timeout, watchdog).serve([listener]))
         ignore_signals()
 
 
@@ -93,13 +96,14 @@ def _plan(server: ServerConfig, engine: EngineConfig, spec: ModelSpec) -> Plan:
     )
 
 
-async def _start_cluster(plan: Plan) -> "Cluster":
+async def _start_cluster(plan: Plan, watchdog: RayWatchdog) -> "Cluster":
     from warmstate.actors.cluster import Cluster
 
     cluster = Cluster(plan)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Loading", total=1)
-        await cluster.start(lambda share: bar.update(task, completed=share))
+        with watchdog.on_loss(lambda cause: bar.stop()):  # or the terminal would be left without a cursor
+            await cluster.start(lambda share: bar.update(task, completed=share))
     return cluster
 
 
@@ -127,7 +131,7 @@ def _announce(server: ServerConfig, service: "Service", address: str, port: int)
 
 
 def _fit_this_host(engine: EngineConfig, spec: ModelSpec, num_ranks: int) -> EngineConfig:
-    settled = settle(engine, spec, num_ranks)
+    settled = settle(engine, spec, num_ranks, before_launch=True)
     if settled.device == "cuda" and (gpus := torch.cuda.device_count()) < num_ranks:
         raise StartupError(f"{num_ranks} ranks need a GPU each, and this host has {gpus}")
     return replace(engine, device=settled.device, disk_cache=settled.disk_cache)  # the actors have another home

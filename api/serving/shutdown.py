@@ -3,11 +3,14 @@
 import asyncio
 import signal
 import socket
+import threading
 from types import FrameType
 from typing import TYPE_CHECKING
 
 import uvicorn
 from starlette.types import ASGIApp
+
+from warmstate.actors.ray_watchdog import RayWatchdog
 
 if TYPE_CHECKING:  # it imports ray, which must wait for the session
     from warmstate.actors.cluster import Cluster
@@ -20,14 +23,29 @@ class DrainingServer(uvicorn.Server):
     """Stops taking requests, gives open replies time to finish, and ends the rest with an error.
 
     The disk cache then gets as long again for its last writes. A second signal cuts both short.
+    If Ray is lost, replies get no time: they end at once, with the cause.
     """
 
-    def __init__(self, app: ASGIApp, cluster: "Cluster", drain_seconds: float) -> None:
+    def __init__(self, app: ASGIApp, cluster: "Cluster", drain_seconds: float, watchdog: RayWatchdog) -> None:
         super().__init__(
             uvicorn.Config(app, log_level="warning", ws="none", lifespan="off", timeout_keep_alive=IDLE_SECONDS)
         )
         self._cluster = cluster
         self._drain_seconds = drain_seconds
+        self._watchdog = watchdog
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        loop, has_ended = asyncio.get_running_loop(), threading.Event()
+
+        def on_loss(cause: str) -> None:
+            loop.call_soon_threadsafe(self._give_up, cause)
+            has_ended.wait()
+
+        try:
+            with self._watchdog.on_loss(on_loss):
+                await super().serve(sockets)
+        finally:
+            has_ended.set()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit:
@@ -42,6 +60,11 @@ class DrainingServer(uvicorn.Server):
         self._cluster.shut_down()
         await asyncio.wait([closing], timeout=HURRIED_SECONDS)
         await self._allow_time(asyncio.create_task(self._cluster.flush()))
+
+    def _give_up(self, cause: str) -> None:
+        self._cluster.give_up(cause)
+        self._drain_seconds = 0
+        self.should_exit = True
 
     async def _allow_time(self, work: asyncio.Task[None]) -> None:
         clock = asyncio.get_running_loop().time

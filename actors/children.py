@@ -1,0 +1,46 @@
+"""Finds and ends the processes that this one starts, even those whose parent has died."""
+
+import contextlib
+import ctypes
+import time
+
+import psutil
+
+PR_SET_CHILD_SUBREAPER = 36
+KILL_SECONDS = 5  # a process that is stuck in the kernel outlasts SIGKILL
+
+
+class Children:
+    """The children that this process gains from now on."""
+
+    def __init__(self) -> None:
+        self._earlier = set(psutil.Process().children())
+
+    def direct(self) -> list[psutil.Process]:
+        return [child for child in psutil.Process().children() if child not in self._earlier]
+
+    def kill(self) -> None:
+        """Kills and reaps them and their descendants, and any that those start meanwhile."""
+        deadline = time.monotonic() + KILL_SECONDS
+        while time.monotonic() < deadline:
+            family = self._with_descendants()
+            if not family:
+                return
+            for process in family:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            psutil.wait_procs(family, timeout=0.5)
+
+    def _with_descendants(self) -> list[psutil.Process]:
+        family = []
+        for child in self.direct():
+            family.append(child)
+            with contextlib.suppress(psutil.Error):
+                family += child.children(recursive=True)
+        return family
+
+
+def adopt_orphans() -> None:
+    """Makes a descendant whose parent dies a child of this process. It would otherwise pass to init."""
+    with contextlib.suppress(AttributeError):  # only Linux has prctl
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
