@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from warmstate.actors.worker import WorkerActor
 from warmstate.runtime.config import EngineConfig
+from warmstate.runtime.models.spec import ModelSpec
 from warmstate.runtime.scheduling.router import Routing
-from warmstate.runtime.spec import ModelSpec
 
 
 @dataclass(frozen=True)

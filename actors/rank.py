@@ -20,11 +20,11 @@ from warmstate.cache.events import Tier
 from warmstate.cache.hashing import HashedTokens
 from warmstate.cache.tiers.messages import Inquiry, Move, Notice, Place, Rescan
 from warmstate.runtime.config import EngineConfig, WorkerInfo
+from warmstate.runtime.models.spec import ModelSpec
 from warmstate.runtime.request import Request
 from warmstate.runtime.scheduling.rank_view import RankReport
 from warmstate.runtime.scheduling.reporter import Reporter
 from warmstate.runtime.scheduling.scheduler import Scheduler
-from warmstate.runtime.spec import ModelSpec
 from warmstate.runtime.step import StepResult
 
 log = logging.getLogger(__name__)

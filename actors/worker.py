@@ -13,8 +13,8 @@ from warmstate.actors.pulse import Pulse
 from warmstate.cache.events import Tier
 from warmstate.cache.tiers.messages import Move
 from warmstate.runtime.config import EngineConfig, WorkerInfo
+from warmstate.runtime.models.spec import ModelSpec
 from warmstate.runtime.request import Grammar
-from warmstate.runtime.spec import ModelSpec
 from warmstate.runtime.step import Step, StepResult
 
 if TYPE_CHECKING:

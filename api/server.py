@@ -24,10 +24,10 @@ from warmstate.runtime.config import EngineConfig
 from warmstate.runtime.errors import StartupError
 from warmstate.runtime.hub import open_model
 from warmstate.runtime.intake import Intake
-from warmstate.runtime.models.tensors import TensorReader
+from warmstate.runtime.models.spec import ModelSpec
+from warmstate.runtime.models.weights.safetensors import SafetensorsSource
 from warmstate.runtime.scheduling.router import Routing
 from warmstate.runtime.sizes import format_size
-from warmstate.runtime.spec import ModelSpec
 from warmstate.runtime.tokenizer import Tokenizer
 from warmstate.runtime.worker.sizing import settle
 
@@ -67,7 +67,7 @@ def run_server(server: ServerConfig, engine: EngineConfig) -> None:
     with listen(server.host, server.port) as listener, contextlib.ExitStack() as stack:
         with unavailable(listener):
             spec = open_model(server.model)
-            TensorReader(spec.folder, spec.fp8_block)  # finds a missing or truncated shard
+            SafetensorsSource(spec)  # finds a missing or truncated shard
             tokenizer = Tokenizer(spec.folder)
             template = ChatTemplate(
                 tokenizer, server.chat_template, server.default_chat_template_kwargs, server.allow_special_tokens

@@ -11,7 +11,7 @@ from pydoc_data.topics import topics
 
 from benchmarks.tables import print_table
 from warmstate import LLM, SamplingParams
-from warmstate.runtime.hub import locate
+from warmstate.runtime.models.weights.download import locate
 from warmstate.runtime.tokenizer import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -11,27 +11,31 @@ from pathlib import Path
 from typing import Any
 
 from warmstate.api.cli.client import Client, Reply
-from warmstate.kernels.dims import SHAPES
-from warmstate.runtime.synthetic import WORDS, write_model
+from warmstate.runtime.models.shapes import CONFIGS, SHAPES
+from warmstate.runtime.synthetic import CHATML, WORDS, write_model
 
 WORK = Path(os.environ.get("WARMSTATE_BENCH_DIR", "build/benchmarks")).resolve()
-DIMS = SHAPES["qwen3.5-0.8b"]
+DEFAULT_SHAPE = "qwen3.5-0.8b"
+DIMS = SHAPES[DEFAULT_SHAPE]
+SMALLEST_VOCAB = min(dims.vocab for dims in SHAPES.values())
 GREEDY = {"temperature": 0, "ignore_eos": True}
 _random = random.Random(0)
 
 
-def model_folder() -> Path:
-    """Random weights of Qwen3.5-0.8B's shape, with Qwen's template."""
-    folder = WORK / "qwen3.5-0.8b-shape"
+def model_folder(shape: str = DEFAULT_SHAPE) -> Path:
+    """Random weights of a published model's shape. Qwen's shapes get Qwen's template."""
+    folder = WORK / f"{shape}-shape"
     if not (folder / "chat_template.jinja").exists():
-        template = distribution("trl").locate_file("trl/chat_templates/qwen3_5_think.jinja").read_text()
-        write_model(folder, DIMS, template=template)
+        template = CHATML
+        if shape.startswith("qwen"):
+            template = distribution("trl").locate_file("trl/chat_templates/qwen3_5_think.jinja").read_text()
+        write_model(folder, CONFIGS[shape], template=template)
     return folder
 
 
 def token_ids(count: int) -> list[int]:
     """Never the same twice, so never cached."""
-    return [_random.randrange(1000, DIMS.vocab) for _ in range(count)]
+    return [_random.randrange(1000, SMALLEST_VOCAB) for _ in range(count)]
 
 
 def text(words: int, rng: random.Random) -> str:

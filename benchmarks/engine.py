@@ -19,15 +19,17 @@ from torch import Tensor
 
 from benchmarks.tables import print_table
 from warmstate.cache.hashing import HashedTokens, root_hash
-from warmstate.kernels.dims import SHAPES, Dims
+from warmstate.kernels.params import Matrix
 from warmstate.kernels.reference import Kernels
 from warmstate.kernels.selfcheck import check_and_repair
 from warmstate.kernels.timing import DECODE, PREFILL, kernel_seconds, median_seconds
 from warmstate.runtime.config import EngineConfig
 from warmstate.runtime.engine import Engine
 from warmstate.runtime.hub import read_spec
-from warmstate.runtime.models import FAMILIES
-from warmstate.runtime.models.tensors import TensorReader
+from warmstate.runtime.models.loader import load_model
+from warmstate.runtime.models.shapes import CONFIGS
+from warmstate.runtime.models.spec import Dims
+from warmstate.runtime.models.weights.source import WeightSource
 from warmstate.runtime.request import Request, SamplingParams
 from warmstate.runtime.synthetic import SMALL, make_config
 from warmstate.runtime.worker.sizing import settle
@@ -36,15 +38,24 @@ from warmstate.runtime.worker.startup import assemble, kernels_for
 PROMPT, REPLY = 512, 64
 
 
-class RandomTensors(TensorReader):
+class RandomWeights(WeightSource):
     def __init__(self, device: torch.device) -> None:
-        self._device, self._unread = device, {}
+        self._device = device
 
     def __contains__(self, name: str) -> bool:
-        return True
+        return name != "lm_head.weight"  # so a tied model stays tied
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        raise NotImplementedError("random weights take whatever shape is asked for")
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return torch.randn(shape, device=self._device, dtype=torch.bfloat16) * shape[-1] ** -0.5
+
+    def matrix(self, name: str, *shape: int) -> Matrix:
+        return Matrix(self.tensor(name, *shape))
+
+    def finish(self) -> None:
+        pass
 
 
 def bandwidth(device: torch.device) -> float:
@@ -85,9 +96,10 @@ def transformers_speeds(model: Any, streams: int, prompt: int, reply: int) -> tu
 
 def report_kernels(kernels: Kernels, dims: Dims) -> None:
     reference, rows = Kernels(kernels.device, kernels.dtype), []
-    for name, fault in check_and_repair(kernels, dims):
+    cases = dims.kernel_cases()
+    for name, fault in check_and_repair(kernels, cases):
         pairs = [
-            [1e6 * kernel_seconds(side, name, dims, batch) for side in (kernels, reference)]
+            [1e6 * kernel_seconds(side, name, cases, batch) for side in (kernels, reference)]
             for batch in (DECODE, PREFILL)
         ]
         rows.append([name, fault or "ok", *(f"{ours:.0f} ({theirs / ours:.1f}x)" for ours, theirs in pairs)])
@@ -103,18 +115,18 @@ def decode_bytes(dims: Dims, streams: int) -> int:
 def main() -> None:
     from transformers import AutoModelForCausalLM
 
-    shapes = SHAPES | {"small": SMALL}
+    shapes = CONFIGS | {"small": SMALL}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=shapes, default="qwen3.5-9b")
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8, 64])
     parser.add_argument("--enforce-eager", action="store_true")
     args = parser.parse_args()
 
-    dims = shapes[args.shape]
-    hf_config = make_config(dims, "qwen3_5_moe_text" if dims.experts else "qwen3_5_text")
+    hf_config = make_config(shapes[args.shape])
     with tempfile.TemporaryDirectory() as folder:
         hf_config.save_pretrained(folder)
         spec = read_spec(Path(folder, "config.json"), args.shape)
+    dims = spec.dims
     config = settle(
         EngineConfig(max_model_len=4096, max_num_seqs=max(args.streams), enforce_eager=args.enforce_eager), spec
     )
@@ -124,9 +136,7 @@ def main() -> None:
     print(f"{args.shape} on {where}, {missing or kernels.name}, {limit / 1e9:.0f} GB/s\n")
     report_kernels(kernels, dims)
 
-    engine = Engine(
-        assemble(spec, config, FAMILIES[spec.model_type](spec, RandomTensors(device), kernels).build()), config
-    )
+    engine = Engine(assemble(spec, config, load_model(spec, RandomWeights(device), kernels)), config)
     ours = [[engine_speeds(engine, streams, dims.vocab) for _ in range(2)][1] for streams in args.streams]
     del engine, kernels
     gc.collect()

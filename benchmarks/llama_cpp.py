@@ -1,6 +1,7 @@
 """warmstate against llama.cpp on the CPU: the same weights, threads and HTTP client, in alternating runs.
 
 python -m benchmarks.llama_cpp
+python -m benchmarks.llama_cpp --shape lfm2-350m --precisions bf16 --short
 """
 
 import argparse
@@ -20,10 +21,12 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from benchmarks import peer
-from benchmarks.common import DIMS, GREEDY, WORK, complete, medians, model_folder, text, together, token_ids
+from benchmarks.common import DEFAULT_SHAPE, GREEDY, WORK, complete, medians, model_folder, text, together, token_ids
 from benchmarks.tables import print_table
 from warmstate.api.cli.child import ChildServer
 from warmstate.api.cli.client import Client, Reply
+from warmstate.runtime.models.shapes import SHAPES
+from warmstate.runtime.models.spec import Dims
 from warmstate.runtime.worker.sizing import usable_cores
 
 OURS, PEER = "warmstate", "llama.cpp"
@@ -40,26 +43,27 @@ SPEEDS = {
 
 
 @contextlib.contextmanager
-def server(name: str, precision: str, threads: int, peer_flags: str) -> Iterator[Client]:
+def server(name: str, shape: str, precision: str, threads: int, peer_flags: str) -> Iterator[Client]:
     kind, flags = PRECISIONS[precision]
     if name == PEER:
-        with peer.serve(peer.convert(model_folder(), kind), threads, shlex.split(peer_flags)) as url:
+        with peer.serve(peer.convert(model_folder(shape), kind), threads, shlex.split(peer_flags)) as url:
             yield Client(url)
     else:
-        with ChildServer(model_folder(), "--threads", threads, "--cache-memory", "4GiB", *flags) as child:
+        with ChildServer(model_folder(shape), "--threads", threads, "--cache-memory", "4GiB", *flags) as child:
             yield Client(child.url)
 
 
-def speeds(client: Client) -> dict[str, float]:
+def speeds(client: Client, short: bool) -> dict[str, float]:
     """Tokens a second. Prefill is timed to the first token, and one stream's decode from there on."""
     together(client, [token_ids(32) for _ in range(8)], 4)
     prefill = statistics.median(complete(client, token_ids(512), 1).first_token_seconds for _ in range(3))
     one = statistics.median(complete(client, token_ids(8), 48).tokens_per_second for _ in range(3))
     eight = 8 * 64 / together(client, [token_ids(1) for _ in range(8)], 64)
-    long = complete(client, token_ids(4096), 64)
-    return dict(
-        zip(SPEEDS, [512 / prefill, one, eight, 4096 / long.first_token_seconds, long.tokens_per_second], strict=True)
-    )
+    figures = [512 / prefill, one, eight]
+    if not short:
+        long = complete(client, token_ids(4096), 64)
+        figures += [4096 / long.first_token_seconds, long.tokens_per_second]
+    return dict(zip(SPEEDS, figures, strict=False))
 
 
 def mixed(client: Client) -> dict[str, float]:
@@ -97,24 +101,27 @@ def measure_limits(threads: int) -> dict[str, float]:
     return dict(json.loads(subprocess.check_output([binary, str(threads)])))
 
 
-def limit(speed: str, precision: str, limits: dict[str, float]) -> float:
+def limit(dims: Dims, speed: str, precision: str, limits: dict[str, float]) -> float:
     """The tokens a second that arithmetic allows a prefill, or memory traffic a decode."""
     streams, context, is_prefill = SPEEDS[speed]
-    body = DIMS.body_parameters(active=True)
+    body = dims.body_parameters(active=True)
     if is_prefill:
-        attention = 2 * context * DIMS.attention_layers * DIMS.heads * DIMS.head_width
+        attention = 2 * context * dims.query_size
         return 1 / (2 * body / limits[precision] + attention / limits["bf16"])
-    weights = (body + DIMS.vocab * DIMS.hidden) * (2 if precision == "bf16" else 33 / 32)
+    weights = (body + dims.vocab * dims.hidden) * (2 if precision == "bf16" else 33 / 32)
     return (
-        streams * limits["bytes"] / (weights + streams * (DIMS.state_bytes(2) + context * DIMS.kv_bytes_per_token(2)))
+        streams * limits["bytes"] / (weights + streams * (dims.state_bytes(2) + context * dims.kv_bytes_per_token(2)))
     )
 
 
-def report(results: dict[tuple[str, str], dict[str, float]], precision: str, limits: dict[str, float]) -> None:
+def report(
+    dims: Dims, results: dict[tuple[str, str], dict[str, float]], precision: str, limits: dict[str, float]
+) -> None:
     ours, theirs, rows = results[OURS, precision], results[PEER, precision], list[list[Any]]()
     for name in ours:
         if name in SPEEDS:
-            cells = [f"{side[name]:.1f} ({side[name] / limit(name, precision, limits):.0%})" for side in (ours, theirs)]
+            most = limit(dims, name, precision, limits)
+            cells = [f"{side[name]:.1f} ({side[name] / most:.0%})" for side in (ours, theirs)]
             rows.append([name, *cells, f"{ours[name] / theirs[name]:.2f}"])
         else:
             rows.append(
@@ -142,6 +149,8 @@ def draw(results: dict[tuple[str, str], dict[str, float]], precisions: list[str]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default=DEFAULT_SHAPE)
+    parser.add_argument("--short", action="store_true", help="leave out the long context, the chats and the chart")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
@@ -158,14 +167,17 @@ def main() -> None:
     for number in range(args.rounds):
         for precision in args.precisions:
             for name in (OURS, PEER)[:: -1 if number % 2 else 1]:
-                with server(name, precision, args.threads, args.peer_flags) as client:
-                    figures = speeds(client) | mixed(client)
+                with server(name, args.shape, precision, args.threads, args.peer_flags) as client:
+                    figures = speeds(client, args.short)
+                    if not args.short:
+                        figures |= mixed(client)
                 print(name, precision, *(f"{figure:.4g}" for figure in figures.values()), file=sys.stderr, flush=True)
                 rounds.setdefault((name, precision), []).append(figures)
     results = {key: medians(figures) for key, figures in rounds.items()}
     for precision in args.precisions:
-        report(results, precision, limits)
-    draw(results, args.precisions, args.chart)
+        report(SHAPES[args.shape], results, precision, limits)
+    if args.shape == DEFAULT_SHAPE and not args.short:
+        draw(results, args.precisions, args.chart)
 
 
 if __name__ == "__main__":

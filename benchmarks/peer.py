@@ -48,7 +48,8 @@ def convert(model: Path, kind: str) -> Path:
     out = HOME / f"{model.name}-{kind}.gguf"
     if not out.exists():
         partial = out.with_suffix(".partial")
-        run(sys.executable, "-c", CONVERT, model, "--no-mtp", "--outtype", kind, "--outfile", partial, cwd=SOURCE)
+        flags = ["--no-mtp"] if model.name.startswith("qwen") else []
+        run(sys.executable, "-c", CONVERT, model, *flags, "--outtype", kind, "--outfile", partial, cwd=SOURCE)
         partial.rename(out)
     return out
 

@@ -6,7 +6,7 @@ from warmstate.kernels.reference import Kernels
 
 
 def choose_kernels(device: torch.device, dtype: torch.dtype, threads: int, int8: bool) -> tuple[Kernels, str | None]:
-    """The fastest kernels that load and, if those are only the reference, a warning that says why."""
+    """Gives the fastest kernels that load, and a warning if those are only the reference."""
     try:
         if device.type == "cuda":
             from warmstate.kernels.cuda.backend import CudaKernels

@@ -5,7 +5,7 @@ Activations are [tokens, width] and may be column slices of a wider tensor.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import TypeVar
 
@@ -13,9 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warmstate.kernels.interface import Batch, Draw, Experts, Matrix, Norm, Rotary, Weight
+from warmstate.kernels.dims import Activation
+from warmstate.kernels.interface import NO_SNAPSHOT, Batch, Draw
+from warmstate.kernels.params import Conv, Experts, GatedNorm, Matrix, Norm, Recurrence, Rotary, Routing, Weight
 
 T = TypeVar("T")
+
+
+class CaptureError(Exception):
+    """A forward cannot be recorded, because a replay would leave part of it out."""
 
 
 class Kernels:
@@ -32,6 +38,7 @@ class Kernels:
         """Records `run`, to be replayed on whatever its input tensors hold by then.
 
         A result is good until the next replay of any recording. Capturing may call `run`.
+        Raises `CaptureError` if `run` does something that the back end cannot record.
         """
         return run
 
@@ -39,67 +46,101 @@ class Kernels:
         """Switches a kernel that failed its check to a second fast version, and names it."""
         return None
 
-    def pack(self, matrix: Matrix, gated: bool = False) -> Weight:
-        *_, outputs, inputs = matrix.values.shape
+    def pack(self, matrix: Matrix, activation: Activation = Activation.NONE) -> Weight:
+        *_, rows, inputs = matrix.values.shape
         data = matrix.widened().to(self.device, self.dtype, copy=True)
-        return Weight(data, outputs // (1 + gated), inputs, gated)
+        return Weight(data, rows // activation.rows_per_output, inputs, activation)
 
-    def embed(self, token_ids: Tensor, weight: Weight) -> Tensor:
-        return F.embedding(token_ids, weight.data).to(self.activation_dtype)
+    def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1.0) -> Tensor:
+        x = F.embedding(token_ids, weight.data).to(self.activation_dtype)
+        return x if scale == 1 else x * scale
 
-    def linear(self, x: Tensor, weight: Weight) -> Tensor:
-        return _product(x, weight.data, weight.gated)
+    def matmul(self, x: Tensor, weight: Weight) -> Tensor:
+        """Multiplies by the weight, and applies its activation."""
+        return _matmul(x, weight.data, weight.activation)
 
-    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts, shared: Tensor) -> Tensor:
-        """Mixes each token's top experts. The last router logit gates `shared`, which is added."""
-        shares, chosen = route(router_logits, experts)
-        mixed = shared.float() * router_logits[:, -1:].float().sigmoid()
+    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
+        """Mixes each token's top experts, and adds `shared`. A router logit past the experts' own gates that."""
+        up, down, routing = experts
+        logits, shared_logit = router_logits.float().tensor_split([len(down.data)], dim=1)
+        shares, chosen = _route(logits, routing)
+        mixed = torch.zeros_like(x, dtype=torch.float32)
+        if shared is not None:
+            mixed += shared * shared_logit.sigmoid() if shared_logit.numel() else shared
         for expert in sorted(set(chosen.flatten().tolist())):
             tokens, place = torch.where(chosen == expert)
-            inner = _product(x[tokens], experts.gate_up.data[expert], gated=True)
-            mixed[tokens] += _product(inner, experts.down.data[expert], gated=False) * shares[tokens, place, None]
+            intermediate = _matmul(x[tokens], up.data[expert], up.activation)
+            output = _matmul(intermediate, down.data[expert], down.activation)
+            mixed[tokens] += output * shares[tokens, place, None]
         return mixed.to(x.dtype)
 
-    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
-        """Adds `delta` to `residual` in place, and returns the sum's norm."""
+    def add(self, x: Tensor, delta: Tensor, scale: float = 1.0) -> None:
+        """Adds `scale * delta` to `x` in place. Both are contiguous."""
+        x.add_(delta, alpha=scale)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> None:
+        """Normalises `x` in place."""
+        x.copy_(_rms_norm(x, norm))
+
+    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
+        """Adds `scale * delta` to `residual` in place, and returns the sum's norm."""
         if delta is not None:
-            residual += delta
+            residual.add_(delta, alpha=scale)
         return _rms_norm(residual, norm).to(residual.dtype)
 
-    def gated_rms_norm(self, x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
-        """Normalises each head, whose width is the norm's, and multiplies by silu(gate)."""
-        normed = _rms_norm(x.unflatten(1, (-1, len(norm.weight))), norm).flatten(1)
-        return (normed * F.silu(gate.float())).to(x.dtype)
+    def gated_rms_norm(self, x: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor:
+        """Normalises each group of columns, and multiplies by silu(gate) before or after."""
+        gate = F.silu(gate.float())
+        y = x * gate if norm.gate_first else x.float()
+        groups = y.unflatten(1, (-1, norm.group_size))
+        y = F.rms_norm(groups, [norm.group_size], eps=norm.eps).flatten(1) * norm.weight
+        return (y if norm.gate_first else y * gate).to(x.dtype)
 
-    def causal_conv(self, x: Tensor, taps: Tensor, state: Tensor, batch: Batch) -> Tensor:
-        """Depthwise `taps` [width, channels], then silu. Updates `state` [slots, width - 1, channels]."""
-        out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    def causal_conv(
+        self, x: Tensor, conv: Conv, state: Tensor, batch: Batch, gates: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        """Runs a depthwise conv, and updates `state` [slots, conv_kernel - 1, channels] and its snapshots.
+
+        The result is silu(conv(x)). With `gates` (B, C), which have x's strides, it is C * conv(B * x).
+        """
+        inputs = x.float() * gates[0] if gates else x
+        out = torch.empty(x.shape, device=x.device)
+        kept, snapshot_slots = state.shape[1], batch.snapshot_slots.tolist()
         for span, slot, warm in _state_rows(batch):
             past = state[slot] if warm else torch.zeros_like(state[slot])
-            window = torch.cat([past, x[span].to(past.dtype)]).float()
-            out[span] = F.silu((window.unfold(0, len(taps), 1) * taps.T).sum(-1))
-            state[slot] = window[len(window) - len(past) :]
-        return out
+            window = torch.cat([past, inputs[span].to(past.dtype)]).float()
+            out[span] = (window.unfold(0, kept + 1, 1) * conv.weight.T).sum(-1)
+            state[slot] = window[len(window) - kept :]
+            for done, snapshot in enumerate(snapshot_slots[span], start=1):
+                if snapshot != NO_SNAPSHOT:
+                    state[snapshot] = window[done : done + kept]
+        if conv.bias is not None:
+            out += conv.bias
+        return (out * gates[1] if gates else F.silu(out)).to(x.dtype)
 
-    def gated_delta(self, qkv: Tensor, ba: Tensor, decay: Tensor, state: Tensor, batch: Batch) -> Tensor:
-        """The gated delta rule. Updates `state` [slots, value heads, key width, value width].
+    def recurrence(self, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch) -> Tensor:
+        """Runs S = a * S + k u^T and y = S^T q. Updates `state` [slots, heads, key dim, value dim] and its snapshots.
 
-        `ba` holds every head's write logit, then its decay logit. `decay` is [-exp(A_log), dt_bias].
+        The gated delta rule has u = beta * (v - S^T k), unit q and k, and `gates` [beta's logits, dt].
+        Mamba-2 has u = dt * v, adds skip * v to y, and has `gates` [dt].
         """
-        q, k, v, beta, log_decay = delta_inputs(qkv, ba, decay, state)
-        out = torch.empty_like(v)
+        q, k, v, write, log_decay = recurrence_inputs(qkv, gates, rule, state)
+        out, snapshot_slots = torch.empty_like(v), batch.snapshot_slots.tolist()
         for span, slot, warm in _state_rows(batch):
             memory = state[slot].clone() if warm else torch.zeros_like(state[slot])
             for t in range(span.start, span.stop):
                 memory *= log_decay[t].exp()[:, None, None]
-                delta = (v[t] - (k[t, :, None] @ memory)[:, 0]) * beta[t, :, None]
-                memory += k[t, :, :, None] * delta[:, None]
+                update = v[t] - (k[t, :, None] @ memory)[:, 0] if rule.skip is None else v[t]
+                memory += k[t, :, :, None] * (update * write[t, :, None])[:, None]
                 out[t] = (q[t, :, None] @ memory)[:, 0]
+                if snapshot_slots[t] != NO_SNAPSHOT:
+                    state[snapshot_slots[t]] = memory
             state[slot] = memory
-        return (out / math.sqrt(state.shape[2])).flatten(1).to(qkv.dtype)
+        out = out / math.sqrt(state.shape[2]) if rule.skip is None else out + rule.skip[:, None] * v
+        return out.flatten(1).to(qkv.dtype)
 
     def rotate_and_store(
-        self, qkv: Tensor, norms: tuple[Norm, Norm] | None, rotary: Rotary, kv: Tensor, batch: Batch
+        self, qkv: Tensor, norms: tuple[Norm, Norm] | None, rotary: Rotary | None, kv: Tensor, batch: Batch
     ) -> Tensor:
         """Norms and rotates q and k, writes k and v to `kv` [pages, 2, heads, block, width], returns q."""
         _, _, kv_heads, block_size, width = kv.shape
@@ -107,19 +148,15 @@ class Kernels:
         q, k, v = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
         if norms:
             q, k = _rms_norm(q, norms[0]), _rms_norm(k, norms[1])
-        angles = (batch.positions[:, None] * rotary.frequencies)[:, None]
-        cos, sin = angles.cos() * rotary.scale, angles.sin() * rotary.scale
-
-        def rotate(x: Tensor) -> Tensor:
-            a, b, rest = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
-            return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
-
+        if rotary:
+            q, k = _rotate(q, rotary, batch.positions), _rotate(k, rotary, batch.positions)
         places = batch.kv_places.long()
-        kv[places // block_size, :, :, places % block_size] = torch.stack([rotate(k), v], dim=1).to(kv.dtype)
-        return rotate(q).flatten(1).to(qkv.dtype)
+        kv[places // block_size, :, :, places % block_size] = torch.stack([k, v], dim=1).to(kv.dtype)
+        queries: Tensor = q.flatten(1)
+        return queries.to(qkv.dtype)
 
-    def attention(self, q: Tensor, gate: Tensor | None, kv: Tensor, batch: Batch) -> Tensor:
-        """Causal attention over pages, times sigmoid(gate). What lies past a row's end may be NaN."""
+    def attention(self, q: Tensor, gate: Tensor | None, scale: float, kv: Tensor, batch: Batch) -> Tensor:
+        """Runs causal attention over pages, times sigmoid(gate). What lies past a row's end may be NaN."""
         block_size, width = kv.shape[-2:]
         out = torch.empty_like(q)
         rows = zip(_spans(batch), batch.context_lengths.tolist(), batch.page_starts.tolist(), strict=True)
@@ -128,46 +165,63 @@ class Kernels:
             k, v = held.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None, :, :length].to(q.dtype)
             visible = torch.arange(length, device=q.device) <= batch.positions[span, None]
             queries = q[span].unflatten(1, (-1, width)).transpose(0, 1)[None]
-            mixed = F.scaled_dot_product_attention(queries, k, v, visible, enable_gqa=True)
+            mixed = F.scaled_dot_product_attention(queries, k, v, visible, scale=scale, enable_gqa=True)
             out[span] = mixed[0].transpose(0, 1).flatten(1)
         return out if gate is None else out * gate.sigmoid()
 
-    def copy_slots(self, conv: Tensor, ssm: Tensor, pairs: list[tuple[int, int]]) -> None:
-        """Copies each (source, target) in every layer. Both tensors are [layers, slots, ...]."""
+    def copy_slots(self, state: Tensor, pairs: Sequence[tuple[int, int]]) -> None:
+        """Copies each (source, target) slot in every layer of `state` [layers, slots, ...]."""
         for source, target in pairs:
-            conv[:, target] = conv[:, source]
-            ssm[:, target] = ssm[:, source]
+            state[:, target] = state[:, source]
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> Tensor:
-        """Picks a token from each row of float32 logits: min-p, top-k, top-p, then a race.
+        """Picks a token from each row of float32 logits: min-p, top-k, top-p, then the Gumbel trick.
 
         Each token draws its own noise, so a rounding change in one logit cannot shift the others.
         """
         tokens = logits.argmax(-1)
         for limited in (True, False):  # apart, so that only rows with no top-k pay for a full sort
             if rows := [i for i, draw in enumerate(draws) if draw.temperature and (draw.top_k > 0) == limited]:
-                tokens[rows] = _race(logits[rows], [draws[i] for i in rows])
+                tokens[rows] = _gumbel_sample(logits[rows], [draws[i] for i in rows])
         return tokens
 
 
-def route(router_logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
-    """Each token's shares and experts, both [tokens, top_k]."""
-    shares, chosen = router_logits[:, :-1].float().softmax(-1).topk(experts.top_k)
-    return shares / shares.sum(-1, keepdim=True) if experts.renormalize else shares, chosen
-
-
-def delta_inputs(qkv: Tensor, ba: Tensor, decay: Tensor, state: Tensor) -> tuple[Tensor, ...]:
-    """Unit q and k, v, beta and the log of the decay: float32, [tokens, value heads, ...]."""
-    _, heads, key_width, value_width = state.shape
-    qk, v = qkv.float().tensor_split([-heads * value_width], dim=1)
-    qk = qk.unflatten(1, (2, -1, key_width))
-    qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+def recurrence_inputs(qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor) -> tuple[Tensor, ...]:
+    """Gives q, k, v, the strength of the write and the log of the decay: float32, [tokens, heads, ...]."""
+    _, heads, key_dim, value_dim = state.shape
+    qk, v = qkv.float().tensor_split([-heads * value_dim], dim=1)
+    qk = qk.unflatten(1, (2, -1, key_dim))
+    rate, dt_bias = rule.decay
+    write = dt = F.softplus(gates[:, -heads:].float() + dt_bias).clamp(*rule.dt_limit)
+    if rule.skip is None:
+        qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+        write = rule.beta_scale * gates[:, :heads].float().sigmoid()
     q, k = qk.repeat_interleave(heads // qk.shape[2], dim=2).unbind(1)
-    b, a = ba.float().chunk(2, dim=1)
-    return q, k, v.unflatten(1, (heads, value_width)), b.sigmoid(), decay[0] * F.softplus(a + decay[1])
+    return q, k, v.unflatten(1, (heads, value_dim)), write, rate * dt
 
 
-def _race(logits: Tensor, draws: list[Draw]) -> Tensor:
+def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Gives each token's shares and experts, both [tokens, top_k]."""
+    if routing.bias is None:
+        shares, chosen = logits.softmax(-1).topk(routing.top_k)
+    else:
+        scores = logits.sigmoid()
+        chosen = (scores + routing.bias).topk(routing.top_k).indices
+        shares = scores.gather(1, chosen)
+    if routing.renormalize:
+        shares = shares / (shares.sum(-1, keepdim=True) + routing.eps)
+    return shares * routing.scale, chosen
+
+
+def _rotate(x: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
+    angles = (positions[:, None] * rotary.frequencies)[:, None]
+    cos, sin = angles.cos() * rotary.scale, angles.sin() * rotary.scale
+    pairs = len(rotary.frequencies)
+    a, b, rest = x.tensor_split([pairs, 2 * pairs], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+
+
+def _gumbel_sample(logits: Tensor, draws: list[Draw]) -> Tensor:
     vocab = logits.shape[1]
     draws = [draw._replace(top_k=min(draw.top_k or vocab, vocab)) for draw in draws]
     columns = torch.tensor(draws, dtype=torch.float64).to(logits.device).T[..., None]
@@ -181,12 +235,12 @@ def _race(logits: Tensor, draws: list[Draw]) -> Tensor:
     return tokens.gather(1, (weights / -torch.log1p(-uniform)).argmax(-1, keepdim=True))[:, 0]
 
 
-def _product(x: Tensor, matrix: Tensor, gated: bool) -> Tensor:
+def _matmul(x: Tensor, matrix: Tensor, activation: Activation) -> Tensor:
     y = F.linear(x.to(matrix.dtype), matrix).to(x.dtype)
-    if gated:
+    if activation is Activation.SWIGLU:
         gate, up = y.chunk(2, dim=-1)
         return F.silu(gate) * up
-    return y
+    return y.relu().square() if activation is Activation.RELU2 else y
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:

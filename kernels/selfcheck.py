@@ -6,25 +6,29 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warmstate.kernels.cases import DECODES, MIXED, Cases
-from warmstate.kernels.dims import Dims
+from warmstate.kernels.cases import CASES, prepare
+from warmstate.kernels.cases.inputs import DECODES, MIXED
+from warmstate.kernels.dims import KernelCase
 from warmstate.kernels.reference import Kernels
 
 # These share a weight layout, so they stand or fall together.
-PRODUCTS = ("pack", "embed", "linear", "experts")
+WEIGHT_KERNELS = ("pack", "embed", "matmul", "experts")
+SNAPSHOT_KERNELS = ("causal_conv", "recurrence")
 
 
-class Verdict(NamedTuple):
+class KernelCheck(NamedTuple):
     kernel: str
     fault: str | None
 
 
 def tolerance(kernels: Kernels) -> float:
-    return 6e-2 if kernels.int8 else 1e-4 if kernels.dtype == torch.float32 else 3e-2
+    if kernels.int8:
+        return 6e-2
+    return 1e-4 if kernels.dtype == torch.float32 else 3e-2
 
 
 def difference(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:
-    """The worst error as a share of the largest value. NaN must be where the reference has it."""
+    """Gives the worst error as a share of the largest value. NaN must be where the reference has it."""
     worst = 0.0
     for a, b in zip(got, want, strict=True):
         if a.shape != b.shape or not torch.equal(a.isnan(), b.isnan()):
@@ -37,34 +41,46 @@ def difference(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:
     return worst
 
 
-def compare(kernels: Kernels, name: str, dims: Dims, **case: Any) -> float:
+def compare(kernels: Kernels, case: KernelCase, **options: Any) -> float:
+    """Runs a case on these kernels and on the reference, and gives the difference."""
     reference = Kernels(kernels.device, kernels.dtype)
     reference.activation_dtype = kernels.activation_dtype
-    got, want = (Cases(side, dims, **case).get(name)() for side in (kernels, reference))
+    got, want = (prepare(side, case, **options)() for side in (kernels, reference))
     return difference(got, want)
 
 
-def check(kernels: Kernels, name: str, dims: Dims, fp8: bool = False) -> Verdict:
-    try:
-        error = max(compare(kernels, name, dims, rows=rows, fp8=fp8) for rows in (MIXED, DECODES))
-    except Exception as exception:
-        return Verdict(name, f"{type(exception).__name__}: {exception}".splitlines()[0])
-    return Verdict(name, None if error <= tolerance(kernels) else f"differs from the reference by {error:.1e}")
-
-
-def check_and_repair(kernels: Kernels, dims: Dims, fp8: bool = False) -> list[Verdict]:
+def check_and_repair(kernels: Kernels, cases: Sequence[KernelCase], fp8: bool = False) -> list[KernelCheck]:
     """Checks each kernel that the back end overrides. Call it before any weight is packed."""
-    verdicts = []
-    for name in Cases.names(dims):
-        if getattr(type(kernels), name) is getattr(Kernels, name):
+    checks = []
+    for name in CASES:
+        own = [case for case in cases if case.kernel == name]
+        if not own or getattr(type(kernels), name) is getattr(Kernels, name):
             continue
-        verdict = check(kernels, name, dims, fp8)
-        if verdict.fault and (stand_by := kernels.use_stand_by(name)) and not check(kernels, name, dims, fp8).fault:
-            verdict = Verdict(name, f"{verdict.fault}; using {stand_by}")
-        elif verdict.fault:
-            verdict = Verdict(name, f"{verdict.fault}; using the reference")
-            for replaced in PRODUCTS if name in PRODUCTS else (name,):
-                setattr(kernels, replaced, getattr(Kernels, replaced).__get__(kernels))
-            kernels.graph_sizes = ()  # the reference reads its inputs on the host, so it cannot be replayed
-        verdicts.append(verdict)
-    return verdicts
+        fault = _find_fault(kernels, own, fp8)
+        if fault:
+            fault = f"{fault}; using {_repair(kernels, own, fp8)}"
+        checks.append(KernelCheck(name, fault))
+    return checks
+
+
+def _find_fault(kernels: Kernels, cases: Sequence[KernelCase], fp8: bool) -> str | None:
+    batches: list[dict[str, Any]] = [{"rows": MIXED}, {"rows": DECODES}]
+    if cases[0].kernel in SNAPSHOT_KERNELS:
+        batches.append({"rows": ((0, 5), (9, 1)), "snapshots": True})
+    try:
+        error = max(compare(kernels, case, fp8=fp8, **batch) for case in cases for batch in batches)
+    except Exception as exception:
+        return f"{type(exception).__name__}: {exception}".splitlines()[0]
+    return None if error <= tolerance(kernels) else f"differs from the reference by {error:.1e}"
+
+
+def _repair(kernels: Kernels, cases: Sequence[KernelCase], fp8: bool) -> str:
+    """Replaces a faulty kernel, and names what took its place."""
+    name = cases[0].kernel
+    stand_by = kernels.use_stand_by(name)
+    if stand_by and not _find_fault(kernels, cases, fp8):
+        return stand_by
+    for replaced in WEIGHT_KERNELS if name in WEIGHT_KERNELS else (name,):
+        setattr(kernels, replaced, getattr(Kernels, replaced).__get__(kernels))
+    kernels.graph_sizes = ()  # the reference reads its inputs on the host, so it cannot be replayed
+    return "the reference"

@@ -11,8 +11,8 @@ from warmstate.cache.hashing import HashedTokens, root_hash
 from warmstate.cache.ops import SaveKind
 from warmstate.runtime.config import Capacity
 from warmstate.runtime.errors import ContextLengthError, RequestError
+from warmstate.runtime.models.spec import ModelSpec
 from warmstate.runtime.request import Grammar, Request, SamplingParams, ThinkBlock
-from warmstate.runtime.spec import ModelSpec
 from warmstate.runtime.tokenizer import Tokenizer
 
 

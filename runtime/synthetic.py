@@ -1,5 +1,6 @@
 """Writes models with random weights, for the demo, the tests and the benchmarks. Needs no network."""
 
+import copy
 import json
 import math
 from pathlib import Path
@@ -10,11 +11,22 @@ from safetensors.torch import save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 
-from warmstate.kernels.dims import Dims, ExpertDims, LinearDims
+from warmstate.runtime.models.families.config import ATTENTION, LINEAR
+from warmstate.runtime.models.shapes import Config, qwen3_5_config
 
-TINY = Dims(1000, 96, 160, 4, 2, 32, 8, 1, 3, LinearDims(2, 4, 16, 32))
-TINY_EXPERTS = ExpertDims(6, 2, 48)
-SMALL = Dims(4096, 256, 768, 4, 2, 128, 32, 2, 6, LinearDims(2, 4, 128, 128))
+# Attention feeds a later state, and there is more than one layer of each kind.
+TINY = qwen3_5_config(96, 160, layers=5, heads=4, kv_heads=2, value_heads=4, head_dim=16, partial_rotary_factor=0.5) | {
+    "vocab_size": 1000,
+    "layer_types": [LINEAR, ATTENTION, LINEAR, ATTENTION, LINEAR],
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+SMALL = qwen3_5_config(256, 768, layers=8, heads=4, kv_heads=2, value_heads=4, head_dim=128) | {
+    "vocab_size": 4096,
+    "linear_num_key_heads": 2,
+}
+DEFAULTS: Config = {"max_position_embeddings": 32768, "bos_token_id": None, "pad_token_id": None, "eos_token_id": 0}
 WORDS = """
 the a of and to in is it for on with as by from that this we you not are system user assistant state cache
 rank token prefix reply page slot model answer question river harbour winter garden signal engine letter market
@@ -27,52 +39,32 @@ CHATML = (
 )
 
 
-def write_model(folder: Path, dims: Dims = TINY, model_type: str = "qwen3_5_text", template: str = CHATML) -> Path:
+def write_model(folder: Path, config: Config = TINY, template: str = CHATML) -> Path:
+    """Writes the config as given, and bf16 weights under the names that transformers uses in memory."""
     from transformers import AutoModelForCausalLM
 
-    config = make_config(dims, model_type)
+    hf_config = make_config(config)
     with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config)
-    random, centred = torch.Generator().manual_seed(1), dims.linear is not None
-    tensors = {
-        name: _weights(name, part.shape, centred, random).bfloat16() for name, part in skeleton.named_parameters()
-    }
-    config.architectures = [type(skeleton).__name__]
-    config.save_pretrained(folder)
+        skeleton = AutoModelForCausalLM.from_config(hf_config)
+    shapes = {name: tensor.shape for name, tensor in skeleton.state_dict().items()}
+    if hf_config.tie_word_embeddings:
+        del shapes["lm_head.weight"]
+    random = torch.Generator().manual_seed(1)
+    centred = hf_config.model_type.startswith(("qwen3_5", "qwen3_next"))
+    tensors = {name: _weights(name, shape, centred, random).bfloat16() for name, shape in shapes.items()}
+    folder.mkdir(parents=True, exist_ok=True)
+    stated = DEFAULTS | config | {"architectures": [type(skeleton).__name__]}
+    (folder / "config.json").write_text(json.dumps(stated, indent=2))
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    _write_tokenizer(folder, dims.vocab, template)
+    _write_tokenizer(folder, hf_config.vocab_size, template)
     return folder
 
 
-def make_config(dims: Dims, model_type: str) -> Any:
-    """A transformers config."""
+def make_config(config: Config) -> Any:
+    """Makes a transformers config."""
     from transformers import AutoConfig
 
-    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": 1e6}
-    fields = {
-        "vocab_size": dims.vocab,
-        "hidden_size": dims.hidden,
-        "intermediate_size": dims.inner,
-        "num_hidden_layers": dims.attention_layers + dims.linear_layers,
-        "num_attention_heads": dims.heads,
-        "num_key_value_heads": dims.kv_heads,
-        "head_dim": dims.head_width,
-        "max_position_embeddings": 32768,
-        "rope_parameters": rope,
-        "tie_word_embeddings": dims.experts is None,
-        "bos_token_id": None,
-        "eos_token_id": 0,
-    }
-    if d := dims.linear:
-        pairs = dims.rotary_width // 2
-        rope["partial_rotary_factor"] = dims.rotary_width / dims.head_width
-        rope["mrope_section"] = [(pairs + 2 - axis) // 3 for axis in range(3)]
-        fields |= {"linear_num_key_heads": d.key_heads, "linear_num_value_heads": d.value_heads}
-        fields |= {"linear_key_head_dim": d.key_width, "linear_value_head_dim": d.value_width}
-    if e := dims.experts:
-        fields |= {"num_experts": e.count, "num_experts_per_tok": e.top_k, "moe_intermediate_size": e.inner}
-        fields |= {"shared_expert_intermediate_size": dims.inner}
-    return AutoConfig.for_model(model_type, **fields)
+    return AutoConfig.for_model(**copy.deepcopy(DEFAULTS | config))
 
 
 def _weights(name: str, shape: torch.Size, norms_are_centred: bool, random: torch.Generator) -> Tensor:
@@ -82,12 +74,13 @@ def _weights(name: str, shape: torch.Size, norms_are_centred: bool, random: torc
         # a few, and a cache that lost them would go unnoticed.
         return -torch.linspace(math.log(50), math.log(2000), shape[0])
     if "norm" in name:
-        return values / 8 + (not norms_are_centred or "linear_attn" in name)
+        is_centred = norms_are_centred and "linear_attn" not in name
+        return values / 8 if is_centred else 1 + values / 8
     return values * (1.5 if "embed" in name else 1) / math.sqrt(shape[-1])
 
 
 def _write_tokenizer(folder: Path, size: int, template: str) -> None:
-    """Byte-level BPE in which each of WORDS is one token, padded with numbered fillers."""
+    """Writes a byte-level BPE in which each of WORDS is one token, padded with numbered fillers."""
     merges = dict.fromkeys((("Ġ" + word)[:i], ("Ġ" + word)[i]) for word in WORDS for i in range(1, len(word) + 1))
     pieces = [*SPECIAL_TOKENS, *TAGS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
     pieces += [f"Ġw{i}" for i in range(len(pieces), size)]

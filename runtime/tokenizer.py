@@ -1,8 +1,12 @@
 """The model's tokenizer, with each token's exact bytes."""
 
+import codecs
+import contextlib
 import json
 import re
+import tempfile
 from bisect import bisect_right
+from collections.abc import Iterator
 from functools import cache
 from itertools import accumulate, groupby
 from pathlib import Path
@@ -25,7 +29,8 @@ class Tokenizer:
         # The class that a model names may replace parts of its tokenizer.json, such as Qwen's split regex.
         loader: Any = PreTrainedTokenizerFast if (folder / "tokenizer.json").exists() else AutoTokenizer
         try:
-            self.hf: Any = loader.from_pretrained(folder)
+            with _without_byte_order_marks(folder) as clean:
+                self.hf: Any = loader.from_pretrained(clean)
             self._core = self.hf.backend_tokenizer
         except Exception as error:
             raise StartupError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from error
@@ -104,6 +109,31 @@ class Tokenizer:
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
             return bytes.fromhex(byte[1])
         return piece.replace("▁", " ").encode()
+
+
+@contextlib.contextmanager
+def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
+    """Gives the folder, or a stand-in whose text files have lost their marks.
+
+    transformers fails on a mark in JSON, and puts one in a template at the start of every prompt.
+    """
+    marked = {path for path in folder.iterdir() if path.suffix in (".json", ".jinja") and _has_mark(path)}
+    if not marked:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        for path in folder.iterdir():
+            if path in marked:
+                Path(scratch, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            else:
+                Path(scratch, path.name).symlink_to(path.absolute())
+        yield Path(scratch)
+
+
+def _has_mark(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
+    return False
 
 
 def _byte_level_alphabet() -> dict[str, bytes]:

@@ -9,9 +9,10 @@ from rich.console import Console
 from rich.table import Table
 from typer import Exit, Option
 
-from warmstate.kernels.dims import SHAPES, Dims
 from warmstate.runtime.config import Device, DType, EngineConfig, Quantization
 from warmstate.runtime.errors import StartupError
+from warmstate.runtime.models.shapes import SHAPES
+from warmstate.runtime.models.spec import Dims
 from warmstate.runtime.sizes import format_size
 
 Shape = Annotated[str, Option(help=f"A model's folder or config.json, or one of: {', '.join(SHAPES)}.")]
@@ -20,7 +21,8 @@ Shape = Annotated[str, Option(help=f"A model's folder or config.json, or one of:
 def read_shape(shape: str) -> Dims:
     if shape.lower() in SHAPES:
         return SHAPES[shape.lower()]
-    if not (path := Path(shape)).exists():
+    path = Path(shape)
+    if not path.exists():
         raise StartupError(f"{shape} is no folder or file, and none of {', '.join(SHAPES)}")
     from warmstate.runtime.hub import read_spec
 
@@ -57,10 +59,11 @@ def doctor(
         console.print(f"warning: {missing}", style="yellow")
         raise Exit(1)
 
-    verdicts = check_and_repair(kernels, dims)
+    cases = dims.kernel_cases()
+    checks = check_and_repair(kernels, cases)
     table = Table("kernel", "check", "decode, 1 row", "prefill, 256 tokens", box=None)
-    for name, fault in verdicts:
-        times = (f"{1e6 * kernel_seconds(kernels, name, dims, rows):,.0f} µs" for rows in (DECODE, PREFILL))
+    for name, fault in checks:
+        times = (f"{1e6 * kernel_seconds(kernels, name, cases, rows):,.0f} µs" for rows in (DECODE, PREFILL))
         table.add_row(name, fault or "ok", *times, style="red" if fault else None)
     console.print(table)
-    raise Exit(any(verdict.fault for verdict in verdicts))
+    raise Exit(any(check.fault for check in checks))

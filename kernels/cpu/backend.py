@@ -1,7 +1,7 @@
 """The native kernels behind the common interface. Activations are always float32."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
@@ -9,16 +9,19 @@ from torch import Tensor
 
 from warmstate.kernels.cpu import _native
 from warmstate.kernels.cpu.memory import Heap, Recycler
-from warmstate.kernels.interface import Batch, Draw, Experts, Matrix, Norm, Rotary, Weight
+from warmstate.kernels.cpu.recording import OnlyViews
+from warmstate.kernels.dims import Activation
+from warmstate.kernels.interface import Batch, Draw
+from warmstate.kernels.params import Conv, Experts, GatedNorm, Matrix, Norm, Recurrence, Rotary, Weight
 from warmstate.kernels.reference import Kernels
 
 T = TypeVar("T")
 GROUP = 64  # as in csrc/formats.h
-MAX_TAPS = 8  # as in csrc/linear_state.h
+MAX_CONV_KERNEL = 8  # as in csrc/linear_state.h
 
 
 def instruction_sets() -> list[str]:
-    """Those that this CPU can run, fastest first."""
+    """Names those that this CPU can run, fastest first."""
     return list(_native.instruction_sets())
 
 
@@ -39,10 +42,12 @@ class CpuKernels(Kernels):
         _native.set_threads(threads)
 
     def capture(self, run: Callable[[], T]) -> Callable[[], T]:
-        """A recording is one native program, which runs without returning to Python."""
-        eager, self._activations, self._recording = self._activations, self._recorded_activations, []
+        """Records the native calls as one program, which runs without returning to Python."""
+        eager = self._activations
+        self._activations, self._recording = self._recorded_activations, []
         try:
-            result = run()
+            with torch.inference_mode(False), OnlyViews():  # type: ignore[no-untyped-call]
+                result = run()
             program = b"".join(self._recording)
         finally:
             self._activations, self._recording = eager, None
@@ -53,85 +58,101 @@ class CpuKernels(Kernels):
 
         return replay
 
-    def pack(self, matrix: Matrix, gated: bool = False) -> Weight:
+    def pack(self, matrix: Matrix, activation: Activation = Activation.NONE) -> Weight:
         values = matrix.widened().to(self.dtype).contiguous()
         *experts, rows, inputs = values.shape
-        count, outputs, panel = experts[0] if experts else 1, rows // (1 + gated), 2 * self._lanes
-        group_bytes = panel * (GROUP + 2 if self._bits == 8 else GROUP * self._bits // 8)
-        data = self._weights.take(count * -(-rows // panel) * -(-inputs // GROUP) * group_bytes).view(count, -1)
-        self._call("pack", data, self._bits, values, _is_bf16(values), count, outputs, inputs, gated)
-        return Weight(data, outputs, inputs, gated)
+        count = experts[0] if experts else 1
+        outputs = rows // activation.rows_per_output
+        panel = 2 * self._lanes
+        group_bytes = panel * (GROUP + 2 if self.int8 else GROUP * self._bits // 8)
+        matrix_bytes = -(-rows // panel) * -(-inputs // GROUP) * group_bytes
+        data = self._weights.take(count * matrix_bytes).view(count, -1)
+        self._call("pack", data, self._bits, values, _is_bf16(values), count, outputs, inputs, activation)
+        return Weight(data, outputs, inputs, activation)
 
-    def embed(self, token_ids: Tensor, weight: Weight) -> Tensor:
+    def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1.0) -> Tensor:
         y = self._activations.empty(len(token_ids), weight.inputs)
-        self._call("embed", y, token_ids, len(y), weight.data, self._bits, weight.inputs)
+        self._call("embed", y, token_ids, len(y), weight.data, self._bits, weight.inputs, scale)
         return y
 
-    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+    def matmul(self, x: Tensor, weight: Weight) -> Tensor:
         y = self._activations.empty(len(x), weight.outputs)
-        shape = weight.outputs, weight.inputs, weight.gated
-        self._call("linear", y, x, x.stride(0), len(x), weight.data, self._bits, *shape)
+        shape = weight.outputs, weight.inputs, weight.activation
+        self._call("matmul", y, x, x.stride(0), len(x), weight.data, self._bits, *shape)
         return y
 
-    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts, shared: Tensor) -> Tensor:
+    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
         y = self._activations.empty(*x.shape)
-        gate_up, down, top_k, renormalize = experts
-        weights = gate_up.data, down.data, self._bits, len(down.data), down.outputs, down.inputs
-        self._call("experts", y, x, router_logits, shared, len(x), *weights, top_k, renormalize)
+        up, down, routing = experts
+        inputs = x, router_logits, router_logits.shape[1], shared, len(x)
+        weights = up.data, up.activation, down.data, self._bits
+        shape = len(down.data), down.outputs, down.inputs
+        self._call("experts", y, *inputs, *weights, *shape, *routing)
         return y
 
-    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
+    def add(self, x: Tensor, delta: Tensor, scale: float = 1.0) -> None:
+        self._call("add", x, delta, scale, *x.shape)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> None:
+        self._call("rms_norm", x, x.stride(0), *x.shape, *norm)
+
+    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
         y = self._activations.empty(*residual.shape)
-        self._call("add_rms_norm", y, residual, delta, *y.shape, *norm)
+        self._call("add_rms_norm", y, residual, delta, scale, *y.shape, *norm)
         return y
 
-    def gated_rms_norm(self, x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
+    def gated_rms_norm(self, x: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor:
         y = self._activations.empty(*x.shape)
-        self._call("gated_rms_norm", y, x, gate, gate.stride(0), *y.shape, norm.weight, len(norm.weight), norm.eps)
+        self._call("gated_rms_norm", y, x, gate, gate.stride(0), *y.shape, *norm)
         return y
 
-    def causal_conv(self, x: Tensor, taps: Tensor, state: Tensor, batch: Batch) -> Tensor:
+    def causal_conv(
+        self, x: Tensor, conv: Conv, state: Tensor, batch: Batch, gates: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
         _require_whole_vectors("conv channels", x.shape[1])
-        if len(taps) > MAX_TAPS:
-            raise NotImplementedError(f"a conv of more than {MAX_TAPS} taps")
+        if len(conv.weight) > MAX_CONV_KERNEL:
+            raise NotImplementedError(f"a conv kernel wider than {MAX_CONV_KERNEL}")
         y = self._activations.empty(*x.shape)
-        slots = state, _is_bf16(state), state.stride(0), *_state_rows(batch)
-        self._call("causal_conv", y, x, x.stride(0), x.shape[1], taps, len(taps), *slots)
+        inputs = x, *(gates or (None, None)), x.stride(0), x.shape[1]
+        slots = state, _is_bf16(state), state.stride(0)
+        self._call("causal_conv", y, *inputs, *conv, len(conv.weight), *slots, *_state_rows(batch))
         return y
 
-    def gated_delta(self, qkv: Tensor, ba: Tensor, decay: Tensor, state: Tensor, batch: Batch) -> Tensor:
-        _, heads, key_width, value_width = state.shape
-        _require_whole_vectors("value width", value_width)
-        y = self._activations.empty(len(qkv), heads * value_width)
-        key_heads = (qkv.shape[1] - y.shape[1]) // (2 * key_width)
-        slots = state, state.stride(0), key_heads, heads, key_width, value_width, *_state_rows(batch)
-        self._call("gated_delta", y, qkv, qkv.stride(0), ba, ba.stride(0), decay, *slots)
+    def recurrence(self, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch) -> Tensor:
+        _, heads, key_dim, value_dim = state.shape
+        _require_whole_vectors("value width", value_dim)
+        y = self._activations.empty(len(qkv), heads * value_dim)
+        key_heads = (qkv.shape[1] - y.shape[1]) // (2 * key_dim)
+        inputs = qkv, qkv.stride(0), gates, gates.stride(0)
+        params = rule.decay, rule.skip, rule.beta_scale, *rule.dt_limit
+        shape = key_heads, heads, key_dim, value_dim
+        self._call("recurrence", y, *inputs, *params, *shape, state, state.stride(0), *_state_rows(batch))
         return y
 
     def rotate_and_store(
-        self, qkv: Tensor, norms: tuple[Norm, Norm] | None, rotary: Rotary, kv: Tensor, batch: Batch
+        self, qkv: Tensor, norms: tuple[Norm, Norm] | None, rotary: Rotary | None, kv: Tensor, batch: Batch
     ) -> Tensor:
-        kv_heads, width = kv.shape[2], kv.shape[4]
-        heads = qkv.shape[1] // width - 2 * kv_heads
-        q = self._activations.empty(len(qkv), heads * width)
+        kv_heads, head_dim = kv.shape[2], kv.shape[4]
+        heads = qkv.shape[1] // head_dim - 2 * kv_heads
+        q = self._activations.empty(len(qkv), heads * head_dim)
         norming = (norms[0].weight, *norms[1]) if norms else (None, None, 0.0)
-        rotation = rotary.frequencies, len(rotary.frequencies), rotary.scale
+        rotation = (rotary.frequencies, len(rotary.frequencies), rotary.scale) if rotary else (None, 0, 1.0)
         places = *_pages(kv), batch.positions, batch.kv_places
         self._call("rotate_and_store", q, qkv, qkv.stride(0), len(q), heads, *norming, *rotation, *places)
         return q
 
-    def attention(self, q: Tensor, gate: Tensor | None, kv: Tensor, batch: Batch) -> Tensor:
+    def attention(self, q: Tensor, gate: Tensor | None, scale: float, kv: Tensor, batch: Batch) -> Tensor:
         y = self._activations.empty(*q.shape)
         gating = gate, 0 if gate is None else gate.stride(0)
+        heads = q.shape[1] // kv.shape[4]
         rows = batch.num_rows, batch.query_starts, batch.context_lengths, batch.pages, batch.page_starts
-        self._call("attention", y, q, *gating, q.shape[1] // kv.shape[4], *_pages(kv), *rows)
+        self._call("attention", y, q, *gating, scale, heads, *_pages(kv), *rows)
         return y
 
-    def copy_slots(self, conv: Tensor, ssm: Tensor, pairs: list[tuple[int, int]]) -> None:
-        for state in (conv, ssm):
-            layers = len(state), state.stride(0) * state.itemsize, state[0, 0].nbytes
-            for source, target in pairs:
-                self._call("copy_rows", state[0, target], state[0, source], *layers)
+    def copy_slots(self, state: Tensor, pairs: Sequence[tuple[int, int]]) -> None:
+        layers = len(state), state.stride(0) * state.itemsize, state[0, 0].nbytes
+        for source, target in pairs:
+            self._call("copy_rows", state[0, target], state[0, source], *layers)
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> Tensor:
         tokens = torch.empty(len(draws), dtype=torch.int64)
@@ -158,7 +179,7 @@ def _require_whole_vectors(what: str, size: int) -> None:
 
 
 def _state_rows(batch: Batch) -> tuple[Tensor | int, ...]:
-    return batch.num_rows, batch.query_starts, batch.slots, batch.has_initial_state
+    return batch.num_rows, batch.query_starts, batch.slots, batch.has_initial_state, batch.snapshot_slots
 
 
 def _pages(kv: Tensor) -> tuple[Tensor | int, ...]:

@@ -20,17 +20,19 @@ def rotate_and_store(
     inside, source = column < WIDTH, qkv + token * stride + head * WIDTH
     x = tl.load(source + column, mask=inside, other=0).to(tl.float32)
     if head < HEADS + KV_HEADS:
-        turns = column < 2 * PAIRS
-        mate = (column + PAIRS) % (2 * PAIRS)
-        other = tl.load(source + mate, mask=turns, other=0).to(tl.float32)
         if NORM:
             weight = q_norm if head < HEADS else k_norm
             factor = inverse_rms(x, WIDTH, eps)
             x *= factor * tl.load(weight + column, mask=inside, other=0)
-            other *= factor * tl.load(weight + mate, mask=turns, other=0)
-        angle = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + column % PAIRS)
-        turned = x * tl.cos(angle) + tl.where(column < PAIRS, -other, other) * tl.sin(angle)
-        x = tl.where(turns, turned * scale, x)
+        if PAIRS > 0:
+            turns = column < 2 * PAIRS
+            mate = (column + PAIRS) % (2 * PAIRS)
+            other = tl.load(source + mate, mask=turns, other=0).to(tl.float32)
+            if NORM:
+                other *= factor * tl.load(weight + mate, mask=turns, other=0)
+            angle = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + column % PAIRS)
+            turned = x * tl.cos(angle) + tl.where(column < PAIRS, -other, other) * tl.sin(angle)
+            x = tl.where(turns, turned * scale, x)
     if head < HEADS:
         tl.store(q + (token * HEADS + head) * WIDTH + column, x, mask=inside)
     else:

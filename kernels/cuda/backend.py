@@ -1,6 +1,6 @@
-"""The Triton kernels behind the common interface. Plain products and sampling stay with PyTorch."""
+"""The Triton kernels behind the common interface. Plain matmuls and sampling stay with PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -9,9 +9,11 @@ from torch import Tensor
 from triton import cdiv
 from triton import next_power_of_2 as padded
 
-from warmstate.kernels.cuda import attention, linear_state, norms, products
+from warmstate.kernels.cuda import attention, linear_state, matmul, norms
 from warmstate.kernels.cuda.chunked import MIN_CHUNKED_TOKENS, ChunkedPrefill, load_chunked_rule
-from warmstate.kernels.interface import Batch, Experts, Matrix, Norm, Rotary, Weight
+from warmstate.kernels.dims import Activation
+from warmstate.kernels.interface import Batch
+from warmstate.kernels.params import Conv, Experts, GatedNorm, Matrix, Norm, Recurrence, Rotary, Weight
 from warmstate.kernels.reference import Kernels
 
 T = TypeVar("T")
@@ -34,7 +36,7 @@ class CudaKernels(Kernels):
         self._graph_pool = torch.cuda.graph_pool_handle() if on_gpu else None
 
     def use_stand_by(self, kernel: str) -> str | None:
-        if kernel != "gated_delta" or not self.chunked_rule:
+        if kernel != "recurrence" or not self.chunked_rule:
             return None
         self.chunked_rule = None
         return "the recurrent kernel for prefill"
@@ -56,154 +58,203 @@ class CudaKernels(Kernels):
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
         kernel[grid](*arguments, **constants)
 
-    def pack(self, matrix: Matrix, gated: bool = False) -> Weight:
+    def pack(self, matrix: Matrix, activation: Activation = Activation.NONE) -> Weight:
         if matrix.scales is None or not self.keeps_fp8:
-            return super().pack(matrix, gated)
+            return super().pack(matrix, activation)
         values, scales = (part.to(self.device, copy=True).contiguous() for part in (matrix.values, matrix.scales))
-        return Weight(values, values.shape[-2] // (1 + gated), values.shape[-1], gated, scales)
+        *_, rows, inputs = values.shape
+        return Weight(values, rows // activation.rows_per_output, inputs, activation, scales)
 
-    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+    def matmul(self, x: Tensor, weight: Weight) -> Tensor:
         if weight.scales is not None:
-            return self._product(x, weight, len(x), 16 if len(x) <= 32 else 64)
+            return self._tiled_matmul(x, weight, len(x), 16 if len(x) <= 32 else 64)
         y = F.linear(x, weight.data)
-        if not weight.gated:
+        if weight.activation is Activation.NONE:
             return y
         out = x.new_empty(len(x), weight.outputs)
-        self.launch(norms.silu_mul, (len(x), cdiv(weight.outputs, 1024)), out, y, weight.outputs, BLOCK=1024)
+        grid = len(x), cdiv(weight.outputs, 1024)
+        gated = weight.activation is Activation.SWIGLU
+        self.launch(matmul.activate, grid, out, y, weight.outputs, GATED=gated, BLOCK=1024)
         return out
 
-    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts, shared: Tensor) -> Tensor:
+    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
         """Sorts the choices into tiles on the device, with no size that the host must wait for."""
-        count, top_k, rows = len(experts.down.data), experts.top_k, len(x) * experts.top_k
+        up, down, routing = experts
+        count, rows = len(down.data), len(x) * routing.top_k
         height = 16 if rows <= 16 * count else 64
         tiles = rows // height + min(count, rows)
         shares = x.new_empty(rows, dtype=torch.float32)
         chosen, places, tile_experts = (x.new_empty(size, dtype=torch.int32) for size in (rows, rows, tiles))
         counts, tile_rows = chosen.new_zeros(count), chosen.new_full((tiles * height,), rows)
-        sizes = {"EXPERTS": count, "BLOCK": padded(count)}
-        choice = {"TOP_K": top_k, "RENORMALIZE": experts.renormalize, "PICKS": padded(top_k)}
         self.launch(
-            products.choose_experts, (len(x),), shares, chosen, places, counts, router_logits, **sizes, **choice
+            matmul.choose_experts,
+            (len(x),),
+            *(shares, chosen, places, counts, router_logits),
+            *(_or(routing.bias, shares), routing.scale, routing.eps),
+            EXPERTS=count,
+            LOGITS=router_logits.shape[1],
+            TOP_K=routing.top_k,
+            SIGMOID=routing.bias is not None,
+            RENORMALIZE=routing.renormalize,
+            BLOCK=padded(count),
+            PICKS=padded(routing.top_k),
         )
         queues = tile_experts, tile_rows, chosen, places, counts, rows
-        self.launch(products.fill_tiles, (cdiv(rows, 16),), *queues, ROWS=height, SPAN=16, **sizes)
+        sizes = {"EXPERTS": count, "ROWS": height, "BLOCK": padded(count), "SPAN": 16}
+        self.launch(matmul.fill_tiles, (cdiv(rows, 16),), *queues, **sizes)
 
-        inner = self._product(x, experts.gate_up, rows, height, (tile_experts, tile_rows))
-        results = self._product(inner, experts.down, rows, height, (tile_experts, tile_rows))
-        y, grid = torch.empty_like(shared), (len(x), cdiv(x.shape[1], 512))
-        parts = results, shares, shared, router_logits, x.shape[1]
-        self.launch(products.mix_experts, grid, y, *parts, EXPERTS=count, TOP_K=top_k, BLOCK=512)
+        intermediate = self._tiled_matmul(x, up, rows, height, (tile_experts, tile_rows))
+        results = self._tiled_matmul(intermediate, down, rows, height, (tile_experts, tile_rows))
+        y = x.new_empty(x.shape)
+        self.launch(
+            matmul.mix_experts,
+            (len(x), cdiv(x.shape[1], 512)),
+            *(y, results, shares, _or(shared, y), router_logits, x.shape[1]),
+            EXPERTS=count,
+            TOP_K=routing.top_k,
+            SHARED=shared is not None,
+            SHARED_GATE=router_logits.shape[1] > count,
+            BLOCK=512,
+        )
         return y
 
-    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
+    def add(self, x: Tensor, delta: Tensor, scale: float = 1.0) -> None:
+        grid = len(x), cdiv(x.shape[1], 1024)
+        self.launch(norms.add, grid, x, delta, scale, x.shape[1], BLOCK=1024)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> None:
+        width = x.shape[1]
+        self.launch(norms.rms_norm, (len(x),), x, x.stride(0), *norm, width, BLOCK=padded(width), num_warps=8)
+
+    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
         y, width = torch.empty_like(residual), residual.shape[1]
-        inputs = residual, residual if delta is None else delta, *norm, width
+        inputs = residual, _or(delta, residual), scale, *norm, width
         self.launch(norms.add_rms_norm, (len(y),), y, *inputs, ADD=delta is not None, BLOCK=padded(width), num_warps=8)
         return y
 
-    def gated_rms_norm(self, x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
-        y, width = torch.empty_like(x), len(norm.weight)
-        grid = len(x), x.shape[1] // width
+    def gated_rms_norm(self, x: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor:
+        y, block = torch.empty_like(x), padded(norm.group_size)
         self.launch(
-            norms.gated_rms_norm, grid, y, x, gate, gate.stride(0), *norm, width, BLOCK=padded(width), num_warps=1
+            norms.gated_rms_norm,
+            (len(x), x.shape[1] // norm.group_size),
+            *(y, x, gate, gate.stride(0), norm.weight, norm.eps, norm.group_size),
+            GATE_FIRST=norm.gate_first,
+            BLOCK=block,
+            num_warps=min(max(block // 256, 1), 8),
         )
         return y
 
-    def causal_conv(self, x: Tensor, taps: Tensor, state: Tensor, batch: Batch) -> Tensor:
-        y, longest, kept = x.new_empty(x.shape), max(batch.query_lengths), padded(len(taps) - 1)
+    def causal_conv(
+        self, x: Tensor, conv: Conv, state: Tensor, batch: Batch, gates: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        y, longest = x.new_empty(x.shape), max(batch.query_lengths)
+        kept = padded(len(conv.weight) - 1)
         tokens = 1 if longest == 1 else max(32, kept)
-        grid = batch.num_rows, cdiv(x.shape[1], 128), cdiv(longest, tokens)
-        arguments = y, x, x.stride(0), taps, *_slots(state, batch), x.shape[1]
-        self.launch(linear_state.causal_conv, grid, *arguments, TAPS=len(taps), KEPT=kept, TOKENS=tokens, CHANNELS=128)
+        self.launch(
+            linear_state.causal_conv,
+            (batch.num_rows, cdiv(x.shape[1], 128), cdiv(longest, tokens)),
+            *(y, x, *(gates or (x, x)), x.stride(0), conv.weight, _or(conv.bias, conv.weight)),
+            *(*_slots(state, batch), x.shape[1]),
+            CONV_KERNEL=len(conv.weight),
+            BIAS=conv.bias is not None,
+            GATED=gates is not None,
+            KEPT=kept,
+            TOKENS=tokens,
+            CHANNELS=128,
+        )
         return y
 
-    def gated_delta(self, qkv: Tensor, ba: Tensor, decay: Tensor, state: Tensor, batch: Batch) -> Tensor:
-        _, heads, key_width, value_width = state.shape
-        y, longest = qkv.new_empty(len(qkv), heads * value_width), 1 << 30
-        if self.chunked_rule and max(batch.query_lengths) >= MIN_CHUNKED_TOKENS:
+    def recurrence(self, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch) -> Tensor:
+        _, heads, key_dim, value_dim = state.shape
+        y, longest = qkv.new_empty(len(qkv), heads * value_dim), 1 << 30
+        # The chunked kernel knows only the delta rule, and gives only a row's last state.
+        can_chunk = rule.skip is None and not batch.has_snapshots
+        if self.chunked_rule and can_chunk and max(batch.query_lengths) >= MIN_CHUNKED_TOKENS:
             if self._prefill is None or self._prefill.batch is not batch:
                 self._prefill = ChunkedPrefill(self.chunked_rule, batch)
-            self._prefill(y, qkv, ba, decay, state)
+            self._prefill(y, qkv, gates, rule, state)
             longest = MIN_CHUNKED_TOKENS - 1
         self.launch(
-            linear_state.gated_delta,
-            (batch.num_rows, heads, cdiv(value_width, 32)),
-            *(y, qkv, qkv.stride(0), ba, ba.stride(0), decay, *_slots(state, batch), longest),
-            KEY_HEADS=(qkv.shape[1] - y.shape[1]) // (2 * key_width),
+            linear_state.recurrence,
+            (batch.num_rows, heads, cdiv(value_dim, 32)),
+            *(y, qkv, qkv.stride(0), gates, gates.stride(0)),
+            *(rule.decay, _or(rule.skip, rule.decay), rule.beta_scale, *rule.dt_limit),
+            *(*_slots(state, batch), longest),
+            DELTA_RULE=rule.skip is None,
+            KEY_HEADS=(qkv.shape[1] - y.shape[1]) // (2 * key_dim),
             HEADS=heads,
-            KEY_WIDTH=key_width,
-            VALUE_WIDTH=value_width,
-            KEYS=padded(key_width),
+            KEY_DIM=key_dim,
+            VALUE_DIM=value_dim,
+            KEYS=padded(key_dim),
             COLUMNS=32,
         )
         return y
 
     def rotate_and_store(
-        self, qkv: Tensor, norms: tuple[Norm, Norm] | None, rotary: Rotary, kv: Tensor, batch: Batch
+        self, qkv: Tensor, norms: tuple[Norm, Norm] | None, rotary: Rotary | None, kv: Tensor, batch: Batch
     ) -> Tensor:
-        shape = _head_shape(qkv.shape[1] // kv.shape[4] - 2 * kv.shape[2], kv)
-        q = qkv.new_empty(len(qkv), shape["HEADS"] * kv.shape[4])
-        norming = (norms[0].weight, *norms[1]) if norms else (rotary.frequencies, rotary.frequencies, 0.0)
-        arguments = q, qkv, qkv.stride(0), *norming, *rotary, kv, kv.stride(0), batch.positions, batch.kv_places
-        grid = len(qkv), qkv.shape[1] // kv.shape[4]
+        all_heads = qkv.shape[1] // kv.shape[4]
+        heads = all_heads - 2 * kv.shape[2]
+        q = qkv.new_empty(len(qkv), heads * kv.shape[4])
+        norming = (norms[0].weight, *norms[1]) if norms else (qkv, qkv, 0.0)
         self.launch(
-            attention.rotate_and_store, grid, *arguments, PAIRS=len(rotary.frequencies), NORM=bool(norms), **shape
+            attention.rotate_and_store,
+            (len(qkv), all_heads),
+            *(q, qkv, qkv.stride(0), *norming, *(rotary or (qkv, 1.0))),
+            *(kv, kv.stride(0), batch.positions, batch.kv_places),
+            PAIRS=len(rotary.frequencies) if rotary else 0,
+            NORM=norms is not None,
+            **_head_shape(heads, kv),
         )
         return q
 
-    def attention(self, q: Tensor, gate: Tensor | None, kv: Tensor, batch: Batch) -> Tensor:
-        """The splits depend on the rows and not on their lengths, so a recorded launch suits any context."""
-        kv_heads, width = kv.shape[2], kv.shape[4]
-        heads, y = q.shape[1] // width, torch.empty_like(q)
+    def attention(self, q: Tensor, gate: Tensor | None, scale: float, kv: Tensor, batch: Batch) -> Tensor:
+        """Splits the context by the number of rows and not by their lengths, so a recorded launch suits any."""
+        kv_heads, head_dim = kv.shape[2], kv.shape[4]
+        heads, y = q.shape[1] // head_dim, torch.empty_like(q)
         group, longest = heads // kv_heads, max(batch.query_lengths)
         queries = 16 if longest * group <= 16 or q.dtype == torch.float32 else 64
         programs = kv_heads * sum(cdiv(length * group, queries) for length in batch.query_lengths)
         splits = min(padded(cdiv(BUSY_PROGRAMS, programs)), MAX_SPLITS)
-        parts = len(q) * heads * splits * (splits > 1)
-        partials = [q.new_empty(max(1, parts * size), dtype=torch.float32) for size in (width, 1)]
+        parts = len(q) * heads * splits if splits > 1 else 1
+        partials = [q.new_empty(parts * size, dtype=torch.float32) for size in (head_dim, 1)]
         gating = (q, 0) if gate is None else (gate, gate.stride(0))
         rows = batch.query_starts, batch.context_lengths, batch.page_starts, batch.pages
         shape, options = _head_shape(heads, kv), {"GATED": gate is not None, "SPLITS": splits}
         self.launch(
             attention.attend,
             (cdiv(longest * group, queries), batch.num_rows, kv_heads * splits),
-            *(y, *partials, q, *gating, kv, kv.stride(0), *rows, width**-0.5),
-            **(
-                shape
-                | options
-                | {"QUERIES": queries, "KEYS": 32, "num_warps": 4 if queries == 16 else 8, "num_stages": 2}
-            ),
+            *(y, *partials, q, *gating, kv, kv.stride(0), *rows, scale),
+            **shape,
+            **options,
+            QUERIES=queries,
+            KEYS=32,
+            num_warps=4 if queries == 16 else 8,
+            num_stages=2,
         )
         if splits > 1:
-            self.launch(
-                attention.merge_splits,
-                (len(q), heads),
-                y,
-                *partials,
-                *gating,
-                WIDTH=width,
-                BLOCK=shape["BLOCK"],
-                **options,
-            )
+            sizes = {"WIDTH": head_dim, "BLOCK": shape["BLOCK"]}
+            self.launch(attention.merge_splits, (len(q), heads), y, *partials, *gating, **sizes, **options)
         return y
 
-    def copy_slots(self, conv: Tensor, ssm: Tensor, pairs: list[tuple[int, int]]) -> None:
+    def copy_slots(self, state: Tensor, pairs: Sequence[tuple[int, int]]) -> None:
         table = torch.tensor(pairs).to(self.device, non_blocking=True)
-        states = [part for state in (conv, ssm) for part in (state, *state.stride()[:2], state[0, 0].numel())]
-        grid = cdiv(max(conv[0, 0].numel(), ssm[0, 0].numel()), 4096), len(conv), len(pairs)
-        self.launch(linear_state.copy_slots, grid, table, *states, BLOCK=4096)
+        size = state[0, 0].numel()
+        grid = cdiv(size, 4096), len(state), len(pairs)
+        self.launch(linear_state.copy_slots, grid, table, state, *state.stride()[:2], size, BLOCK=4096)
 
-    def _product(
+    def _tiled_matmul(
         self, x: Tensor, weight: Weight, rows: int, height: int, tiles: tuple[Tensor, Tensor] | None = None
     ) -> Tensor:
         y, columns = x.new_empty(rows, weight.outputs), 32 if height == 16 else 64
         self.launch(
-            products.product,
+            matmul.tiled_matmul,
             (len(tiles[0]) if tiles else cdiv(rows, height), cdiv(weight.outputs, columns)),
-            *(y, x, x.stride(0), rows, weight.data, x if weight.scales is None else weight.scales, *(tiles or (x, x))),
+            *(y, x, x.stride(0), rows, weight.data, _or(weight.scales, x), *(tiles or (x, x))),
             OUTPUTS=weight.outputs,
             INPUTS=weight.inputs,
-            GATED=int(weight.gated),
+            GATED=int(weight.activation is Activation.SWIGLU),
+            RELU2=weight.activation is Activation.RELU2,
             FP8=weight.scales is not None,
             GROUPED=tiles is not None,
             ROWS_PER_INPUT=rows // len(x),
@@ -214,8 +265,13 @@ class CudaKernels(Kernels):
         return y
 
 
+def _or(tensor: Tensor | None, unread: Tensor) -> Tensor:
+    """Fills an optional pointer. A constant tells the kernel not to read the stand-in."""
+    return unread if tensor is None else tensor
+
+
 def _slots(state: Tensor, batch: Batch) -> tuple[Tensor | int, ...]:
-    return state, state.stride(0), batch.query_starts, batch.slots, batch.has_initial_state
+    return state, state.stride(0), batch.query_starts, batch.slots, batch.has_initial_state, batch.snapshot_slots
 
 
 def _head_shape(heads: int, kv: Tensor) -> dict[str, int]:

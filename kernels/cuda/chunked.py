@@ -1,4 +1,4 @@
-"""GDN prefill through fla-core's chunked kernel, which works on copies of the slots."""
+"""Gated DeltaNet prefill through fla-core's chunked kernel, which works on copies of the slots."""
 
 from collections.abc import Callable
 from itertools import accumulate
@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from warmstate.kernels.interface import Batch
-from warmstate.kernels.reference import delta_inputs
+from warmstate.kernels.params import Recurrence
+from warmstate.kernels.reference import recurrence_inputs
 
 MIN_CHUNKED_TOKENS = 64  # one chunk; shorter rows are quicker on the recurrent kernel
 
@@ -39,8 +40,9 @@ class ChunkedPrefill:
         self._slots = batch.slots[rows].long()
         self._warm = batch.has_initial_state[rows].bool()[:, None, None, None]
 
-    def __call__(self, y: Tensor, qkv: Tensor, ba: Tensor, decay: Tensor, state: Tensor) -> None:
-        q, k, v, beta, log_decay = (x[None] for x in delta_inputs(qkv[self._tokens], ba[self._tokens], decay, state))
+    def __call__(self, y: Tensor, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor) -> None:
+        inputs = recurrence_inputs(qkv[self._tokens], gates[self._tokens], rule, state)
+        q, k, v, beta, log_decay = (x[None] for x in inputs)
         out, final = self._rule(
             *(x.to(qkv.dtype) for x in (q, k, v)),
             g=log_decay,

@@ -1,4 +1,4 @@
-"""RMS norms, fused with what comes before or after them."""
+"""RMS norms, and the residual sums and gates that are fused with them."""
 
 import triton
 import triton.language as tl
@@ -10,16 +10,37 @@ def inverse_rms(x: tl.tensor, width: tl.tensor, eps: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def add(x: tl.tensor, delta: tl.tensor, scale: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Grid: tokens, column blocks."""
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at, inside = tl.program_id(0).to(tl.int64) * width + column, column < width
+    total = tl.load(x + at, mask=inside, other=0).to(tl.float32)
+    total += scale * tl.load(delta + at, mask=inside, other=0).to(tl.float32)
+    tl.store(x + at, total, mask=inside)
+
+
+@triton.jit
+def rms_norm(
+    x: tl.tensor, stride: tl.tensor, weight: tl.tensor, eps: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Grid: tokens."""
+    column = tl.arange(0, BLOCK)
+    at, inside = x + tl.program_id(0).to(tl.int64) * stride + column, column < width
+    row = tl.load(at, mask=inside, other=0).to(tl.float32)
+    tl.store(at, row * inverse_rms(row, width, eps) * tl.load(weight + column, mask=inside), mask=inside)
+
+
+@triton.jit
 def add_rms_norm(
-    y: tl.tensor, residual: tl.tensor, delta: tl.tensor, weight: tl.tensor, eps: tl.tensor, width: tl.tensor,
-    ADD: tl.constexpr, BLOCK: tl.constexpr,
+    y: tl.tensor, residual: tl.tensor, delta: tl.tensor, scale: tl.tensor, weight: tl.tensor, eps: tl.tensor,
+    width: tl.tensor, ADD: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens."""
     column = tl.arange(0, BLOCK)
     at, inside = tl.program_id(0).to(tl.int64) * width + column, column < width
     x = tl.load(residual + at, mask=inside, other=0).to(tl.float32)
     if ADD:
-        x += tl.load(delta + at, mask=inside, other=0).to(tl.float32)
+        x += scale * tl.load(delta + at, mask=inside, other=0).to(tl.float32)
         tl.store(residual + at, x, mask=inside)
     tl.store(y + at, x * inverse_rms(x, width, eps) * tl.load(weight + column, mask=inside), mask=inside)
 
@@ -27,22 +48,14 @@ def add_rms_norm(
 @triton.jit
 def gated_rms_norm(
     y: tl.tensor, x: tl.tensor, gate: tl.tensor, gate_stride: tl.tensor, weight: tl.tensor, eps: tl.tensor,
-    width: tl.tensor, BLOCK: tl.constexpr,
+    width: tl.tensor, GATE_FIRST: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Grid: tokens, heads."""
+    """Grid: tokens, groups of `width` columns."""
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside, within = column < width, tl.program_id(1) * width + column
     at = token * tl.num_programs(1) * width + within
-    head = tl.load(x + at, mask=inside, other=0).to(tl.float32)
+    group = tl.load(x + at, mask=inside, other=0).to(tl.float32)
     z = tl.load(gate + token * gate_stride + within, mask=inside, other=0).to(tl.float32)
-    normed = head * inverse_rms(head, width, eps) * tl.load(weight + column, mask=inside)
-    tl.store(y + at, normed * z * tl.sigmoid(z), mask=inside)
-
-
-@triton.jit
-def silu_mul(y: tl.tensor, gate_up: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """Grid: tokens, column blocks."""
-    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.load(gate_up + 2 * token * width + column, mask=column < width, other=0).to(tl.float32)
-    up = tl.load(gate_up + (2 * token + 1) * width + column, mask=column < width, other=0).to(tl.float32)
-    tl.store(y + token * width + column, gate * tl.sigmoid(gate) * up, mask=column < width)
+    gated = group * z * tl.sigmoid(z)
+    factor = inverse_rms(gated if GATE_FIRST else group, width, eps)
+    tl.store(y + at, gated * factor * tl.load(weight + within, mask=inside), mask=inside)

@@ -19,12 +19,12 @@ from warmstate.cache.hashing import HashedTokens, PrefixHash
 from warmstate.cache.tiers.messages import DiskNews
 from warmstate.runtime.config import EngineConfig
 from warmstate.runtime.errors import StartupError
-from warmstate.runtime.models.tensors import shard_names
+from warmstate.runtime.models.spec import ModelSpec
+from warmstate.runtime.models.weights.shards import shard_names
 from warmstate.runtime.moving import files
 from warmstate.runtime.moving.files import ENTRY, SEGMENT, DamagedError
 from warmstate.runtime.moving.folder import Entry, Folder, Run, runs_of
 from warmstate.runtime.moving.pool import Bytes, Pool, Span
-from warmstate.runtime.spec import ModelSpec
 
 SEGMENT_PAGES = 16  # a fork keeps a whole segment alive for the sake of its start
 MAX_DEFAULT_BYTES = 64 << 30

@@ -1,6 +1,6 @@
 """A stand-in for the worker: a step takes as long as its arithmetic or its memory traffic."""
 
-from warmstate.kernels.dims import Dims
+from warmstate.runtime.models.spec import Dims
 from warmstate.runtime.step import RowResult, Step, StepResult
 
 ITEMSIZE = 2  # bf16
@@ -12,7 +12,7 @@ class CostModel:
         self._flops, self._bandwidth = 1e12 * tflops, 1e9 * gigabytes_per_second
         self._active, self._all = dims.body_parameters(active=True), dims.body_parameters(active=False)
         self._head = dims.vocab * dims.hidden
-        self._flops_per_pair = 4 * dims.attention_layers * dims.heads * dims.head_width
+        self._flops_per_pair = 4 * dims.query_size
         self._state_bytes, self._kv_bytes = dims.state_bytes(ITEMSIZE), dims.kv_bytes_per_token(ITEMSIZE)
 
     def forward_seconds(self, rows: list[tuple[int, int]]) -> float:

@@ -8,9 +8,9 @@ from typing import Any
 from warmstate.cache.arena import CacheLayout
 from warmstate.cache.hashing import HashedTokens, root_hash
 from warmstate.cache.stats import add_up
-from warmstate.kernels.dims import Dims
 from warmstate.runtime.config import Capacity, EngineConfig
 from warmstate.runtime.errors import StartupError
+from warmstate.runtime.models.spec import Dims
 from warmstate.runtime.replay.cost import ITEMSIZE, CostModel
 from warmstate.runtime.replay.movers import Links, Movers
 from warmstate.runtime.replay.trace import BLOCK_TOKENS, Record, ceiling

@@ -5,11 +5,11 @@ from concurrent.futures import Future
 
 from warmstate.runtime.config import EngineConfig
 from warmstate.runtime.errors import StartupError
+from warmstate.runtime.models.spec import ModelSpec
 from warmstate.runtime.moving.disk import DiskCache, identity_of
 from warmstate.runtime.moving.files import cause_of
 from warmstate.runtime.moving.folder import private_folder
 from warmstate.runtime.sizes import parse_size
-from warmstate.runtime.spec import ModelSpec
 
 REOPEN_SECONDS = 120  # to take the lock and read every entry's header
 

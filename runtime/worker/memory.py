@@ -12,16 +12,15 @@ from torch import Tensor
 from warmstate.cache.arena import CacheLayout
 from warmstate.cache.ops import LinearStateCacheOp
 from warmstate.kernels.cpu.memory import huge_bytes
-from warmstate.kernels.dims import Dims
 from warmstate.kernels.interface import BatchRow
 from warmstate.kernels.reference import Kernels
-from warmstate.runtime.models.layers import CacheTensors
+from warmstate.runtime.models.spec import CacheField, Dims
 
 PADDING_SLABS = 2  # past the scheduler's ids: a slot and a page that nobody owns
 
 
 def host_bytes(size: int, pinned: bool = False) -> Tensor:
-    """Pinning in place spares PyTorch's pinned allocator, which rounds up to a power of two."""
+    """Allocates host memory. Pinning in place spares PyTorch's pinned allocator, which rounds up to a power of two."""
     memory = huge_bytes(size)
     memory[:: mmap.PAGESIZE] = 0  # take the page faults now, and not in the middle of steps
     if pinned:
@@ -32,30 +31,32 @@ def host_bytes(size: int, pinned: bool = False) -> Tensor:
 
 def restore_linear_state_slots(
     kernels: Kernels,
-    conv: Tensor,
-    ssm: Tensor,
+    states: Sequence[Tensor],
     ops: Sequence[LinearStateCacheOp],
     has_initial_state: list[int],
 ) -> list[int]:
     """Copies each asked-for checkpoint into its row's live slot, and returns the rows that failed.
 
     `has_initial_state` comes in with its default, "this row has computed tokens", and is updated.
-    The tensors hold the linear layers alone, and tell how many slots there are.
+    `states` are the slot fields, each [linear layers, slots * checkpoint_stride, ...]. The number
+    of slots is that of a field with one row for each, as the conv window is.
     """
-    layers, num_slots = conv.shape[:2]
+    num_slots = min((state.shape[1] for state in states if len(state)), default=0)
     pairs, failed = [], []
     for row, op in enumerate(ops):
         if op.restore_prefix_hash is None:
             continue
         pair = op.restore_src_slot_id, op.linear_state_id
-        has_initial_state[row] = int(layers > 0 and all(0 <= slot < num_slots for slot in pair))
-        if has_initial_state[row]:
+        is_valid = all(0 <= slot < num_slots for slot in pair)
+        has_initial_state[row] = int(is_valid)
+        if is_valid:
             pairs.append(pair)
         else:
             failed.append(row)
     if pairs:
-        checkpoint_stride = ssm.shape[1] // num_slots
-        kernels.copy_slots(conv, ssm.unflatten(1, (num_slots, checkpoint_stride)), pairs)
+        for state in states:
+            checkpoint_stride = state.shape[1] // num_slots
+            kernels.copy_slots(state.unflatten(1, (num_slots, checkpoint_stride)), pairs)
     return failed
 
 
@@ -68,14 +69,10 @@ class DeviceMemory:
         size = slabs * layout.slab_bytes
         self.bytes = host_bytes(size) if device.type == "cpu" else torch.empty(size, dtype=torch.uint8, device=device)
         self._pages = self.bytes.view(-1, layout.page_bytes)
-        page_shape = dims.attention_layers, 2, dims.kv_heads, layout.block_size, dims.head_width
-        kv = _carve(self._pages, 0, kernels.dtype, page_shape)
-        conv = ssm = torch.empty(0, slabs)
-        if dims.linear:
-            slots = self.bytes.view(slabs, -1)
-            ssm = _carve(slots, 0, torch.float32, (dims.linear_layers, *dims.linear.ssm_shape))
-            conv = _carve(slots, ssm[:, 0].nbytes, kernels.dtype, (dims.linear_layers, *dims.linear.conv_shape))
-        self.tensors = CacheTensors(kv, conv, ssm)
+        slots = self.bytes.view(slabs, -1)
+        states = _carve(slots, dims.cache_fields("slot"), kernels.dtype, layout.block_size)
+        self._states = list(states.values())
+        self.tensors = states | _carve(self._pages, dims.cache_fields("token"), kernels.dtype, layout.block_size)
         self.padding_row = BatchRow([0], 0, slabs - 2, 0, [(slabs - 1) * layout.pages_per_slab])
         self._prepare_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
@@ -88,13 +85,11 @@ class DeviceMemory:
         with self._between_forwards():
             for source, target in page_copies:
                 self._pages[target] = self._pages[source]
-            return restore_linear_state_slots(
-                self._kernels, self.tensors.conv, self.tensors.ssm, ops, has_initial_state
-            )
+            return restore_linear_state_slots(self._kernels, self._states, ops, has_initial_state)
 
     @contextlib.contextmanager
     def _between_forwards(self) -> Iterator[None]:
-        """On CUDA, two events order the copies after the last forward and before the next. No host sync."""
+        """Orders copies after the last forward and before the next. On CUDA two events do it, with no host sync."""
         if self._prepare_stream is None:
             yield
             return
@@ -105,7 +100,16 @@ class DeviceMemory:
         forward_stream.wait_event(self._prepare_stream.record_event())
 
 
-def _carve(units: Tensor, offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    """Views part of each unit's bytes as `shape`, which starts with layers: [layers, units, ...]."""
-    part = units[:, offset : offset + math.prod(shape) * dtype.itemsize]
-    return torch.unflatten(part.view(dtype), 1, shape).transpose(0, 1)
+def _carve(units: Tensor, fields: dict[CacheField, int], dtype: torch.dtype, block_size: int) -> dict[str, Tensor]:
+    """Views each slot's or page's bytes as these fields, end to end. A view is [layers, units, ...]."""
+    views, start = {}, 0
+    for field, layers in fields.items():
+        assert field.name not in views, f"layers disagree on the shape of {field.name}"
+        shape = field.shape
+        if field.scope == "token":
+            shape = *shape[:-1], block_size, shape[-1]
+        own_dtype = torch.float32 if field.float32 else dtype
+        end = start + layers * math.prod(shape) * own_dtype.itemsize
+        views[field.name] = units[:, start:end].view(own_dtype).unflatten(1, (layers, *shape)).transpose(0, 1)
+        start = end
+    return views

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from warmstate.runtime.models.layers import Decoder
+from warmstate.runtime.models.decoder import Decoder
 from warmstate.runtime.request import TokenLogprob
 from warmstate.runtime.step import RowResult, RowStatus
 from warmstate.runtime.worker.session import Session
@@ -32,7 +32,7 @@ def sample(model: Decoder, hidden: Tensor, sessions: list[Session], results: lis
 
 
 def score_prompt(model: Decoder, hidden: Tensor, session: Session, start: int) -> list[TokenLogprob]:
-    """The logprob of the prompt token that follows each of these positions."""
+    """Gives the logprob of the prompt token that follows each of these positions."""
     targets = session.token_ids[start + 1 : min(start + 1 + len(hidden), session.prompt_length)].tolist()
     scores = []
     for first in range(0, len(targets), SCORED_AT_ONCE):

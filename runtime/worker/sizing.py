@@ -11,10 +11,10 @@ from warmstate.cache.arena import CacheLayout
 from warmstate.kernels.interface import Batch, BatchRow, Draw
 from warmstate.runtime.config import Capacity, Device, EngineConfig
 from warmstate.runtime.errors import StartupError
-from warmstate.runtime.models.layers import Decoder
+from warmstate.runtime.models.decoder import Decoder
+from warmstate.runtime.models.spec import ModelSpec
 from warmstate.runtime.moving.folder import private_folder
 from warmstate.runtime.sizes import format_size, parse_size
-from warmstate.runtime.spec import ModelSpec
 from warmstate.runtime.worker import cgroups
 from warmstate.runtime.worker.host_memory import HostMemory
 from warmstate.runtime.worker.memory import PADDING_SLABS, DeviceMemory
@@ -24,7 +24,7 @@ GRAPH_BYTES = 512 << 20  # left on a GPU for recorded decodes
 
 
 def usable_cores() -> int:
-    """Physical cores, within any affinity mask and container quota."""
+    """Counts physical cores, within any affinity mask and container quota."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     with contextlib.suppress(AttributeError):
         cores = min(cores, len(os.sched_getaffinity(0)))
@@ -71,7 +71,7 @@ def settle(config: EngineConfig, spec: ModelSpec, ranks_here: int = 1, before_la
 
 
 def plan_capacity(config: EngineConfig, spec: ModelSpec, budget: int) -> tuple[Capacity, str | None]:
-    """The capacity, and a warning if the budget has lowered the length limit."""
+    """Gives the capacity, and a warning if the budget has lowered the length limit."""
     assert config.max_num_seqs and config.max_num_batched_tokens, "the config must be settled"
     layout = _layout(config, spec, budget)
     if budget < layout.min_budget_bytes:

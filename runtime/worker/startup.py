@@ -11,15 +11,16 @@ from warmstate.kernels.reference import Kernels
 from warmstate.kernels.selfcheck import check_and_repair
 from warmstate.runtime.config import Capacity, EngineConfig, WorkerInfo
 from warmstate.runtime.errors import StartupError, first_line
-from warmstate.runtime.hub import locate
-from warmstate.runtime.models import FAMILIES
-from warmstate.runtime.models.layers import Decoder
-from warmstate.runtime.models.tensors import Progress, TensorReader
+from warmstate.runtime.models.decoder import Decoder
+from warmstate.runtime.models.loader import load_model
+from warmstate.runtime.models.spec import ModelSpec
+from warmstate.runtime.models.weights.download import locate
+from warmstate.runtime.models.weights.safetensors import SafetensorsSource
+from warmstate.runtime.models.weights.source import Progress
 from warmstate.runtime.moving.disk import DiskCache
 from warmstate.runtime.moving.mover import Mover
 from warmstate.runtime.moving.pool import Pool
 from warmstate.runtime.sizes import parse_size
-from warmstate.runtime.spec import ModelSpec
 from warmstate.runtime.worker import disk_tier
 from warmstate.runtime.worker.grammar import GrammarCompiler
 from warmstate.runtime.worker.memory import DeviceMemory, host_bytes
@@ -31,23 +32,27 @@ from warmstate.runtime.worker.worker import Worker
 def start_worker(
     spec: ModelSpec, config: EngineConfig, progress: Progress = lambda share: None, is_restart: bool = False
 ) -> Worker:
-    """`config` must be settled. On a restart, a disk cache that cannot be used is left out, with a warning."""
+    """Loads the model and builds its worker. `config` must be settled.
+
+    On a restart, a disk cache that cannot be used is left out, with a warning.
+    """
     spec = on_this_host(spec)
-    tensors = TensorReader(spec.folder, spec.fp8_block, progress)
+    source = SafetensorsSource(spec, progress)
     kernels, missing = kernels_for(config)
     if config.quantization and not kernels.int8:
         raise StartupError(f"int8 cannot run: {missing}")
     try:
-        verdicts = check_and_repair(kernels, spec.dims, fp8=spec.fp8_block is not None)
-        faults = {verdict.kernel: verdict.fault for verdict in verdicts if verdict.fault}
+        checks = check_and_repair(kernels, spec.dims.kernel_cases(), fp8=spec.fp8_block is not None)
+        faults = {check.kernel: check.fault for check in checks if check.fault}
         # The native kernels have the one thread pool. PyTorch's would spin against it.
         torch.set_num_threads(config.threads or 1 if missing or faults else 1)
-        worker = assemble(spec, config, FAMILIES[spec.model_type](spec, tensors, kernels).build(), is_restart)
+        worker = assemble(spec, config, load_model(spec, source, kernels), is_restart)
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise StartupError(f"too little memory on {config.device}: {first_line(error)}") from error
     worker.info.kernel_faults.update(faults)
     worker.info.warnings.extend(f"KERNEL CHECK FAILED: {name}: {fault}" for name, fault in faults.items())
-    worker.info.warnings.extend([missing] if missing else [])
+    if missing:
+        worker.info.warnings.append(missing)
     return worker
 
 
@@ -72,14 +77,14 @@ def assemble(spec: ModelSpec, config: EngineConfig, model: Decoder, is_restart: 
     capacity = replace(capacity, has_disk_cache=disk is not None)
     memory = DeviceMemory(model.kernels, spec.dims, capacity.layout)
     runner = Runner(model, memory, capacity, config.enforce_eager)
-    warnings = [warning for warning in (shortened, no_disk) if warning]
+    warnings = [warning for warning in (shortened, no_disk, runner.warning) if warning]
     info = WorkerInfo(capacity, os.getpid(), model.kernels.name, warnings=warnings)
     mover = _mover(capacity, memory, disk)
     return Worker(model, memory, runner, GrammarCompiler(spec.folder, spec.dims.vocab), mover, info)
 
 
 def _open_disk(spec: ModelSpec, config: EngineConfig, is_restart: bool) -> tuple[DiskCache | None, str | None]:
-    """The disk cache, if there is to be one, and a warning if it has been left out."""
+    """Opens the disk cache, if there is to be one. Also gives a warning if it has been left out."""
     if not config.disk_cache:
         return None, None
     if not is_restart:

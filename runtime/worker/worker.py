@@ -9,7 +9,7 @@ import torch
 from warmstate.kernels.interface import BatchRow
 from warmstate.runtime.config import WorkerInfo
 from warmstate.runtime.errors import first_line
-from warmstate.runtime.models.layers import Decoder
+from warmstate.runtime.models.decoder import Decoder
 from warmstate.runtime.moving.mover import Mover
 from warmstate.runtime.step import Row, RowResult, RowStatus, Step, StepResult
 from warmstate.runtime.worker.grammar import GrammarCompiler

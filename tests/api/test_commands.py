@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from warmstate.api.cli import app
-from warmstate.kernels.dims import SHAPES
+from warmstate.runtime.models.shapes import SHAPES
 
 
 def line(seconds, length, ids, output=30):
@@ -87,7 +87,7 @@ def test_a_sweep_runs_every_combination_and_plots(replay, tmp_path, model):
 
 def test_the_named_shapes_have_the_published_sizes():
     sizes = [(round(dims.state_bytes(2) / 2**20, 1), dims.kv_bytes_per_token(2) // 1024) for dims in SHAPES.values()]
-    assert sizes == [(18.6, 12), (49.1, 32), (146.8, 64), (61.4, 20)]
+    assert sizes == [(18.6, 12), (49.1, 32), (146.8, 64), (61.4, 20), (21.3, 4), (0.0, 12)]
 
 
 def test_doctor_checks_and_times_every_kernel(model):

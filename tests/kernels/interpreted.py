@@ -1,23 +1,22 @@
 """The Triton kernels under the interpreter. test_triton.py runs this file in a process of its own."""
 
 import inspect
-from dataclasses import replace
 
 import pytest
 import torch
 
+from support.kernel_cases import awkward_cases
 from support.models import completion_error, token_ids
 from warmstate import LLM, SamplingParams
-from warmstate.kernels.cases import Cases
 from warmstate.kernels.cuda import backend
 from warmstate.kernels.cuda.backend import CudaKernels
 from warmstate.kernels.cuda.chunked import load_chunked_rule
-from warmstate.kernels.dims import Dims, ExpertDims, LinearDims
 from warmstate.kernels.selfcheck import check_and_repair, compare
 from warmstate.runtime.worker import startup
+from warmstate.runtime.worker.runner import Runner
 
 CPU = torch.device("cpu")
-AWKWARD = Dims(50, 150, 140, 6, 2, 24, 12, 1, 3, LinearDims(1, 2, 24, 40), ExpertDims(5, 3, 45, False))
+AWKWARD = awkward_cases(lanes=8)
 ROWS = [[(0, 35), (21, 2), (0, 1), (70, 1)], [(130, 1), (0, 1)]]
 
 
@@ -26,27 +25,28 @@ def few_splits(monkeypatch):
     monkeypatch.setattr(backend, "MAX_SPLITS", 4)  # the interpreter runs programs one at a time
 
 
-@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-4), (torch.float16, 5e-3)])
-@pytest.mark.parametrize("name", sorted(set(Cases.names(AWKWARD)) - {"embed", "sample"}))
-def test_a_kernel_matches_the_reference(name, dtype, limit):
+@pytest.mark.parametrize("name", sorted(AWKWARD.keys() - {"embed", "sample"}))
+def test_a_kernel_matches_the_reference(name):
     """The interpreter's bf16 products are wrong, so float16 stands in for the narrow type."""
-    for rows in ROWS:
-        assert compare(CudaKernels(CPU, dtype), name, AWKWARD, rows=rows, block_size=5, outputs=70) < limit
+    options = {"block_size": 5, "outputs": 70, "snapshots": True}
+    for case in AWKWARD[name]:
+        assert compare(CudaKernels(CPU, torch.float32), case, rows=ROWS[0], **options) < 1e-4, case
+        assert compare(CudaKernels(CPU, torch.float16), case, rows=ROWS[1], **options) < 5e-3, case
+    assert compare(CudaKernels(CPU, torch.float16), AWKWARD[name][0], rows=ROWS[0], **options) < 5e-3
 
 
-@pytest.mark.parametrize("name", ["attention", "rotate_and_store"])
-def test_attention_with_no_split_gate_or_norm(monkeypatch, name):
+def test_attention_with_no_split(monkeypatch):
     monkeypatch.setattr(backend, "MAX_SPLITS", 1)
-    for dims in (AWKWARD, replace(AWKWARD, linear=None, rotary_width=24)):
-        assert compare(CudaKernels(CPU, torch.float32), name, dims, rows=ROWS[0]) < 1e-4
+    for case in AWKWARD["attention"][:2]:
+        assert compare(CudaKernels(CPU, torch.float32), case, rows=ROWS[0]) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["linear", "experts"])
-def test_fp8_weights_are_widened_inside_the_kernel(name):
+@pytest.mark.parametrize("case", [*AWKWARD["matmul"], AWKWARD["experts"][0]], ids=lambda case: case.kernel)
+def test_fp8_weights_are_widened_inside_the_kernel(case):
     kernels = CudaKernels(CPU, torch.float32)
     kernels.keeps_fp8 = True
     for rows in ROWS:
-        assert compare(kernels, name, AWKWARD, rows=rows, outputs=70, fp8=True) < 1e-4
+        assert compare(kernels, case, rows=rows, outputs=70, fp8=True) < 1e-4
 
 
 def test_long_rows_reach_fla_and_come_back_to_their_slots(monkeypatch):
@@ -62,32 +62,35 @@ def test_long_rows_reach_fla_and_come_back_to_their_slots(monkeypatch):
     monkeypatch.setattr(chunk, "chunk_gated_delta_rule_fwd", forward)
     kernels, calls = CudaKernels(CPU, torch.float32), []
     kernels.chunked_rule = load_chunked_rule()
-    assert compare(kernels, "gated_delta", AWKWARD, rows=[(0, 64), (5, 3), (9, 70), (0, 1)]) < 1e-4
-    assert calls == [([0, 64, 134], [[0, 0], [1, 0], [1, 1]])]
+    delta_rule, mamba = AWKWARD["recurrence"]
+    assert compare(kernels, delta_rule, rows=[(0, 64), (5, 3), (9, 70), (0, 1)]) < 1e-4
+    assert compare(kernels, delta_rule, rows=[(0, 64)], snapshots=True) < 1e-4
+    assert compare(kernels, mamba, rows=[(0, 64)]) < 1e-4
+    assert calls == [([0, 64, 134], [[0, 0], [1, 0], [1, 1]])], "fla has neither snapshots nor Mamba-2"
 
 
-def test_the_recurrent_kernel_stands_by_for_a_chunked_one_that_fails(monkeypatch):
-    monkeypatch.setattr(Cases, "names", lambda dims: ["gated_delta"])
+def test_the_recurrent_kernel_stands_by_for_a_chunked_one_that_fails():
     kernels = CudaKernels(CPU, torch.float32)
     kernels.chunked_rule = lambda *arguments, **options: 1 / 0
-    [verdict] = check_and_repair(kernels, AWKWARD)
-    assert verdict.fault.endswith("using the recurrent kernel for prefill") and kernels.graph_sizes
+    [check] = check_and_repair(kernels, AWKWARD["recurrence"][:1])
+    assert check.fault.endswith("using the recurrent kernel for prefill") and kernels.graph_sizes
 
 
-@pytest.mark.parametrize(("name", "oracle_name"), [("dense", "dense"), ("fp8", "fp8_widened")])
-def test_the_engine_matches_transformers_through_a_save_a_restore_and_a_padded_batch(
-    model, monkeypatch, name, oracle_name
-):
+@pytest.mark.parametrize("name", ["fp8", "granite", "nemotron_latent", "lfm2", "olmo"])
+def test_the_engine_matches_transformers_through_a_save_a_restore_and_a_padded_batch(model, monkeypatch, name):
+    oracle_name = "fp8_widened" if name == "fp8" else name
     kernels = CudaKernels(CPU, torch.float32)
     kernels.keeps_fp8 = True
     monkeypatch.setattr(startup, "choose_kernels", lambda *_: (kernels, None))
     monkeypatch.setattr(startup, "check_and_repair", lambda *_, **__: [])
+    monkeypatch.setattr(Runner, "_check_replay", lambda self: None)  # nothing is recorded without a GPU
+    monkeypatch.setattr(backend, "MAX_SPLITS", 1)
     llm = LLM(model(name), device="cpu", dtype="float32", cache_memory="2MiB", max_model_len=64)
     memory = llm._engine.worker.memory
     memory.bytes.fill_(0xFF)
-    params = SamplingParams(max_tokens=3, temperature=0, logprobs=0, ignore_eos=True)
-    cold = llm.generate([token_ids(length) for length in (19, 2, 3)], params)
-    assert memory.tensors.ssm[:, memory.padding_row.slot].isfinite().all(), "three rows were padded to four"
+    params = SamplingParams(max_tokens=2, temperature=0, logprobs=0, ignore_eos=True)
+    cold = llm.generate([token_ids(length) for length in (17, 2, 1)], params)
+    assert memory.tensors["conv"][:, memory.padding_row.slot].isfinite().all(), "three rows were padded to four"
     [warm] = llm.generate([cold[0].prompt_token_ids + cold[0].token_ids], params)
-    assert warm.cached_tokens == 21
+    assert warm.cached_tokens == 18
     assert max(completion_error(model(oracle_name), completion) for completion in [*cold, warm]) < 2e-4

@@ -6,25 +6,26 @@ import torch
 from support.models import completion_error, token_ids
 from warmstate import LLM, SamplingParams
 from warmstate.kernels.backends import choose_kernels
-from warmstate.kernels.dims import SHAPES
 from warmstate.kernels.selfcheck import check_and_repair
+from warmstate.runtime.models.shapes import SHAPES
 
 pytestmark = pytest.mark.gpu
 GREEDY = SamplingParams(max_tokens=8, temperature=0, logprobs=0, ignore_eos=True)
 
 
 @pytest.mark.parametrize("fp8", [False, True])
-@pytest.mark.parametrize("shape", ["qwen3.5-9b", "qwen3.5-35b-a3b"])
+@pytest.mark.parametrize("shape", ["qwen3.5-9b", "qwen3.5-35b-a3b", "granite-4.0-h-350m", "lfm2-350m"])
 def test_the_kernels_pass_their_self_check(shape, fp8):
     kernels, missing = choose_kernels(torch.device("cuda"), torch.bfloat16, 1, False)
     assert not missing
-    assert [verdict for verdict in check_and_repair(kernels, SHAPES[shape], fp8) if verdict.fault] == []
+    assert [check for check in check_and_repair(kernels, SHAPES[shape].kernel_cases(), fp8) if check.fault] == []
 
 
 @pytest.mark.parametrize("eager", [False, True])
 @pytest.mark.parametrize(
     ("name", "oracle_name", "dtype", "limit"),
-    [("dense", "dense", "float32", 2e-3), ("fp8", "fp8_widened", "float32", 2e-3), ("dense", "dense", "bfloat16", 0.3)],
+    [("dense", "dense", "float32", 2e-3), ("fp8", "fp8_widened", "float32", 2e-3), ("dense", "dense", "bfloat16", 0.3)]
+    + [(name, name, "float32", 2e-3) for name in ("granite_moe", "nemotron", "lfm2_moe", "olmo")],
 )
 def test_the_engine_matches_transformers_cold_and_warm(model, name, oracle_name, dtype, limit, eager):
     llm = LLM(model(name), device="cuda", dtype=dtype, cache_memory="64MiB", enforce_eager=eager, max_num_seqs=8)

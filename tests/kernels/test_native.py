@@ -1,20 +1,29 @@
 """Each native kernel against the reference, on every instruction set that this CPU has."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
-from warmstate.kernels.cases import Cases
+from support.kernel_cases import awkward_cases
+from warmstate.kernels.cases import CASES
 from warmstate.kernels.cpu.backend import CpuKernels, instruction_sets
-from warmstate.kernels.dims import Dims, ExpertDims, LinearDims
-from warmstate.kernels.interface import Draw, Matrix
+from warmstate.kernels.dims import AttentionDims, ConvDims, ExpertDims, KernelCase, MatmulDims, RecurrenceDims
+from warmstate.kernels.interface import Batch, BatchRow, Draw, Snapshot
+from warmstate.kernels.params import Conv, Matrix, Recurrence
 from warmstate.kernels.reference import Kernels
 from warmstate.kernels.selfcheck import check_and_repair, compare, tolerance
 
-AWKWARD = Dims(1003, 203, 77, 6, 2, 48, 12, 1, 3, LinearDims(2, 6, 24, 80, taps=3), ExpertDims(7, 3, 45, False))
-OTHER = Dims(17, 64, 4100, 5, 1, 16, 16, 1, 3, LinearDims(1, 1, 128, 128), ExpertDims(2, 2, 1))
-PLAIN = replace(AWKWARD, linear=None, experts=None, kv_heads=6)
+CPU = torch.device("cpu")
+AWKWARD = awkward_cases(lanes=16)
+EXTREME = [
+    KernelCase("matmul", MatmulDims(4100)),
+    KernelCase("experts", ExpertDims(2, 2, 64, 1)),
+    KernelCase("experts", ExpertDims(7, 3, 64, 45, renormalize=False, sigmoid=True)),
+    KernelCase("attention", AttentionDims(5, 1, 16, 16)),
+    KernelCase("causal_conv", ConvDims(1040, 8)),
+    KernelCase("recurrence", RecurrenceDims(1, 1, 128, 128)),
+    KernelCase("recurrence", RecurrenceDims(1, 2, 128, 80, delta_rule=False)),
+    KernelCase("sample", 17),
+]
 ROWS = [[(0, 1)], [(0, 2), (1, 1), (1, 2), (255, 1), (256, 1), (700, 1)], [(0, 13), (31, 33)], [(3, 131)]]
 PRECISIONS = {"float32": (torch.float32, False), "bf16": (torch.bfloat16, False), "int8": (torch.bfloat16, True)}
 
@@ -25,17 +34,51 @@ def isa(request):
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("name", Cases.names(AWKWARD))
+@pytest.mark.parametrize("name", CASES)
 def test_a_kernel_matches_the_reference_at_awkward_sizes(isa, precision, name):
     dtype, int8 = PRECISIONS[precision]
     kernels = CpuKernels(dtype, 3, int8, isa)
-    for dims, block_size, outputs in ((AWKWARD, 16, 33), (OTHER, 5, 1), (PLAIN, 32, 64)):
-        for rows in ROWS if name in Cases.names(dims) else ():
-            # One output, or one expert column, leaves nothing to measure a rounding error against.
-            if precision == "float32" or not (dims is OTHER and name in ("linear", "experts")):
-                assert compare(kernels, name, dims, rows=rows, block_size=block_size, outputs=outputs) <= tolerance(
-                    kernels
-                )
+    for case in AWKWARD[name]:
+        for rows, block_size in zip(ROWS, (16, 5, 32, 16), strict=True):
+            error = compare(kernels, case, rows=rows, block_size=block_size, outputs=33, snapshots=True)
+            assert error <= tolerance(kernels), case
+
+
+@pytest.mark.parametrize("case", EXTREME, ids=lambda case: case.kernel)
+def test_a_kernel_matches_the_reference_at_extreme_sizes(isa, case):
+    kernels = CpuKernels(torch.float32, 3, False, isa)
+    for rows in ROWS:
+        assert compare(kernels, case, rows=rows, block_size=5, outputs=1) <= tolerance(kernels)
+
+
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("variant", ["conv", "gated conv", "delta rule", "mamba"])
+def test_a_snapshot_is_the_state_of_a_row_that_ends_there(native, variant):
+    kernels = CpuKernels(torch.float32, 2) if native else Kernels(CPU, torch.float32)
+    x, weight = torch.randn(9, 64), torch.randn(4, 64)
+    rule = Recurrence(-torch.rand(2, 2), torch.randn(2) if variant == "mamba" else None)
+
+    def states_after(tokens, snapshots=()):
+        batch = Batch.of([BatchRow([0] * tokens, 0, 0, 0, [0], snapshots)], 16, CPU)
+        own = x[:tokens]
+        if "conv" in variant:
+            state = torch.full((4, 3, 64), torch.nan)
+            kernels.causal_conv(own, Conv(weight), state, batch, (own, own) if variant == "gated conv" else None)
+        else:
+            state = torch.full((4, 2, 16, 16), torch.nan)
+            kernels.recurrence(own, own[:, : 2 if variant == "mamba" else 4], rule, state, batch)
+        return state
+
+    snapshots = [Snapshot(2, 1), Snapshot(6, 2), Snapshot(9, 3)]
+    states = states_after(9, snapshots)
+    for tokens, slot in [*snapshots, (9, 0)]:
+        torch.testing.assert_close(states[slot], states_after(tokens)[0], rtol=0, atol=0 if native else 1e-5)
+
+
+@pytest.mark.parametrize("tokens", [0, 3])
+def test_a_snapshot_outside_its_row_is_refused(tokens):
+    with pytest.raises(ValueError, match="outside a row of 2"):
+        Batch.of([BatchRow([0, 0], 0, 0, 0, [0], [Snapshot(tokens, 1)])], 16, CPU)
 
 
 @pytest.mark.parametrize("int8", [False, True])
@@ -45,7 +88,7 @@ def test_products_of_small_integers_are_exact(isa, int8, rows):
     x, w = torch.randint(-127, 128, (rows, 1000)).float(), torch.randint(-127, 128, (70, 1000)).float()
     x[:, ::64] = w[:, ::64] = 127  # makes every group's scale 1
     kernels = CpuKernels(torch.bfloat16, 2, int8, isa)
-    assert torch.equal(kernels.linear(x, kernels.pack(Matrix(w))), (x.double() @ w.double().T).float())
+    assert torch.equal(kernels.matmul(x, kernels.pack(Matrix(w))), (x.double() @ w.double().T).float())
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -54,7 +97,7 @@ def test_a_non_finite_input_spoils_its_own_row_and_no_other(isa, precision, pois
     dtype, int8 = PRECISIONS[precision]
     kernels, x = CpuKernels(dtype, 1, int8, isa), torch.randn(3, 100)
     x[1, 70] = poison
-    assert kernels.linear(x, kernels.pack(Matrix(torch.randn(40, 100)))).isfinite().sum(1).tolist() == [40, 0, 40]
+    assert kernels.matmul(x, kernels.pack(Matrix(torch.randn(40, 100)))).isfinite().sum(1).tolist() == [40, 0, 40]
 
 
 @pytest.mark.parametrize("native", [False, True])
@@ -87,11 +130,11 @@ def test_the_self_check_replaces_wrong_and_crashing_kernels():
         def embed(self, *arguments):
             raise RuntimeError("no such instruction")
 
-    kernels = Faulty(torch.float32, 1)
-    faults = {name: fault for name, fault in check_and_repair(kernels, AWKWARD) if fault}
+    kernels, cases = Faulty(torch.float32, 1), [variants[0] for variants in AWKWARD.values()]
+    faults = {name: fault for name, fault in check_and_repair(kernels, cases) if fault}
     assert faults == {
         "embed": "RuntimeError: no such instruction; using the reference",
         "attention": "differs from the reference by 1.0e-02; using the reference",
     }
     assert kernels.graph_sizes == ()
-    assert max(compare(kernels, name, AWKWARD) for name in Cases.names(AWKWARD)) < 1e-4
+    assert max(compare(kernels, case) for case in cases) < 1e-4

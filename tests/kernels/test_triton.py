@@ -14,9 +14,11 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource  # noqa: E402
 from triton.runtime.jit import JITFunction, mangle_type  # noqa: E402
 
-from warmstate.kernels.cases import Cases  # noqa: E402
-from warmstate.kernels.cuda import attention, backend, linear_state, norms, products  # noqa: E402
-from warmstate.kernels.dims import SHAPES  # noqa: E402
+from support.kernel_cases import awkward_cases  # noqa: E402
+from warmstate.kernels.cases import prepare  # noqa: E402
+from warmstate.kernels.cases.inputs import Inputs  # noqa: E402
+from warmstate.kernels.cuda import attention, backend, linear_state, matmul, norms  # noqa: E402
+from warmstate.runtime.models.shapes import SHAPES  # noqa: E402
 
 SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10}
 
@@ -51,15 +53,20 @@ class Compiling(backend.CudaKernels):
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_to_a_cubin_at_real_shapes(capability, monkeypatch):
     kernels = Compiling(capability)
-    monkeypatch.setattr(Cases, "_normal", lambda self, *shape: torch.empty(shape))
-    for dims in (SHAPES["qwen3.5-9b"], SHAPES["qwen3.5-35b-a3b"]):
+    monkeypatch.setattr(Inputs, "normal", lambda self, *shape: torch.empty(shape))
+    names = "qwen3.5-9b", "qwen3.5-35b-a3b", "granite-4.0-h-350m", "lfm2-350m"
+    cases = [case for name in names for case in SHAPES[name].kernel_cases()]
+    others = awkward_cases(lanes=16)  # for the variants that no named shape has
+    cases += [*others["add"], *others["rms_norm"], others["matmul"][2], others["experts"][1]]
+    for case in dict.fromkeys(cases):
+        if case.kernel in ("embed", "sample"):
+            continue
         for rows in ([(900, 1)], [(0, 1100), (50, 1)]):
-            for name in set(Cases.names(dims)) - {"embed", "sample"}:
-                for fp8 in {False, kernels.keeps_fp8 and name in ("linear", "experts")}:
-                    Cases(kernels, dims, rows, outputs=64, fp8=fp8).get(name)()
+            for fp8 in {False, kernels.keeps_fp8 and case.kernel in ("matmul", "experts")}:
+                prepare(kernels, case, rows=rows, outputs=64, fp8=fp8)()
     written = {
         f
-        for module in (attention, linear_state, norms, products)
+        for module in (attention, linear_state, matmul, norms)
         for f in vars(module).values()
         if isinstance(f, JITFunction)
     }

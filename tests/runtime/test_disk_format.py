@@ -10,11 +10,11 @@ import torch
 
 from warmstate.cache.hashing import HashedTokens, root_hash
 from warmstate.runtime.config import EngineConfig
+from warmstate.runtime.models.spec import ModelSpec
 from warmstate.runtime.moving import files
 from warmstate.runtime.moving.disk import DiskCache, identity_of
 from warmstate.runtime.moving.folder import private_folder
 from warmstate.runtime.moving.pool import Pool, Span, parcels
-from warmstate.runtime.spec import ModelSpec
 
 # A made-up checkpoint: a state of 40 bytes and 18 pages of 8, which are the bytes 0 to 183.
 TOKENS = HashedTokens(root_hash("a model", "a salt, é"), 4, range(70))

@@ -5,11 +5,13 @@ import torch
 
 from support.models import SMOLLM, completion_error, oracle, oracle_logprobs, token_ids
 from warmstate import LLM, RequestError, SamplingParams
+from warmstate.kernels.cpu.backend import CpuKernels
 from warmstate.kernels.reference import Kernels
 from warmstate.runtime.worker import memory, startup
 
 GREEDY = SamplingParams(max_tokens=7, temperature=0, logprobs=0, ignore_eos=True)
 EXACT = 2e-4
+HYBRIDS = ("dense", "moe", "next", "granite", "granite_moe", "nemotron", "lfm2", "lfm2_moe", "olmo")
 
 
 def engine(folder, **options):
@@ -28,12 +30,12 @@ def cold_then_warm(llm):
 
 @pytest.mark.parametrize(
     ("name", "oracle_name"),
-    [(name, name) for name in ("dense", "moe", "next", "llama", "qwen3")]
+    [(name, name) for name in (*HYBRIDS, "nemotron_latent", "olmo_rope", "llama", "qwen3", "qwen3_moe")]
     + [("published", "dense"), ("moe_published", "moe"), ("fp8", "fp8_widened")],
 )
 def test_every_family_and_layout_matches_transformers_cold_and_warm(model, name, oracle_name):
     llm = engine(model(name), max_num_batched_tokens=64)
-    assert llm._engine.worker.info.kernel_faults == {}
+    assert llm._engine.worker.info.warnings == []
     assert max(completion_error(model(oracle_name), c) for c in cold_then_warm(llm)) < EXACT
 
 
@@ -69,19 +71,66 @@ def test_in_bf16_and_int8_a_hit_inside_a_prompt_changes_no_bit(model, quantizati
     assert warm.logprobs == cold.logprobs
 
 
-def test_the_reference_kernels_give_the_same_answers(model, monkeypatch):
+@pytest.mark.parametrize("name", ["moe", "nemotron_latent", "lfm2_moe", "olmo"])
+def test_the_reference_kernels_give_the_same_answers(model, monkeypatch, name):
     monkeypatch.setattr(startup, "choose_kernels", lambda device, dtype, *_: (Kernels(device, dtype), "no compiler"))
-    llm = engine(model("moe"))
+    llm = engine(model(name))
     assert "no compiler" in llm._engine.worker.info.warnings
-    assert max(completion_error(model("moe"), c) for c in cold_then_warm(llm)) < EXACT
+    assert max(completion_error(model(name), c) for c in cold_then_warm(llm)) < EXACT
 
 
-def test_these_checks_notice_a_lost_state(model):
-    llm, prompt = engine(model()), token_ids(100)
+class InheritsAKernel(CpuKernels):
+    gated_rms_norm = Kernels.gated_rms_norm
+
+
+class DropsACall(CpuKernels):
+    def _call(self, op, *arguments):
+        if self._recording is None or op != "gated_rms_norm":
+            super()._call(op, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("backend", "cause"), [(InheritsAKernel, "which is not a native kernel"), (DropsACall, "differs from an eager one")]
+)
+def test_a_recording_that_lacks_a_kernel_is_never_replayed(model, monkeypatch, backend, cause):
+    monkeypatch.setattr(startup, "choose_kernels", lambda device, dtype, *_: (backend(dtype, 1), None))
+    llm = engine(model())
+    [warning] = llm._engine.worker.info.warnings
+    assert cause in warning and warning.endswith("decodes run eagerly")
+    assert max(completion_error(model(), c) for c in cold_then_warm(llm)) < EXACT
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_these_checks_notice_any_lost_field_of_a_state(model, monkeypatch, name):
+    llm, restore = engine(model(name)), memory.restore_linear_state_slots
+
+    def lossy(kernels, states, ops, has_initial_state):
+        failed = restore(kernels, states, ops, has_initial_state)
+        lost[:, ops[0].linear_state_id] = 0
+        return failed
+
+    for field in llm._engine.worker.memory.tensors.keys() - {"kv"}:
+        lost = llm._engine.worker.memory.tensors[field]
+        [cold] = llm.generate([token_ids(100)], GREEDY)
+        with monkeypatch.context() as patch:
+            patch.setattr(memory, "restore_linear_state_slots", lossy)
+            [warm] = llm.generate([cold.prompt_token_ids + cold.token_ids], GREEDY)
+        assert warm.cached_tokens == 106
+        assert completion_error(model(name), warm) > 100 * EXACT
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+@pytest.mark.parametrize("name", ["granite", "nemotron", "lfm2", "olmo"])
+def test_every_kind_of_state_comes_back_from_a_lower_tier(model, tmp_path, name, tier):
+    options = {"host_cache_memory": "16MiB"} if tier == "host" else {"disk_cache": tmp_path}
+    llm, prompt = engine(model(name), **options), token_ids(1000)
+    llm._engine.scheduler.tiers.speeds.record = lambda *_: None  # a busy machine must not make a fetch look slow
     llm.generate([prompt], GREEDY)
-    llm._engine.worker.memory.tensors.ssm.zero_()
-    [warm] = llm.generate([prompt + token_ids(20)], GREEDY)
-    assert completion_error(model(), warm) > 100 * EXACT
+    llm._engine.scheduler.cache.reset()
+    llm._engine.worker.memory.bytes.fill_(0xFF)
+    [fetched] = llm.generate([prompt], GREEDY)
+    assert fetched.cached_tokens == 992
+    assert completion_error(model(name), fetched) < EXACT
 
 
 def test_a_promotion_moves_no_bytes(model):
@@ -90,7 +139,7 @@ def test_a_promotion_moves_no_bytes(model):
     scheduler.add(*llm._intake.requests(llm._intake.prompt(token_ids(40)), GREEDY))
     step = scheduler.schedule()
     result = worker.execute(step)
-    written = worker.memory.tensors.ssm.isfinite().all(0).flatten(1).all(1).nonzero().flatten().tolist()
+    written = worker.memory.tensors["ssm"].isfinite().all(0).flatten(1).all(1).nonzero().flatten().tolist()
     before = worker.memory.bytes.clone()
     scheduler.commit(result)
     assert torch.equal(worker.memory.bytes, before)
@@ -103,10 +152,10 @@ def test_a_failed_restore_starts_cold_and_gives_the_right_answer(model, monkeypa
     llm.generate([prompt], GREEDY)
     restore, left = memory.restore_linear_state_slots, iter(range(failures))
 
-    def sabotaged(kernels, conv, ssm, ops, has_initial_state):
+    def sabotaged(kernels, states, ops, has_initial_state):
         if next(left, None) is not None:
             ops[0].restore_src_slot_id = -1
-        return restore(kernels, conv, ssm, ops, has_initial_state)
+        return restore(kernels, states, ops, has_initial_state)
 
     monkeypatch.setattr(memory, "restore_linear_state_slots", sabotaged)
     [warm] = llm.generate([prompt + token_ids(40)], GREEDY)
@@ -116,8 +165,8 @@ def test_a_failed_restore_starts_cold_and_gives_the_right_answer(model, monkeypa
 
 def test_a_non_finite_state_is_never_published(model):
     llm = engine(model())
-    layer = llm._engine.worker.model.layers[2].mixer
-    layer.decay[0, 0] = torch.nan
+    layer = llm._engine.worker.model.blocks[4].mixer
+    layer.rule.decay[0, 0] = torch.nan
     [reply] = llm.generate([token_ids(40)], GREEDY)
     assert (reply.finish_reason, reply.token_ids) == ("error", [])
     assert llm.cache_stats()["slots"]["checkpoint"] == 0

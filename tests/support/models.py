@@ -3,16 +3,92 @@
 import functools
 import json
 import random
-from dataclasses import replace
 from importlib.metadata import distribution
 
 import torch
 from safetensors.torch import load_file, save_file
 
-from warmstate.runtime.synthetic import TINY, TINY_EXPERTS, write_model
+from warmstate.runtime.models.shapes import with_experts
+from warmstate.runtime.synthetic import TINY, write_model
 
-MOE = replace(TINY, experts=TINY_EXPERTS)
-PLAIN = replace(TINY, linear=None, linear_layers=0, attention_layers=2)
+MOE = with_experts(TINY, 6, top_k=2, intermediate=48)
+COMMON = {"vocab_size": 1000, "hidden_size": 96, "intermediate_size": 160}
+COMMON |= {"num_attention_heads": 6, "num_key_value_heads": 2}
+PLAIN = COMMON | {"num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 32, "tie_word_embeddings": True}
+QWEN3_MOE = PLAIN | {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 3,
+    "mlp_only_layers": [1],
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 48,
+    "norm_topk_prob": False,
+    "rope_theta": 1e6,
+    "rope_scaling": None,
+}
+# The configs below use the keys of the published ones, which are older than transformers' own.
+GRANITE = COMMON | {
+    "model_type": "granitemoehybrid",
+    "num_hidden_layers": 5,
+    "layer_types": ["mamba", "attention", "mamba", "attention", "mamba"],
+    "position_embedding_type": "nope",
+    "shared_intermediate_size": 128,
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "mamba_n_heads": 6,
+    "mamba_d_head": 32,
+    "mamba_d_state": 24,
+    "mamba_chunk_size": 32,
+    "attention_multiplier": 0.4,
+    "embedding_multiplier": 3,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 0.5,
+    "tie_word_embeddings": True,
+}
+GRANITE_MOE = GRANITE | {
+    "num_local_experts": 6,
+    "num_experts_per_tok": 2,
+    "intermediate_size": 48,
+    "position_embedding_type": "rope",
+    "rope_theta": 1e4,
+    "mamba_conv_bias": False,
+    "time_step_limit": [0.3, 1.2],
+}
+NEMOTRON = COMMON | {
+    "model_type": "nemotron_h",
+    "hybrid_override_pattern": "ME*-M*EM",
+    "head_dim": 32,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 48,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "chunk_size": 32,
+    "n_routed_experts": 6,
+    "moe_intermediate_size": 48,
+    "moe_shared_expert_intermediate_size": 80,
+    "routed_scaling_factor": 2.5,
+}
+LFM2 = COMMON | {"model_type": "lfm2", "num_hidden_layers": 5, "full_attn_idxs": [1, 3], "rope_theta": 1e6}
+LFM2 |= {"block_ff_dim": 200, "block_multiple_of": 32}
+LFM2_MOE = COMMON | {
+    "model_type": "lfm2_moe",
+    "num_hidden_layers": 5,
+    "layer_types": ["conv", "full_attention", "conv", "full_attention", "conv"],
+    "num_dense_layers": 1,
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 48,
+    "routed_scaling_factor": 1.5,
+}
+OLMO = COMMON | {
+    "model_type": "olmo_hybrid",
+    "num_hidden_layers": 5,
+    "layer_types": TINY["layer_types"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 48,
+}
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -53,12 +129,42 @@ def publish(folder):
     return folder
 
 
-def split_experts(tensors):
-    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+def split_experts(tensors, gate_up=("gate_proj", "up_proj"), down="down_proj"):
+    layouts = {"gate_up_proj": gate_up, "up_proj": ["up_proj"], "down_proj": [down]}
+    for name in [name for name in tensors if name.endswith(tuple(f"experts.{fused}" for fused in layouts))]:
         at, _, fused = name.rpartition(".")
-        parts = ["gate_proj", "up_proj"] if fused == "gate_up_proj" else ["down_proj"]
+        parts = layouts[fused]
         for expert, matrix in enumerate(tensors.pop(name)):
             tensors |= {f"{at}.{expert}.{p}.weight": m for p, m in zip(parts, matrix.chunk(len(parts)), strict=True)}
+    return tensors
+
+
+def rename(tensors, *pairs):
+    for old, new in pairs:
+        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+    return tensors
+
+
+def published_granite(tensors):
+    return rename(
+        tensors,
+        ("experts.gate_up_proj", "input_linear.weight"),
+        ("experts.down_proj", "output_linear.weight"),
+        ("router.weight", "router.layer.weight"),
+    )
+
+
+def published_nemotron(tensors):
+    return rename(split_experts(tensors), ("model.", "backbone."))
+
+
+def published_olmo(tensors):
+    for name in [name for name in tensors if name.endswith("conv1d.weight")]:
+        for part, weight in zip("qkv", tensors.pop(name).split([48, 48, 96]), strict=True):
+            tensors[name.replace("conv1d", f"{part}_conv1d")] = weight
+        layer = name.partition("linear_attn")[0]
+        tensors[f"{layer}attention_layer_norm.weight"] = tensors.pop(f"{layer}input_layernorm.weight")
+        tensors[f"{layer}feedforward_layer_norm.weight"] = tensors.pop(f"{layer}post_attention_layernorm.weight")
     return tensors
 
 
@@ -75,30 +181,38 @@ def to_fp8(tensors, widen):
 
 
 def write_next(folder):
-    return edit_tensors(write_model(folder, MOE, "qwen3_next"), split_experts)
+    return edit_tensors(write_model(folder, MOE | {"model_type": "qwen3_next"}), split_experts)
 
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3_ROPE |= {"original_max_position_embeddings": 64}
 YARN_ROPE = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 8192}
 RECIPES = {
     "dense": lambda f: write_model(f, template=qwen_template("qwen3_5_think")),
     "published": lambda f: publish(write_model(f)),
-    "moe": lambda f: write_model(f, MOE, "qwen3_5_moe_text"),
-    "moe_published": lambda f: publish(edit_tensors(write_model(f, MOE, "qwen3_5_moe_text"), split_experts)),
+    "moe": lambda f: write_model(f, MOE),
+    "moe_published": lambda f: publish(edit_tensors(write_model(f, MOE), split_experts)),
     "next": write_next,
     "fp8": lambda f: edit_config(edit_tensors(write_next(f), lambda t: to_fp8(t, False)), quantization_config=FP8),
     "fp8_widened": lambda f: edit_tensors(write_next(f), lambda t: to_fp8(t, True)),
-    "llama": lambda f: edit_config(
-        write_model(f, PLAIN, "llama"), rope_parameters=LLAMA3_ROPE | {"original_max_position_embeddings": 64}
-    ),
-    "qwen3": lambda f: edit_config(write_model(f, PLAIN, "qwen3"), rope_parameters=YARN_ROPE),
+    "llama": lambda f: write_model(f, PLAIN | {"model_type": "llama", "rope_parameters": LLAMA3_ROPE}),
+    "qwen3": lambda f: write_model(f, PLAIN | {"model_type": "qwen3", "rope_parameters": YARN_ROPE}),
+    "qwen3_moe": lambda f: edit_tensors(write_model(f, QWEN3_MOE), split_experts),
+    "granite": lambda f: write_model(f, GRANITE),
+    "granite_moe": lambda f: edit_tensors(write_model(f, GRANITE_MOE), published_granite),
+    "nemotron": lambda f: edit_tensors(write_model(f, NEMOTRON), published_nemotron),
+    "nemotron_latent": lambda f: write_model(f, NEMOTRON | {"moe_latent_size": 32, "norm_topk_prob": False}),
+    "lfm2": lambda f: write_model(f, LFM2),
+    "lfm2_moe": lambda f: edit_tensors(write_model(f, LFM2_MOE), lambda t: split_experts(t, ("w1", "w3"), "w2")),
+    "olmo": lambda f: edit_tensors(write_model(f, OLMO | {"rope_parameters": {"rope_theta": None}}), published_olmo),
+    "olmo_rope": lambda f: write_model(f, OLMO | {"rope_theta": 5e5, "linear_allow_neg_eigval": False}),
 }
 _random = random.Random(0)
 
 
 def token_ids(count):
-    return [_random.randrange(10, TINY.vocab) for _ in range(count)]
+    return [_random.randrange(10, TINY["vocab_size"]) for _ in range(count)]
 
 
 @functools.cache

@@ -13,6 +13,7 @@ struct Head {
     const T* keys;
     const int32_t* pages;
     long page_stride, block_size, to_values;
+    float scale;  // of the scores
 
     // Where the keys of tokens [first, first + count) lie.
     void locate(const T** rows, long first, long count) const {
@@ -49,7 +50,7 @@ void attend_block(const Head<T> head, long first, long count, long past) {
     auto staged = (float*)(out + width);
     memset(q, 0, 2 * width * sizeof *q);
     Ints last[2] = {};  // the last key that each query sees
-    float scale = 1 / sqrtf(width);
+    float scale = head.scale;
     for (long i = 0; i < count; i++) {
         long token = (first + i) / head.group, g = (first + i) % head.group;
         last[i / LANES][i % LANES] = past + token;
@@ -110,7 +111,7 @@ void attend_split(const Head<T> head, long g, long first, long count, float* par
     long width = head.width, size = width + LANES;
     const T* rows[SPLIT];
     head.locate(rows, first, count);
-    float scores[HEADS][SPLIT], scale = 1 / sqrtf(width);
+    float scores[HEADS][SPLIT], scale = head.scale;
     for (long j = 0; j < count; j++) {
         prefetch(rows[least(j + AHEAD, count - 1)], width * sizeof(T));
         prefetch(rows[j] + head.to_values, width * sizeof(T));
@@ -164,9 +165,9 @@ void merge_splits(const Head<T> head, const float* partials, long splits) {
     }
 }
 
-void attention(float* y, const float* q, const float* gate, long gate_stride, long heads, void* kv, bool kv_is_bf16,
-               long page_stride, long kv_heads, long block_size, long width, long rows, const int32_t* starts,
-               const int32_t* lengths, const int32_t* page_ids, const int32_t* page_starts) {
+void attention(float* y, const float* q, const float* gate, long gate_stride, float scale, long heads, void* kv,
+               bool kv_is_bf16, long page_stride, long kv_heads, long block_size, long width, long rows,
+               const int32_t* starts, const int32_t* lengths, const int32_t* page_ids, const int32_t* page_starts) {
     struct Task {
         long row, kv_head, part, partials;
     };
@@ -199,7 +200,8 @@ void attention(float* y, const float* q, const float* gate, long gate_stride, lo
                     page_ids + page_starts[task.row],
                     page_stride,
                     block_size,
-                    kv_heads * block_size * width};
+                    kv_heads * block_size * width,
+                    scale};
         };
         parallel(count, [&](long i) {
             const Task& task = tasks[i];

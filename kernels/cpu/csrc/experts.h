@@ -1,6 +1,6 @@
 // A mixture of experts: tokens are sorted by expert, so that each matrix is read once.
 #pragma once
-#include "products.h"
+#include "matmul.h"
 
 namespace {
 
@@ -9,34 +9,56 @@ struct Route {
     float share;
 };
 
-void choose(Route* routes, const float* logits, long count, long top_k, bool renormalize) {
+// Fills `routes` with the experts of highest rank, best first, and leaves each one's rank in its share.
+template <class Rank>
+void choose(Route* routes, long count, long top_k, const Rank& rank_of) {
     long held = 0;
     for (int expert = 0; expert < count; expert++) {
-        if (held == top_k && !(logits[expert] > routes[held - 1].share)) continue;
+        float rank = rank_of(expert);
+        if (held == top_k && !(rank > routes[held - 1].share)) continue;
         long i = held < top_k ? held++ : held - 1;
-        for (; i && logits[expert] > routes[i - 1].share; i--) routes[i] = routes[i - 1];
-        routes[i] = {expert, 0, logits[expert]};
+        for (; i && rank > routes[i - 1].share; i--) routes[i] = routes[i - 1];
+        routes[i] = {expert, 0, rank};
     }
+}
+
+void route_by_softmax(Route* routes, const float* logits, long count, long top_k, bool renormalize) {
+    choose(routes, count, top_k, [&](int expert) { return logits[expert]; });
     float top = routes[0].share, total = 0;
     for (long i = 0; i < (renormalize ? top_k : count); i++)
         total += expf((renormalize ? routes[i].share : logits[i]) - top);
     for (long i = 0; i < top_k; i++) routes[i].share = expf(routes[i].share - top) / total;
 }
 
-void experts(float* y, const float* x, const float* logits, const float* shared, long tokens, const void* gate_up,
-             const void* down, long bits, long count, long hidden, long inner, long top_k, bool renormalize) {
+void route_by_sigmoid(Route* routes, const float* logits, const float* bias, long count, long top_k, bool renormalize,
+                      float eps) {
+    choose(routes, count, top_k, [&](int expert) { return sigmoid(logits[expert]) + bias[expert]; });
+    float total = 0;
+    for (long i = 0; i < top_k; i++) total += routes[i].share = sigmoid(logits[routes[i].expert]);
+    for (long i = 0; renormalize && i < top_k; i++) routes[i].share /= total + eps;
+}
+
+// Routes by sigmoid if there is a `bias`. A logit past the experts' own gates `shared`, which may be null.
+void experts(float* y, const float* x, const float* logits, long logits_width, const float* shared, long tokens,
+             const void* up, Activation activation, const void* down, long bits, long count, long hidden,
+             long intermediate, long top_k, bool renormalize, const float* bias, float scale, float eps) {
     long rows = tokens * top_k;
     auto routes = (Route*)pool::scratch(pool::ROUTES, rows * sizeof(Route) + (rows + count + 1) * sizeof(int));
     int *token_at = (int*)(routes + rows), *starts = token_at + rows;
-    parallel_rows(tokens,
-                  [&](long t) { choose(routes + t * top_k, logits + t * (count + 1), count, top_k, renormalize); });
+    parallel_rows(tokens, [&](long t) {
+        Route* own = routes + t * top_k;
+        if (bias) route_by_sigmoid(own, logits + t * logits_width, bias, count, top_k, renormalize, eps);
+        else route_by_softmax(own, logits + t * logits_width, count, top_k, renormalize);
+        for (long i = 0; i < top_k; i++) own[i].share *= scale;
+    });
 
     memset(starts, 0, (count + 1) * sizeof(int));
     for (long i = 0; i < rows; i++) starts[routes[i].expert]++;
     for (long expert = 0; expert < count; expert++) starts[expert + 1] += starts[expert];
     for (long i = 0; i < rows; i++) token_at[routes[i].place = --starts[routes[i].expert]] = i / top_k;
 
-    float *middle = scratch<float>(pool::PARTIALS, rows * (inner + hidden)), *results = middle + rows * inner;
+    float *middle = scratch<float>(pool::PARTIALS, rows * (intermediate + hidden));
+    float* results = middle + rows * intermediate;
     with_format(bits, [&]<class Format>(Format) {
         auto layer = [&](const auto& row, const void* matrices, Shape shape, float* out) {
             Job *jobs = scratch<Job>(pool::TASKS, rows), *end = jobs;
@@ -44,14 +66,14 @@ void experts(float* y, const float* x, const float* logits, const float* shared,
                 end = add_jobs<Format>(end, e, starts[e], starts[e + 1] - starts[e], shape);
             multiply<Format>(jobs, end - jobs, row, matrices, shape, out);
         };
-        layer([=](long i) { return x + token_at[i] * hidden; }, gate_up, {inner, hidden, true}, middle);
-        layer([=](long i) { return middle + i * inner; }, down, {hidden, inner, false}, results);
+        layer([=](long i) { return x + token_at[i] * hidden; }, up, {intermediate, hidden, activation}, middle);
+        layer([=](long i) { return middle + i * intermediate; }, down, {hidden, intermediate, NONE}, results);
     });
 
     parallel_rows(tokens, [&](long t) {
-        float gate = sigmoid(logits[t * (count + 1) + count]);
+        float gate = logits_width > count ? sigmoid(logits[t * logits_width + count]) : 1;
         for (long i = 0; i < hidden; i += LANES) {
-            Floats total = gate * load_up_to(shared + t * hidden + i, hidden - i);
+            Floats total = shared ? gate * load_up_to(shared + t * hidden + i, hidden - i) : Floats{};
             for (const Route* route = routes + t * top_k; route < routes + (t + 1) * top_k; route++)
                 total += route->share * load_up_to(results + route->place * hidden + i, hidden - i);
             store_up_to(y + t * hidden + i, total, hidden - i);

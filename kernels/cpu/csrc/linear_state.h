@@ -1,136 +1,177 @@
-// The Gated DeltaNet's two recurrences, in place on slots. Widths are multiples of 16.
+// The causal conv and the recurrence, in place on slots. Widths are multiples of 16.
 #pragma once
 #include "simd.h"
 
 namespace {
 
-constexpr long MAX_TAPS = 8;
+constexpr long MAX_CONV_KERNEL = 8;
 
 // Inputs are rounded as the window will round them, so where a prompt is cut changes no bit.
 INLINE Floats as_stored(const float*, Floats x) { return x; }
 INLINE Floats as_stored(const bf16*, Floats x) { return (Floats)(round_to_bf16(x) & 0xffff0000); }
 
-void causal_conv(float* y, const float* x, long x_stride, long channels, const float* taps, long width, void* state,
-                 bool state_is_bf16, long slot_stride, long rows, const int32_t* starts, const int32_t* slots,
-                 const int32_t* has_initial_state) {
-    constexpr long SPAN = 1024;
-    long spans = ceil_div(channels, SPAN), kept = width - 1;
+// With gates, which have x's stride, y = out_gate * conv(in_gate * x). Without, y = silu(conv(x)).
+void causal_conv(float* y, const float* x, const float* in_gate, const float* out_gate, long x_stride, long channels,
+                 const float* weight, const float* bias, long conv_kernel, void* state, bool state_is_bf16,
+                 long slot_stride, long rows, const int32_t* starts, const int32_t* slots,
+                 const int32_t* has_initial_state, const int32_t* snapshot_slots) {
+    constexpr long SPAN = 512;
+    long spans = ceil_div(channels, SPAN), kept = conv_kernel - 1;
     with_cache_type(state, state_is_bf16, [&](auto* windows) {
         parallel(rows * spans, [&](long task) {
             long row = task / spans, first = task % spans * SPAN, count = least(SPAN, channels - first);
-            long start = starts[row], length = starts[row + 1] - start;
             auto window = windows + slots[row] * slot_stride + first;
-            float past[MAX_TAPS][SPAN];
+
+            // The last inputs, oldest first. The pointers rotate at each token.
+            float ring[MAX_CONV_KERNEL][SPAN], *inputs[MAX_CONV_KERNEL];
+            for (long j = 0; j < conv_kernel; j++) inputs[j] = ring[j];
             for (long j = 0; j < kept; j++)
                 for (long c = 0; c < count; c += LANES)
-                    store(past[j] + c, has_initial_state[row] ? load(window + j * channels + c) : Floats{});
-            auto input = [&](long t) -> const float* {
-                return t < 0 ? past[kept + t] : x + (start + t) * x_stride + first;
+                    store(inputs[j] + c, has_initial_state[row] ? load(window + j * channels + c) : Floats{});
+            auto save = [&](long slot) {
+                for (long j = 0; j < kept; j++)
+                    for (long c = 0; c < count; c += LANES)
+                        store(windows + slot * slot_stride + first + j * channels + c, load(inputs[j] + c));
             };
 
-            for (long t = 0; t < length; t++) {
-                const float* inputs[MAX_TAPS];
-                for (long j = 0; j < width; j++) inputs[j] = input(t - kept + j);
-                for (long c = 0; c < count; c += LANES) {
-                    __builtin_prefetch(inputs[kept] + x_stride + c);
-                    Floats total = {};
-                    for (long j = 0; j < width; j++)
-                        total += as_stored(windows, load(inputs[j] + c)) * load(taps + j * channels + first + c);
-                    store(y + (start + t) * channels + first + c, silu(total));
+            for (long t = starts[row]; t < starts[row + 1]; t++) {
+                for (long c = 0, at = t * x_stride + first; c < count; c += LANES, at += LANES) {
+                    __builtin_prefetch(x + at + x_stride);
+                    Floats input = in_gate ? load(x + at) * load(in_gate + at) : load(x + at);
+                    store(inputs[kept] + c, as_stored(windows, input));
+                    Floats total = bias ? load(bias + first + c) : Floats{};
+                    for (long j = 0; j < conv_kernel; j++)
+                        total += load(inputs[j] + c) * load(weight + j * channels + first + c);
+                    store(y + t * channels + first + c, out_gate ? total * load(out_gate + at) : silu(total));
                 }
+                float* oldest = inputs[0];
+                for (long j = 0; j < kept; j++) inputs[j] = inputs[j + 1];
+                inputs[kept] = oldest;
+                if (snapshot_slots[t] >= 0) save(snapshot_slots[t]);
             }
-            for (long j = 0; j < kept; j++)
-                for (long c = 0; c < count; c += LANES)
-                    store(window + j * channels + c, load(input(length - kept + j) + c));
+            save(slots[row]);
         });
     });
 }
 
-// One head's view of a row's tokens. q and k stay raw: their norms are folded into scalars.
-struct DeltaHead {
+// One head's view of a row's tokens. q and k stay raw: any norms are folded into scalars.
+struct RecurrentHead {
     struct Scalars {
-        float q_scale, k_scale, beta, decay;
+        float q_scale, k_scale, write, decay;  // `write` is the delta rule's beta, or Mamba-2's time step
     };
     const float *q, *k, *v;
     float* y;
-    long stride, y_stride, length, key_width, value_width;
+    long stride, y_stride, length, key_dim, value_dim;
     const Scalars* scalars;
+    float skip;
+    float* states;  // this head's state in slot 0
+    long slot_stride;
+    const int32_t* snapshot_slots;
 };
 
-// The state's columns do not interact, so a strip of them that fits the first-level cache runs
-// through all tokens. One pass over the strip decays it, writes this token, reads its output, and
-// recalls what the next token's key will find.
-template <int VECTORS>
-void delta_strip(const DeltaHead head, long column, float* state, bool warm, float* strip) {
+// Runs a strip of the state's columns through all tokens. Columns do not interact, and a strip fits
+// the first-level cache. One pass over it decays it, writes this token and reads its output. The
+// delta rule also recalls, in that pass, what the next token's key will find.
+template <int VECTORS, bool DELTA_RULE>
+void run_strip(const RecurrentHead head, long column, long slot, bool warm, float* strip) {
     constexpr long WIDTH = VECTORS * LANES;
+    float* state = head.states + slot * head.slot_stride + column;
     Floats recalled[VECTORS] = {};
-    for (long i = 0; i < head.key_width; i++) {
+    for (long i = 0; i < head.key_dim; i++) {
         UNROLL for (int c = 0; c < VECTORS; c++) {
-            Floats s = warm ? load(state + i * head.value_width + column + c * LANES) : Floats{};
+            Floats s = warm ? load(state + i * head.value_dim + c * LANES) : Floats{};
             store(strip + i * WIDTH + c * LANES, s);
-            recalled[c] += head.k[i] * s;
+            if constexpr (DELTA_RULE) recalled[c] += head.k[i] * s;
         }
     }
     for (long t = 0; t < head.length; t++) {
-        auto [q_scale, k_scale, beta, decay] = head.scalars[t];
+        auto [q_scale, k_scale, write, decay] = head.scalars[t];
         bool last = t + 1 == head.length;
         const float *q = head.q + t * head.stride, *k = head.k + t * head.stride,
                     *v = head.v + t * head.stride + column;
         const float* next_k = last ? k : k + head.stride;
-        float* to = last ? state + column : strip;
-        long to_stride = last ? head.value_width : WIDTH;
+        float* written = last ? state : strip;
+        long to_stride = last ? head.value_dim : WIDTH;
         if (!last) {
-            prefetch(q + head.stride, 4 * head.key_width);
-            prefetch(next_k + head.stride, 4 * head.key_width);
+            prefetch(q + head.stride, 4 * head.key_dim);
+            prefetch(next_k + head.stride, 4 * head.key_dim);
             prefetch(v + head.stride, 4 * WIDTH);
         }
 
-        Floats delta[VECTORS], out[VECTORS];
+        Floats update[VECTORS], out[VECTORS];
         UNROLL for (int c = 0; c < VECTORS; c++) {
-            delta[c] = (load(v + c * LANES) - recalled[c] * (decay * k_scale)) * (beta * k_scale);
+            if constexpr (DELTA_RULE)
+                update[c] = (load(v + c * LANES) - recalled[c] * (decay * k_scale)) * (write * k_scale);
+            else update[c] = load(v + c * LANES) * write;
             out[c] = recalled[c] = Floats{};
         }
-        for (long i = 0; i < head.key_width; i++, to += to_stride) {
+        float* to = written;
+        for (long i = 0; i < head.key_dim; i++, to += to_stride) {
             // A decode is bound by memory, so the next head's strip is fetched while this one is written.
-            if (last) prefetch(to + head.key_width * head.value_width, 4 * WIDTH);
+            if (last) prefetch(to + head.key_dim * head.value_dim, 4 * WIDTH);
             float k_i = k[i], q_i = q[i], next_i = next_k[i];
             UNROLL for (int c = 0; c < VECTORS; c++) {
-                Floats s = load(strip + i * WIDTH + c * LANES) * decay + k_i * delta[c];
+                Floats s = load(strip + i * WIDTH + c * LANES) * decay + k_i * update[c];
                 store(to + c * LANES, s);
                 out[c] += q_i * s;
-                recalled[c] += next_i * s;
+                if constexpr (DELTA_RULE) recalled[c] += next_i * s;
             }
         }
-        UNROLL for (int c = 0; c < VECTORS; c++)
-            store(head.y + t * head.y_stride + column + c * LANES, out[c] * q_scale);
+        UNROLL for (int c = 0; c < VECTORS; c++) {
+            Floats result = DELTA_RULE ? out[c] * q_scale : out[c] + head.skip * load(v + c * LANES);
+            store(head.y + t * head.y_stride + column + c * LANES, result);
+        }
+        if (long snapshot = head.snapshot_slots[t]; snapshot >= 0)
+            for (long i = 0; i < head.key_dim; i++)
+                memcpy(head.states + snapshot * head.slot_stride + i * head.value_dim + column, written + i * to_stride,
+                       4 * WIDTH);
     }
 }
 
-void gated_delta(float* y, const float* qkv, long stride, const float* ba, long ba_stride, const float* decay,
-                 float* states, long slot_stride, long key_heads, long heads, long key_width, long value_width,
-                 long rows, const int32_t* starts, const int32_t* slots, const int32_t* has_initial_state) {
+// Mamba-2 if there is a `skip`, and otherwise the gated delta rule, whose `gates` start with beta's logits.
+void recurrence(float* y, const float* qkv, long stride, const float* gates, long gates_stride, const float* decay,
+                const float* skip, float beta_scale, float min_dt, float max_dt, long key_heads, long heads,
+                long key_dim, long value_dim, float* states, long slot_stride, long rows, const int32_t* starts,
+                const int32_t* slots, const int32_t* has_initial_state, const int32_t* snapshot_slots) {
     parallel(rows * heads, [&](long task) {
         long row = task / heads, h = task % heads, start = starts[row], length = starts[row + 1] - start;
-        float* strip = scratch<float>(pool::LOCAL, key_width * 4 * LANES + 4 * length);
-        auto scalars = (DeltaHead::Scalars*)(strip + key_width * 4 * LANES);
-        const float* q = qkv + start * stride + h / (heads / key_heads) * key_width;
-        const float* k = q + key_heads * key_width;
-        const float* v = qkv + start * stride + 2 * key_heads * key_width + h * value_width;
+        float* strip = scratch<float>(pool::LOCAL, key_dim * 4 * LANES + 4 * length);
+        auto scalars = (RecurrentHead::Scalars*)(strip + key_dim * 4 * LANES);
+        const float* q = qkv + start * stride + h / (heads / key_heads) * key_dim;
+        const float* k = q + key_heads * key_dim;
+        const float* v = qkv + start * stride + 2 * key_heads * key_dim + h * value_dim;
         for (long t = 0; t < length; t++) {
-            const float* gates = ba + (start + t) * ba_stride;
-            float dt = gates[heads + h] + decay[heads + h];
-            scalars[t] = {1 / sqrtf((sum_of_squares(q + t * stride, key_width) + 1e-6f) * key_width),
-                          1 / sqrtf(sum_of_squares(k + t * stride, key_width) + 1e-6f), sigmoid(gates[h]),
-                          expf(decay[h] * (dt > 20 ? dt : log1pf(expf(dt))))};
+            const float* logits = gates + (start + t) * gates_stride;
+            float dt = logits[skip ? h : heads + h] + decay[heads + h];
+            dt = dt > 20 ? dt : log1pf(expf(dt));
+            dt = dt < min_dt ? min_dt : dt > max_dt ? max_dt : dt;
+            scalars[t] = {1, 1, dt, expf(decay[h] * dt)};
+            if (skip) continue;
+            scalars[t].q_scale = 1 / sqrtf((sum_of_squares(q + t * stride, key_dim) + 1e-6f) * key_dim);
+            scalars[t].k_scale = 1 / sqrtf(sum_of_squares(k + t * stride, key_dim) + 1e-6f);
+            scalars[t].write = beta_scale * sigmoid(logits[h]);
         }
-        long y_stride = heads * value_width;
-        DeltaHead head = {
-            q, k, v, y + start * y_stride + h * value_width, stride, y_stride, length, key_width, value_width, scalars};
-        float* state = states + slots[row] * slot_stride + h * key_width * value_width;
-        with_divisor<REGISTERS / 8>(value_width / LANES, [&]<int VECTORS>() {
-            for (long column = 0; column < value_width; column += VECTORS * LANES)
-                delta_strip<VECTORS>(head, column, state, has_initial_state[row], strip);
-        });
+        RecurrentHead head = {.q = q,
+                              .k = k,
+                              .v = v,
+                              .y = y + (start * heads + h) * value_dim,
+                              .stride = stride,
+                              .y_stride = heads * value_dim,
+                              .length = length,
+                              .key_dim = key_dim,
+                              .value_dim = value_dim,
+                              .scalars = scalars,
+                              .skip = skip ? skip[h] : 0,
+                              .states = states + h * key_dim * value_dim,
+                              .slot_stride = slot_stride,
+                              .snapshot_slots = snapshot_slots + start};
+        auto run = [&]<int VECTORS, bool DELTA_RULE>() {
+            for (long column = 0; column < value_dim; column += VECTORS * LANES)
+                run_strip<VECTORS, DELTA_RULE>(head, column, slots[row], has_initial_state[row], strip);
+        };
+        // Mamba-2 recalls nothing, which leaves registers for a wider strip.
+        if (skip) with_divisor<4>(value_dim / LANES, [&]<int N>() { run.template operator()<N, false>(); });
+        else with_divisor<REGISTERS / 8>(value_dim / LANES, [&]<int N>() { run.template operator()<N, true>(); });
     });
 }
 

@@ -7,8 +7,8 @@
 #include "attention.h"
 #include "experts.h"
 #include "linear_state.h"
+#include "matmul.h"
 #include "norms.h"
-#include "products.h"
 #include "rotary.h"
 #include "sampling.h"
 
@@ -41,12 +41,14 @@ constexpr const char* signature(void (*)(Args...)) {
 constexpr Op OPS[] = {
     OP(pack),
     OP(embed),
-    OP(linear),
+    OP(matmul),
     OP(experts),
+    OP(add),
+    OP(rms_norm),
     OP(add_rms_norm),
     OP(gated_rms_norm),
     OP(causal_conv),
-    OP(gated_delta),
+    OP(recurrence),
     OP(rotate_and_store),
     OP(attention),
     OP(copy_rows),

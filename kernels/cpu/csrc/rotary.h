@@ -21,7 +21,7 @@ void rotate_and_store(float* q, const float* qkv, long stride, long tokens, long
                 const float* x = qkv + t * stride + h * width;
                 float* y = h < heads ? q + (t * heads + h) * width : head;
                 bool is_value = h >= heads + kv_heads;
-                if (q_norm && !is_value) rms_norm(y, x, h < heads ? q_norm : k_norm, width, eps);
+                if (q_norm && !is_value) normalize(y, x, h < heads ? q_norm : k_norm, width, eps);
                 else memcpy(y, x, 4 * width);
                 for (long i = 0; i < (is_value ? 0 : pairs); i++) {
                     float a = y[i], b = y[pairs + i];

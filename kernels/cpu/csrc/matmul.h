@@ -1,14 +1,17 @@
-// Products on packed weights, for one row, a few and many.
+// Matmuls on packed weights, for one row, a few and many.
 #pragma once
 #include "formats.h"
 
 namespace {
 
-// A gated matrix has its gate in each panel's left vector and its "up" in the right one.
+enum Activation : long { NONE, SWIGLU, RELU2 };  // as in dims.py
+
+// A SwiGLU matrix has its gate in each panel's left vector and its "up" in the right one.
 struct Shape {
     long outputs, inputs;
-    bool gated;
-    long columns() const { return gated ? LANES : PANEL; }
+    Activation activation;
+    bool gated() const { return activation == SWIGLU; }
+    long columns() const { return gated() ? LANES : PANEL; }
     long panels() const { return ceil_div(outputs, columns()); }
     long groups() const { return ceil_div(inputs, GROUP); }
 };
@@ -37,8 +40,10 @@ __attribute__((noinline)) void multiply_tile(long rows, const typename Format::I
     Floats results[ROWS][2];  // indexing `sums` in a loop would keep it out of registers
     UNROLL for (int r = 0; r < ROWS; r++) results[r][0] = sums[r][0], results[r][1] = sums[r][1];
     _Pragma("GCC unroll 1") for (int r = 0; r < ROWS; r++, y += shape.outputs) {
-        store_up_to(y, shape.gated ? silu(results[r][0]) * results[r][1] : results[r][0], left);
-        if (!shape.gated) store_up_to(y + LANES, results[r][1], left - LANES);
+        if (shape.activation == RELU2)
+            for (Floats& x : results[r]) x = x < 0 ? Floats{} : x * x;
+        store_up_to(y, shape.gated() ? silu(results[r][0]) * results[r][1] : results[r][0], left);
+        if (!shape.gated()) store_up_to(y + LANES, results[r][1], left - LANES);
     }
 }
 
@@ -86,10 +91,10 @@ Job* add_jobs(Job* jobs, long matrix, long first, long rows, Shape shape) {
     return jobs;
 }
 
-void linear(float* y, const float* x, long x_stride, long rows, const void* matrix, long bits, long outputs,
-            long inputs, bool gated) {
+void matmul(float* y, const float* x, long x_stride, long rows, const void* matrix, long bits, long outputs,
+            long inputs, Activation activation) {
     with_format(bits, [&]<class Format>(Format) {
-        Shape shape = {outputs, inputs, gated};
+        Shape shape = {outputs, inputs, activation};
         Job* jobs = scratch<Job>(pool::TASKS, rows);
         long count = add_jobs<Format>(jobs, 0, 0, rows, shape) - jobs;
         if (count) multiply<Format>(jobs, count, [=](long i) { return x + i * x_stride; }, matrix, shape, y);
@@ -98,15 +103,15 @@ void linear(float* y, const float* x, long x_stride, long rows, const void* matr
 
 // `source` is `count` row-major matrices, in bf16 or float32.
 void pack(void* packed, long bits, void* source, bool source_is_bf16, long count, long outputs, long inputs,
-          bool gated) {
-    Shape shape = {outputs, inputs, gated};
+          Activation activation) {
+    Shape shape = {outputs, inputs, activation};
     long panels = shape.panels(), groups = shape.groups();
     with_format(bits, [&]<class Format>(Format) {
         with_cache_type(source, source_is_bf16, [&](auto* values) {
             parallel(count * panels, [&](long task) {
                 for (int column = 0; column < PANEL; column++) {
                     long output = task % panels * shape.columns() + column % shape.columns();
-                    long row = (task / panels * (1 + gated) + column / shape.columns()) * outputs + output;
+                    long row = (task / panels * (1 + shape.gated()) + column / shape.columns()) * outputs + output;
                     for (long g = 0; g < groups; g++) {
                         float group[GROUP] = {};
                         long present = output < outputs ? least<long>(GROUP, inputs - g * GROUP) : 0;
@@ -120,12 +125,12 @@ void pack(void* packed, long bits, void* source, bool source_is_bf16, long count
 }
 
 // Reads rows back out of a packed matrix, so that tied embeddings are held only once.
-void embed(float* y, const int32_t* token_ids, long tokens, const void* matrix, long bits, long width) {
+void embed(float* y, const int32_t* token_ids, long tokens, const void* matrix, long bits, long width, float scale) {
     with_format(bits, [&]<class Format>(Format) {
         parallel_rows(tokens, [&](long t) {
             auto panel = (const typename Format::Weights*)matrix + token_ids[t] / PANEL * ceil_div(width, GROUP);
             for (long k = 0; k < width; k++)
-                y[t * width + k] = Format::get(panel[k / GROUP], token_ids[t] % PANEL, k % GROUP);
+                y[t * width + k] = scale * Format::get(panel[k / GROUP], token_ids[t] % PANEL, k % GROUP);
         });
     });
 }

@@ -1,11 +1,26 @@
-"""Products that cuBLAS does not do: on FP8 weights, and grouped by expert."""
+"""What cuBLAS does not do: activations, matmuls on FP8 weights, and matmuls grouped by expert."""
 
 import triton
 import triton.language as tl
 
-from warmstate.kernels.interface import FP8_BLOCK
+from warmstate.kernels.params import FP8_BLOCK
 
 SCALE_BLOCK = tl.constexpr(FP8_BLOCK)
+
+
+@triton.jit
+def activate(y: tl.tensor, x: tl.tensor, width: tl.tensor, GATED: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Grid: tokens, column blocks. SwiGLU if gated, and otherwise squared ReLU."""
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < width
+    if GATED:
+        gate = tl.load(x + 2 * token * width + column, mask=inside, other=0).to(tl.float32)
+        up = tl.load(x + (2 * token + 1) * width + column, mask=inside, other=0).to(tl.float32)
+        result = gate * tl.sigmoid(gate) * up
+    else:
+        up = tl.load(x + token * width + column, mask=inside, other=0).to(tl.float32)
+        result = tl.where(up < 0, 0, up * up)
+    tl.store(y + token * width + column, result, mask=inside)
 
 
 @triton.jit
@@ -25,11 +40,11 @@ def _times(
 
 
 @triton.jit
-def product(
+def tiled_matmul(
     y: tl.tensor, x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor, weights: tl.tensor, scales: tl.tensor,
     tile_experts: tl.tensor, tile_rows: tl.tensor, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr,
-    FP8: tl.constexpr, GROUPED: tl.constexpr, ROWS_PER_INPUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    RELU2: tl.constexpr, FP8: tl.constexpr, GROUPED: tl.constexpr, ROWS_PER_INPUT: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: tiles of rows, blocks of outputs. A grouped tile names its expert and its rows."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
@@ -51,29 +66,40 @@ def product(
             up = _times(up, part, weights, scales, output + OUTPUTS, is_output, base, INPUTS, FP8, DEPTH)
     if GATED:
         total *= tl.sigmoid(total) * up
+    if RELU2:
+        total = tl.where(total < 0, 0, total * total)
     tl.store(y + row.to(tl.int64)[:, None] * OUTPUTS + column[None, :], total, mask=is_row & is_output[None, :])
 
 
 @triton.jit
 def choose_experts(
-    shares: tl.tensor, chosen: tl.tensor, places: tl.tensor, counts: tl.tensor, logits: tl.tensor,
-    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr, BLOCK: tl.constexpr, PICKS: tl.constexpr,
+    shares: tl.tensor, chosen: tl.tensor, places: tl.tensor, counts: tl.tensor, logits: tl.tensor, bias: tl.tensor,
+    scale: tl.tensor, eps: tl.tensor, EXPERTS: tl.constexpr, LOGITS: tl.constexpr, TOP_K: tl.constexpr,
+    SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr, BLOCK: tl.constexpr, PICKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens. Each choice takes the next place in its expert's queue."""
     token, expert, pick = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, PICKS)
-    x = tl.load(logits + token * (EXPERTS + 1) + expert, mask=expert < EXPERTS, other=-float("inf")).to(tl.float32)
-    odds = tl.exp(x - tl.max(x))
-    total = tl.sum(odds)
-    odds = tl.where(expert < EXPERTS, tl.where(odds >= 0, odds, 0), -1)  # even NaN must choose real experts
-    picked, picked_odds = tl.zeros((PICKS,), tl.int32), tl.zeros((PICKS,), tl.float32)
+    exists = expert < EXPERTS
+    x = tl.load(logits + token * LOGITS + expert, mask=exists, other=-float("inf")).to(tl.float32)
+    if SIGMOID:
+        scores = tl.sigmoid(x)
+        ranks = scores + tl.load(bias + expert, mask=exists, other=0)
+    else:
+        scores = tl.exp(x - tl.max(x))
+        scores /= tl.sum(scores)
+        ranks = x
+    # Even NaN must choose real experts.
+    ranks = tl.where(exists, tl.where(ranks > -1e30, ranks, -1e30), -float("inf"))
+    picked, picked_scores = tl.zeros((PICKS,), tl.int32), tl.zeros((PICKS,), tl.float32)
     for i in tl.static_range(TOP_K):
-        best, which = tl.max(odds, 0, return_indices=True)
-        picked, picked_odds = tl.where(pick == i, which, picked), tl.where(pick == i, best, picked_odds)
-        odds = tl.where(expert == which, -1, odds)
+        best = tl.argmax(ranks, 0)
+        picked = tl.where(pick == i, best, picked)
+        picked_scores = tl.where(pick == i, tl.sum(tl.where(expert == best, scores, 0)), picked_scores)
+        ranks = tl.where(expert == best, -float("inf"), ranks)
     if RENORMALIZE:
-        total = tl.sum(picked_odds)
+        picked_scores /= tl.sum(picked_scores) + eps
     at, real = token * TOP_K + pick, pick < TOP_K
-    tl.store(shares + at, picked_odds / total, mask=real)
+    tl.store(shares + at, picked_scores * scale, mask=real)
     tl.store(chosen + at, picked, mask=real)
     tl.store(places + at, tl.atomic_add(counts + picked, 1, mask=real), mask=real)
 
@@ -96,12 +122,15 @@ def fill_tiles(
 @triton.jit
 def mix_experts(
     y: tl.tensor, results: tl.tensor, shares: tl.tensor, shared: tl.tensor, logits: tl.tensor, width: tl.tensor,
-    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr, SHARED_GATE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens, column blocks."""
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.sigmoid(tl.load(logits + token * (EXPERTS + 1) + EXPERTS).to(tl.float32))
-    total = gate * tl.load(shared + token * width + column, mask=column < width, other=0).to(tl.float32)
+    total = tl.zeros((BLOCK,), tl.float32)
+    if SHARED:
+        total += tl.load(shared + token * width + column, mask=column < width, other=0).to(tl.float32)
+    if SHARED_GATE:
+        total *= tl.sigmoid(tl.load(logits + token * (EXPERTS + 1) + EXPERTS).to(tl.float32))
     for i in tl.static_range(TOP_K):
         result = tl.load(results + (token * TOP_K + i) * width + column, mask=column < width, other=0)
         total += tl.load(shares + token * TOP_K + i) * result.to(tl.float32)

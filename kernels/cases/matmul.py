@@ -1,0 +1,30 @@
+"""Cases for the kernels that read packed weights."""
+
+from warmstate.kernels.cases.inputs import Inputs, Run
+from warmstate.kernels.dims import ExpertDims, MatmulDims
+from warmstate.kernels.params import Experts, Matrix, Routing
+
+
+def matmul(inputs: Inputs, dims: MatmulDims) -> Run:
+    x = inputs.columns(dims.inputs)
+    weight = inputs.weight(inputs.outputs, dims.inputs, activation=dims.activation)
+    return lambda: [inputs.kernels.matmul(x, weight)]
+
+
+def embed(inputs: Inputs, width: int) -> Run:
+    table = inputs.kernels.pack(Matrix(inputs.normal(inputs.outputs, width).bfloat16()))
+    return lambda: [inputs.kernels.embed(inputs.batch.token_ids, table, 1.5)]
+
+
+def experts(inputs: Inputs, dims: ExpertDims) -> Run:
+    count = min(dims.num_experts, dims.top_k + 3)
+    up = inputs.weight(count, dims.intermediate_size, dims.hidden, activation=dims.activation)
+    down = inputs.weight(count, dims.hidden, dims.intermediate_size)
+    x = inputs.contiguous(dims.hidden)
+    shared = inputs.contiguous(dims.hidden) / 8 if dims.shared else None
+    logits = inputs.contiguous(count + 1 if dims.shared_gate else count)
+    logits.copy_(logits.argsort(-1) / 4)  # no ties, which back ends may break differently
+    routing = Routing(dims.top_k, dims.renormalize)
+    if dims.sigmoid:
+        routing = routing._replace(bias=inputs.parameter(count) / 4, scale=2.5, eps=1e-2)
+    return lambda: [inputs.kernels.experts(x, logits, Experts(up, down, routing), shared)]

@@ -1,0 +1,112 @@
+"""The parameters that kernels take. Importing this does not import torch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from warmstate.kernels.dims import Activation
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FP8_BLOCK = 128  # input columns that share a scale
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight as stored: [outputs, inputs], with a leading dimension for experts.
+
+    FP8 values come with `scales` [..., outputs, inputs / FP8_BLOCK]. Every output has its own
+    row of scales, so outputs can be reordered and joined freely.
+    """
+
+    values: Tensor
+    scales: Tensor | None = None
+
+    def widened(self) -> Tensor:
+        if self.scales is None:
+            return self.values
+        scales = self.scales.repeat_interleave(FP8_BLOCK, -1)
+        return self.values.float() * scales[..., : self.values.shape[-1]]
+
+    def split(self, sizes: Sequence[int]) -> list[Matrix]:
+        """Splits the outputs into parts of these sizes.
+
+        If the sizes add up to fewer outputs than there are, the pattern repeats, as with a
+        query and a gate for each head. A part then gathers its run from every repeat.
+        """
+
+        def parts(tensor: Tensor) -> list[Tensor]:
+            repeats = tensor.unflatten(0, (-1, sum(sizes)))
+            return [part.flatten(0, 1) for part in repeats.split(list(sizes), dim=1)]
+
+        if self.scales is None:
+            return list(map(Matrix, parts(self.values)))
+        return list(map(Matrix, parts(self.values), parts(self.scales)))
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A matrix in the layout of the back end that packed it."""
+
+    data: Tensor
+    outputs: int  # the width of the result
+    inputs: int
+    activation: Activation
+    scales: Tensor | None = None
+
+
+class Norm(NamedTuple):
+    weight: Tensor  # float32, with any "1 +" folded in
+    eps: float
+
+
+class GatedNorm(NamedTuple):
+    weight: Tensor  # float32, as wide as the input
+    eps: float
+    group_size: int
+    gate_first: bool  # Mamba-2 gates and then normalises; Gated DeltaNet does the reverse
+
+
+class Rotary(NamedTuple):
+    """Rotates the first `2 * len(frequencies)` dimensions of each head, paired by halves."""
+
+    frequencies: Tensor  # float32
+    scale: float
+
+
+class Conv(NamedTuple):
+    weight: Tensor  # float32 [conv_kernel, channels]
+    bias: Tensor | None = None
+
+
+class Recurrence(NamedTuple):
+    """Mamba-2 if there is a `skip`, and otherwise the gated delta rule."""
+
+    decay: Tensor  # float32 [2, heads]: -exp(A_log), then dt_bias
+    skip: Tensor | None = None  # float32 [heads]: D
+    beta_scale: float = 1.0
+    dt_limit: tuple[float, float] = (0.0, math.inf)
+
+
+class Routing(NamedTuple):
+    """How a token's experts are chosen and weighted.
+
+    Without a `bias`, scores are a softmax. With one they are sigmoids, and experts are chosen
+    by score plus bias, but weighted by score.
+    """
+
+    top_k: int
+    renormalize: bool
+    bias: Tensor | None = None
+    scale: float = 1.0
+    eps: float = 0.0  # added to the sum of sigmoids when renormalising
+
+
+class Experts(NamedTuple):
+    up: Weight
+    down: Weight
+    routing: Routing

@@ -1,0 +1,60 @@
+"""The forward pass, the same for every model and back end: embeddings, blocks, a norm.
+
+A forward may use only kernels and views. The CPU back end refuses to record anything else.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from warmstate.kernels.interface import Batch
+from warmstate.kernels.params import Norm, Weight
+from warmstate.kernels.reference import Kernels
+
+CacheTensors = Mapping[str, Tensor]  # views of the arena by field name: [layers, slots or pages, ...]
+
+
+class Mixer(Protocol):
+    def __call__(self, kernels: Kernels, x: Tensor, cache: CacheTensors, batch: Batch) -> Tensor:
+        """Gives what the block adds to the residual. It must not change `x`."""
+
+
+class Block(NamedTuple):
+    pre_norm: Norm | None
+    mixer: Mixer
+    post_norm: Norm | None
+
+
+@dataclass
+class Decoder:
+    kernels: Kernels
+    embedding: Weight
+    head: Weight
+    blocks: list[Block]
+    norm: Norm
+    embedding_scale: float
+    residual_scale: float
+
+    def forward(self, cache: CacheTensors, batch: Batch) -> Tensor:
+        """Gives every token's final hidden state. Overwrites the rows' slots and appends to their pages."""
+        kernels = self.kernels
+        residual = kernels.embed(batch.token_ids, self.embedding, self.embedding_scale)
+        delta = None
+        for block in self.blocks:
+            x = self._add_and_norm(residual, delta, block.pre_norm)
+            delta = block.mixer(kernels, x, cache, batch)
+            if block.post_norm:
+                kernels.rms_norm(delta, block.post_norm)
+        return self._add_and_norm(residual, delta, self.norm)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.kernels.matmul(hidden, self.head).float()
+
+    def _add_and_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm | None) -> Tensor:
+        if norm:
+            return self.kernels.add_rms_norm(residual, delta, norm, self.residual_scale)
+        if delta is not None:
+            self.kernels.add(residual, delta, self.residual_scale)
+        return residual

@@ -1,0 +1,21 @@
+"""The models that we serve. A new family is one file with a function from its config to `Dims`, and a line here."""
+
+from collections.abc import Callable
+from typing import Any
+
+from warmstate.runtime.models.families import granite, lfm2, llama, nemotron_h, olmo_hybrid, qwen3, qwen3_5, qwen3_next
+from warmstate.runtime.models.spec import Dims
+
+FAMILIES: dict[str, Callable[[Any], Dims]] = {
+    "granitemoehybrid": granite.describe,
+    "lfm2": lfm2.describe,
+    "lfm2_moe": lfm2.describe_moe,
+    "llama": llama.describe,
+    "nemotron_h": nemotron_h.describe,
+    "olmo_hybrid": olmo_hybrid.describe,
+    "qwen3": qwen3.describe,
+    "qwen3_moe": qwen3.describe_moe,
+    "qwen3_5": qwen3_5.describe,
+    "qwen3_5_moe": qwen3_5.describe_moe,
+    "qwen3_next": qwen3_next.describe,
+}

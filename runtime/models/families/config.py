@@ -1,0 +1,73 @@
+"""Reads the config keys that many families share. A config is a transformers one, with its defaults filled in."""
+
+from typing import Any
+
+from warmstate.kernels.dims import AttentionDims, RecurrenceDims
+from warmstate.runtime.models.spec import BlockSpec, MixerSpec
+
+ATTENTION, LINEAR = "full_attention", "linear_attention"
+LEGACY_LAYER_TYPES = {"attention": ATTENTION, "mamba": LINEAR}
+
+
+class UnsupportedConfig(Exception):
+    """A known family, in a variant that we do not run."""
+
+    def __init__(self, found: str, served: str) -> None:
+        super().__init__(f"{found} is not supported (we run {served})")
+
+
+def require(config: Any, **wanted: object) -> None:
+    """Refuses a config in which one of these keys is set to another value."""
+    for key, value in wanted.items():
+        found = getattr(config, key, None)
+        if found is not None and found != value:
+            raise UnsupportedConfig(f"{key}={found!r}", f"{key}={value!r}")
+
+
+def layer_types(config: Any, *others: str) -> list[str]:
+    """Gives each layer's type, which must be attention or one of `others`."""
+    types = getattr(config, "layer_types", None) or [ATTENTION] * config.num_hidden_layers
+    types = [LEGACY_LAYER_TYPES.get(name, name) for name in types]
+    allowed = [ATTENTION, *others]
+    for name in types:
+        if name not in allowed:
+            raise UnsupportedConfig(f"a {name} layer", " and ".join(allowed))
+    if ATTENTION not in types:
+        raise UnsupportedConfig("a model with no attention layer", "models with at least one")
+    return types
+
+
+def head_dim(config: Any) -> int:
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+
+def rotary_dim(config: Any) -> int:
+    rope = getattr(config, "rope_parameters", None) or {}
+    return int(head_dim(config) * rope.get("partial_rotary_factor", 1))
+
+
+def attention_dims(config: Any, rope: bool = True, qk_norm: bool = False, output_gate: bool = False) -> AttentionDims:
+    require(config, attention_bias=False)
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    require_groups("attention heads", heads, kv_heads)
+    return AttentionDims(heads, kv_heads, head_dim(config), rotary_dim(config) if rope else 0, qk_norm, output_gate)
+
+
+def gated_delta_dims(config: Any) -> RecurrenceDims:
+    key_heads, value_heads = config.linear_num_key_heads, config.linear_num_value_heads
+    require_groups("value heads", value_heads, key_heads)
+    return RecurrenceDims(key_heads, value_heads, config.linear_key_head_dim, config.linear_value_head_dim)
+
+
+def require_groups(what: str, heads: int, groups: int) -> None:
+    if heads % groups:
+        raise UnsupportedConfig(f"sharing {heads} {what} among {groups} groups", "equal groups")
+
+
+def pre_norm_layer(depth: int, mixer: MixerSpec, mixer_name: str, mlp: MixerSpec) -> list[BlockSpec]:
+    """Gives the two blocks of a layer with Llama's tensor names."""
+    at = f"model.layers.{depth}"
+    return [
+        BlockSpec(mixer, f"{at}.{mixer_name}", f"{at}.input_layernorm"),
+        BlockSpec(mlp, f"{at}.mlp", f"{at}.post_attention_layernorm"),
+    ]

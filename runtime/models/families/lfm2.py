@@ -1,0 +1,62 @@
+"""LFM2, dense and MoE: gated short convolutions between layers of attention."""
+
+from collections.abc import Callable
+from typing import Any
+
+from warmstate.runtime.models.families.config import attention_dims, layer_types, require
+from warmstate.runtime.models.mixers.attention import AttentionSpec
+from warmstate.runtime.models.mixers.mlp import MlpSpec
+from warmstate.runtime.models.mixers.moe import MoeSpec, SigmoidScores
+from warmstate.runtime.models.mixers.short_conv import ShortConvSpec
+from warmstate.runtime.models.spec import BlockSpec, Dims, MixerSpec
+
+
+def describe(config: Any) -> Dims:
+    return _describe(config, lambda depth: _mlp(config, _adjusted_size(config)))
+
+
+def describe_moe(config: Any) -> Dims:
+    bias_name = "expert_bias" if config.use_expert_bias else None
+    moe = MoeSpec(
+        config.hidden_size,
+        config.num_experts,
+        config.num_experts_per_tok,
+        expert=_mlp(config, config.moe_intermediate_size),
+        renormalize=config.norm_topk_prob,
+        sigmoid=SigmoidScores(bias_name, float(config.routed_scaling_factor), eps=1e-6),
+    )
+    dense = _mlp(config, config.intermediate_size)
+    return _describe(config, lambda depth: dense if depth < config.num_dense_layers else moe)
+
+
+def _describe(config: Any, mlp_at: Callable[[int], MixerSpec]) -> Dims:
+    require(config, conv_bias=False)
+    hidden = config.hidden_size
+    dims = attention_dims(config, qk_norm=True)
+    attention = AttentionSpec(hidden, dims, norm_names=("q_layernorm", "k_layernorm"), out_name="out_proj")
+    conv = ShortConvSpec(hidden, config.conv_L_cache)
+    blocks = []
+    for depth, layer_type in enumerate(layer_types(config, "conv")):
+        at = f"model.layers.{depth}"
+        if layer_type == "conv":
+            blocks.append(BlockSpec(conv, f"{at}.conv", f"{at}.operator_norm"))
+        else:
+            blocks.append(BlockSpec(attention, f"{at}.self_attn", f"{at}.operator_norm"))
+        blocks.append(BlockSpec(mlp_at(depth), f"{at}.feed_forward", f"{at}.ffn_norm"))
+    return Dims(config.vocab_size, hidden, tuple(blocks), config.norm_eps, final_norm="model.embedding_norm")
+
+
+def _mlp(config: Any, intermediate_size: int) -> MlpSpec:
+    return MlpSpec(config.hidden_size, intermediate_size, up_names=("w1", "w3"), down_name="w2")
+
+
+def _adjusted_size(config: Any) -> int:
+    """Gives the dense MLP's width, which a config may state as it would be without a gate."""
+    size: int = config.intermediate_size
+    if not config.block_auto_adjust_ff_dim:
+        return size
+    size = int(2 * size / 3)
+    if config.block_ffn_dim_multiplier is None:
+        return size
+    size = int(config.block_ffn_dim_multiplier * size)
+    return int(size + -size % config.block_multiple_of)

@@ -1,0 +1,18 @@
+"""Llama: attention and a SwiGLU MLP in every layer."""
+
+from typing import Any
+
+from warmstate.runtime.models.families.config import attention_dims, layer_types, pre_norm_layer, require
+from warmstate.runtime.models.mixers.attention import AttentionSpec
+from warmstate.runtime.models.mixers.mlp import MlpSpec
+from warmstate.runtime.models.spec import Dims
+
+
+def describe(config: Any) -> Dims:
+    require(config, hidden_act="silu", mlp_bias=False)
+    attention = AttentionSpec(config.hidden_size, attention_dims(config))
+    mlp = MlpSpec(config.hidden_size, config.intermediate_size)
+    blocks = []
+    for depth in range(len(layer_types(config))):
+        blocks += pre_norm_layer(depth, attention, "self_attn", mlp)
+    return Dims(config.vocab_size, config.hidden_size, tuple(blocks), config.rms_norm_eps)

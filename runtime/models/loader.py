@@ -1,0 +1,112 @@
+"""Builds a `Decoder` from a spec and a source of weights."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from warmstate.kernels.dims import Activation
+from warmstate.kernels.params import Conv, Matrix, Norm, Rotary, Weight
+from warmstate.kernels.reference import Kernels
+from warmstate.runtime.models.decoder import Block, Decoder
+from warmstate.runtime.models.spec import WHOLE, CacheField, ModelSpec
+from warmstate.runtime.models.weights.source import WeightSource
+
+HEAD = "lm_head"
+
+
+def load_model(spec: ModelSpec, source: WeightSource, kernels: Kernels) -> Decoder:
+    """Reads every tensor. One that is missing, misshapen or left over is a `StartupError`."""
+    load, dims = Loader(spec, source, kernels), spec.dims
+    # The largest tensors go first, while there is most room for their second copy.
+    embedding, head = _embedding_and_head(load, spec)
+    blocks, layers = [], Counter[tuple[CacheField, ...]]()
+    for block in dims.blocks:
+        fields = tuple(block.mixer.cache_fields(WHOLE))
+        pre_norm = load.norm(block.pre_norm, dims.hidden) if block.pre_norm else None
+        post_norm = load.norm(block.post_norm, dims.hidden) if block.post_norm else None
+        blocks.append(Block(pre_norm, block.mixer.build(load, block.at, layers[fields]), post_norm))
+        layers[fields] += 1
+    norm = load.norm(dims.final_norm, dims.hidden)
+    norm.weight.mul_(dims.logit_scale)  # the head is linear, and may share its weights with the embedding
+    source.finish()
+    return Decoder(kernels, embedding, head, blocks, norm, dims.embedding_scale, dims.residual_scale)
+
+
+class Loader:
+    """What mixers read their tensors with. `at` is a module's name, without ".weight"."""
+
+    def __init__(self, spec: ModelSpec, source: WeightSource, kernels: Kernels) -> None:
+        self.source = source
+        self.norm_eps = spec.dims.norm_eps
+        self._norm_offset = spec.dims.norm_offset
+        self._kernels = kernels
+        self.rotary = Rotary(self._place(torch.tensor(spec.rotary_frequencies)), spec.rotary_scale)
+
+    def matrix(self, at: str, outputs: int, inputs: int) -> Matrix:
+        return self.source.matrix(f"{at}.weight", outputs, inputs)
+
+    def weight(self, at: str, outputs: int, inputs: int) -> Weight:
+        return self.pack([self.matrix(at, outputs, inputs)])
+
+    def pack(self, parts: Sequence[Matrix], activation: Activation = Activation.NONE) -> Weight:
+        """Joins matrices into one weight in the back end's layout."""
+        return self._kernels.pack(self.join(parts), activation)
+
+    def join(self, parts: Sequence[Matrix]) -> Matrix:
+        """Puts matrices one above another."""
+        return parts[0] if len(parts) == 1 else _combine(parts, torch.cat)
+
+    def stack(self, experts: Sequence[Matrix]) -> Matrix:
+        return _combine(experts, torch.stack)
+
+    def vector(self, name: str, *shape: int) -> Tensor:
+        """Reads a small tensor to the device, in float32."""
+        return self._place(self.source.tensor(name, *shape))
+
+    def zeros(self, size: int) -> Tensor:
+        return self._place(torch.zeros(size))
+
+    def norm(self, at: str, width: int) -> Norm:
+        return Norm(self.vector(f"{at}.weight", width) + self._norm_offset, self.norm_eps)
+
+    def decay(self, at: str, heads: int) -> Tensor:
+        """Reads `Recurrence.decay`."""
+        rate = -self.vector(f"{at}.A_log", heads).exp()
+        return torch.stack([rate, self.vector(f"{at}.dt_bias", heads)])
+
+    def conv(self, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()) -> Conv:
+        """Joins runs of channels, each stored as [channels, 1, conv_kernel]."""
+        weight = torch.cat(list(weights))[:, 0].T.contiguous()
+        return Conv(weight, torch.cat(list(biases)) if biases else None)
+
+    def _place(self, small: Tensor) -> Tensor:
+        return small.to(self._kernels.device, torch.float32, copy=True).contiguous()
+
+
+def _embedding_and_head(load: Loader, spec: ModelSpec) -> tuple[Weight, Weight]:
+    """Ties them as transformers does: only if the config says so, and the files do not hold two that differ."""
+    dims = spec.dims
+    names = [dims.embedding, HEAD]
+    if spec.tied_embeddings:
+        names = [name for name in names if f"{name}.weight" in load.source] or [dims.embedding]
+    tables = [load.matrix(name, dims.vocab, dims.hidden) for name in names]
+    if spec.tied_embeddings and len(tables) == 2 and _same(*tables):
+        tables.pop()
+    weights = []
+    while tables:  # each stored table is let go as soon as it is packed
+        weights.append(load.pack([tables.pop(0)]))
+    return weights[0], weights[-1]
+
+
+def _same(a: Matrix, b: Matrix) -> bool:
+    return torch.equal(a.widened(), b.widened())
+
+
+def _combine(parts: Sequence[Matrix], combine: Callable[[list[Tensor]], Tensor]) -> Matrix:
+    """Keeps FP8 if every part has it."""
+    scales = [part.scales for part in parts if part.scales is not None]
+    if len(scales) == len(parts):
+        return Matrix(combine([part.values for part in parts]), combine(scales))
+    return Matrix(combine([part.widened() for part in parts]))

@@ -1,0 +1,99 @@
+"""Grouped-query attention over KV pages."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from warmstate.kernels.dims import AttentionDims, KernelCase
+from warmstate.kernels.params import Norm, Rotary, Weight
+from warmstate.runtime.models.spec import CacheField, MixerSpec, Shard
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from warmstate.kernels.interface import Batch
+    from warmstate.kernels.reference import Kernels
+    from warmstate.runtime.models.decoder import CacheTensors
+    from warmstate.runtime.models.loader import Loader
+
+
+@dataclass(frozen=True)
+class AttentionSpec(MixerSpec):
+    hidden: int
+    dims: AttentionDims
+    scale: float | None = None  # of the scores; the default is head_dim ** -0.5
+    full_qk_norm: bool = False  # one norm across all heads
+    norm_names: tuple[str, str] = ("q_norm", "k_norm")
+    out_name: str = "o_proj"
+
+    @property
+    def query_size(self) -> int:
+        return self.dims.heads * self.dims.head_dim
+
+    @property
+    def kv_size(self) -> int:
+        return self.dims.kv_heads * self.dims.head_dim
+
+    def cache_fields(self, shard: Shard) -> list[CacheField]:
+        # KV heads are repeated when shards outnumber them.
+        kv_heads = shard.size(max(self.dims.kv_heads, shard.count))
+        return [CacheField("kv", "token", (2, kv_heads, self.dims.head_dim))]
+
+    def kernel_cases(self) -> list[KernelCase]:
+        cases = [KernelCase("rotate_and_store", self.dims), KernelCase("attention", self.dims)]
+        if self.full_qk_norm:
+            cases += [KernelCase("rms_norm", self.query_size), KernelCase("rms_norm", self.kv_size)]
+        return cases
+
+    def parameters(self, active: bool) -> int:
+        query_sized = 3 if self.dims.output_gate else 2
+        return self.hidden * (query_sized * self.query_size + 2 * self.kv_size)
+
+    def build(self, load: Loader, at: str, index: int) -> Attention:
+        dims = self.dims
+        parts = 2 if dims.output_gate else 1  # each head's queries are followed by its gate
+        q, *gate = load.matrix(f"{at}.q_proj", parts * self.query_size, self.hidden).split([dims.head_dim] * parts)
+        k = load.matrix(f"{at}.k_proj", self.kv_size, self.hidden)
+        v = load.matrix(f"{at}.v_proj", self.kv_size, self.hidden)
+
+        def norms(q_width: int, k_width: int) -> tuple[Norm, Norm]:
+            q_name, k_name = self.norm_names
+            return load.norm(f"{at}.{q_name}", q_width), load.norm(f"{at}.{k_name}", k_width)
+
+        return Attention(
+            index=index,
+            in_proj=load.pack([q, k, v, *gate]),
+            query_size=self.query_size,
+            kv_size=self.kv_size,
+            full_norms=norms(self.query_size, self.kv_size) if self.full_qk_norm else None,
+            head_norms=norms(dims.head_dim, dims.head_dim) if dims.qk_norm else None,
+            rotary=load.rotary if dims.rotary_dim else None,
+            scale=dims.head_dim**-0.5 if self.scale is None else self.scale,
+            out_proj=load.weight(f"{at}.{self.out_name}", self.hidden, self.query_size),
+        )
+
+
+@dataclass
+class Attention:
+    index: int
+    in_proj: Weight  # q, k, v, then any gate
+    query_size: int
+    kv_size: int
+    full_norms: tuple[Norm, Norm] | None
+    head_norms: tuple[Norm, Norm] | None
+    rotary: Rotary | None
+    scale: float
+    out_proj: Weight
+
+    def __call__(self, kernels: Kernels, x: Tensor, cache: CacheTensors, batch: Batch) -> Tensor:
+        projected = kernels.matmul(x, self.in_proj)
+        qkv, gate = projected.tensor_split([self.query_size + 2 * self.kv_size], dim=1)
+        if self.full_norms:
+            q, k, _ = qkv.tensor_split([self.query_size, self.query_size + self.kv_size], dim=1)
+            kernels.rms_norm(q, self.full_norms[0])
+            kernels.rms_norm(k, self.full_norms[1])
+        kv = cache["kv"][self.index]
+        q = kernels.rotate_and_store(qkv, self.head_norms, self.rotary, kv, batch)
+        y = kernels.attention(q, gate if gate.numel() else None, self.scale, kv, batch)
+        return kernels.matmul(y, self.out_proj)

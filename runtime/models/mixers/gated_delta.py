@@ -1,0 +1,64 @@
+"""Gated DeltaNet."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from warmstate.kernels.dims import ConvDims, GatedNormDims, KernelCase, RecurrenceDims
+from warmstate.kernels.params import Conv, GatedNorm, Matrix, Recurrence
+from warmstate.runtime.models.mixers.recurrent import RecurrentLayer, recurrent_fields
+from warmstate.runtime.models.spec import CacheField, MixerSpec, Shard
+
+if TYPE_CHECKING:
+    from warmstate.runtime.models.loader import Loader
+
+
+@dataclass(frozen=True)
+class GatedDeltaSpec(MixerSpec):
+    """Reads Qwen3.5's layout. A family with another overrides `projections` or `conv`."""
+
+    hidden: int
+    dims: RecurrenceDims
+    conv_kernel: int
+    norm_eps: float
+    beta_scale: float = 1.0
+    norm_name: str = "norm"
+    out_name: str = "out_proj"
+
+    def cache_fields(self, shard: Shard) -> list[CacheField]:
+        return recurrent_fields(self.dims, self.conv_kernel, shard)
+
+    def kernel_cases(self) -> list[KernelCase]:
+        return [
+            KernelCase("causal_conv", ConvDims(self.dims.qkv_size, self.conv_kernel)),
+            KernelCase("recurrence", self.dims),
+            KernelCase("gated_rms_norm", GatedNormDims(self.dims.value_size, self.dims.value_dim)),
+        ]
+
+    def parameters(self, active: bool) -> int:
+        dims = self.dims
+        return self.hidden * (dims.qkv_size + 2 * dims.value_size + 2 * dims.value_heads)
+
+    def build(self, load: Loader, at: str, index: int) -> RecurrentLayer:
+        dims = self.dims
+        *qkvz, b, a = self.projections(load, at)
+        head_norm = load.vector(f"{at}.{self.norm_name}.weight", dims.value_dim)
+        return RecurrentLayer(
+            index=index,
+            in_proj=load.pack(qkvz),
+            gates_proj=load.pack([b, a]),  # apart, because FP8 releases keep it wide
+            conv=self.conv(load, at),
+            rule=Recurrence(load.decay(at, dims.value_heads), beta_scale=self.beta_scale),
+            norm=GatedNorm(head_norm.repeat(dims.value_heads), self.norm_eps, dims.value_dim, gate_first=False),
+            out_proj=load.weight(f"{at}.{self.out_name}", self.hidden, dims.value_size),
+        )
+
+    def projections(self, load: Loader, at: str) -> list[Matrix]:
+        """Reads the input matrices in the order q, k, v, z, b, a. The first four may be joined."""
+        dims = self.dims
+        sizes = {"qkv": dims.qkv_size, "z": dims.value_size, "b": dims.value_heads, "a": dims.value_heads}
+        return [load.matrix(f"{at}.in_proj_{name}", size, self.hidden) for name, size in sizes.items()]
+
+    def conv(self, load: Loader, at: str) -> Conv:
+        return load.conv([load.vector(f"{at}.conv1d.weight", self.dims.qkv_size, 1, self.conv_kernel)])

@@ -1,0 +1,68 @@
+"""Mamba-2. Its C, B and x are the recurrence's q, k and v, and are put in that order at load."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from warmstate.kernels.dims import ConvDims, GatedNormDims, KernelCase, RecurrenceDims
+from warmstate.kernels.params import Conv, GatedNorm, Recurrence
+from warmstate.runtime.models.mixers.recurrent import RecurrentLayer, recurrent_fields
+from warmstate.runtime.models.spec import CacheField, MixerSpec, Shard
+
+if TYPE_CHECKING:
+    from warmstate.runtime.models.loader import Loader
+
+
+@dataclass(frozen=True)
+class Mamba2Spec(MixerSpec):
+    hidden: int
+    groups: int
+    heads: int
+    state_size: int
+    head_dim: int
+    conv_kernel: int
+    conv_bias: bool
+    dt_limit: tuple[float, float]
+
+    @property
+    def dims(self) -> RecurrenceDims:
+        return RecurrenceDims(self.groups, self.heads, self.state_size, self.head_dim, delta_rule=False)
+
+    def cache_fields(self, shard: Shard) -> list[CacheField]:
+        return recurrent_fields(self.dims, self.conv_kernel, shard)
+
+    def kernel_cases(self) -> list[KernelCase]:
+        dims = self.dims
+        norm = GatedNormDims(dims.value_size, dims.value_size // self.groups, gate_first=True)
+        return [
+            KernelCase("causal_conv", ConvDims(dims.qkv_size, self.conv_kernel, self.conv_bias)),
+            KernelCase("recurrence", dims),
+            KernelCase("gated_rms_norm", norm),
+        ]
+
+    def parameters(self, active: bool) -> int:
+        return self.hidden * (self.dims.qkv_size + 2 * self.dims.value_size + self.heads)
+
+    def build(self, load: Loader, at: str, index: int) -> RecurrentLayer:
+        width, key_size = self.dims.value_size, self.dims.key_size
+        sizes = [width, width, key_size, key_size, self.heads]
+        z, x, b, c, dt = load.matrix(f"{at}.in_proj", sum(sizes), self.hidden).split(sizes)
+        skip = load.vector(f"{at}.D", self.heads)
+        norm = load.norm(f"{at}.norm", width)
+        return RecurrentLayer(
+            index=index,
+            in_proj=load.pack([c, b, x, z, dt]),
+            gates_proj=None,
+            conv=self._conv(load, f"{at}.conv1d"),
+            rule=Recurrence(load.decay(at, self.heads), skip, dt_limit=self.dt_limit),
+            norm=GatedNorm(*norm, width // self.groups, gate_first=True),
+            out_proj=load.weight(f"{at}.out_proj", self.hidden, width),
+        )
+
+    def _conv(self, load: Loader, at: str) -> Conv:
+        dims = self.dims
+        sizes = [dims.value_size, dims.key_size, dims.key_size]
+        weights = load.vector(f"{at}.weight", dims.qkv_size, 1, self.conv_kernel).split(sizes)
+        biases = load.vector(f"{at}.bias", dims.qkv_size).split(sizes) if self.conv_bias else ()
+        return load.conv(weights[::-1], biases[::-1])

@@ -1,0 +1,60 @@
+"""The dense MLP."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from warmstate.kernels.dims import Activation, KernelCase, MatmulDims
+from warmstate.kernels.params import Matrix, Weight
+from warmstate.runtime.models.spec import MixerSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from warmstate.kernels.interface import Batch
+    from warmstate.kernels.reference import Kernels
+    from warmstate.runtime.models.decoder import CacheTensors
+    from warmstate.runtime.models.loader import Loader
+
+
+@dataclass(frozen=True)
+class MlpSpec(MixerSpec):
+    hidden: int
+    intermediate_size: int
+    activation: Activation = Activation.SWIGLU
+    up_names: tuple[str, ...] = ("gate_proj", "up_proj")  # equal parts of the first matrix
+    down_name: str = "down_proj"
+
+    @property
+    def up_rows(self) -> int:
+        return self.activation.rows_per_output * self.intermediate_size
+
+    def kernel_cases(self) -> list[KernelCase]:
+        return [
+            KernelCase("matmul", MatmulDims(self.hidden, self.activation)),
+            KernelCase("matmul", MatmulDims(self.intermediate_size)),
+        ]
+
+    def parameters(self, active: bool) -> int:
+        return self.hidden * (self.up_rows + self.intermediate_size)
+
+    def build(self, load: Loader, at: str, index: int) -> Mlp:
+        up = load.pack([self.up_matrix(load, at)], self.activation)
+        return Mlp(up, load.pack([self.down_matrix(load, at)]))
+
+    def up_matrix(self, load: Loader, at: str) -> Matrix:
+        rows = self.up_rows // len(self.up_names)
+        return load.join([load.matrix(f"{at}.{name}", rows, self.hidden) for name in self.up_names])
+
+    def down_matrix(self, load: Loader, at: str) -> Matrix:
+        return load.matrix(f"{at}.{self.down_name}", self.hidden, self.intermediate_size)
+
+
+@dataclass
+class Mlp:
+    up: Weight
+    down: Weight
+
+    def __call__(self, kernels: Kernels, x: Tensor, cache: CacheTensors, batch: Batch) -> Tensor:
+        return kernels.matmul(kernels.matmul(x, self.up), self.down)

@@ -1,0 +1,47 @@
+"""What Gated DeltaNet and Mamba-2 share: a conv, the recurrence, and a gated norm."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from warmstate.kernels.dims import ConvDims, RecurrenceDims
+from warmstate.kernels.params import Conv, GatedNorm, Recurrence, Weight
+from warmstate.runtime.models.spec import CacheField, Shard
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from warmstate.kernels.interface import Batch
+    from warmstate.kernels.reference import Kernels
+    from warmstate.runtime.models.decoder import CacheTensors
+
+
+def recurrent_fields(dims: RecurrenceDims, conv_kernel: int, shard: Shard) -> list[CacheField]:
+    """Lists the ssm state and the conv window, in the order that disk format 1 has them."""
+    own = replace(dims, key_heads=shard.size(dims.key_heads), value_heads=shard.size(dims.value_heads))
+    return [
+        CacheField("ssm", "slot", own.state_shape, float32=True),
+        CacheField("conv", "slot", ConvDims(own.qkv_size, conv_kernel).state_shape),
+    ]
+
+
+@dataclass
+class RecurrentLayer:
+    index: int
+    in_proj: Weight  # q, k, v, the output gate z, then the recurrence's gates unless they are apart
+    gates_proj: Weight | None
+    conv: Conv
+    rule: Recurrence
+    norm: GatedNorm
+    out_proj: Weight
+
+    def __call__(self, kernels: Kernels, x: Tensor, cache: CacheTensors, batch: Batch) -> Tensor:
+        qkv_size, value_size = self.conv.weight.shape[1], self.out_proj.inputs
+        projected = kernels.matmul(x, self.in_proj)
+        qkv, z, gates = projected.tensor_split([qkv_size, qkv_size + value_size], dim=1)
+        if self.gates_proj:
+            gates = kernels.matmul(x, self.gates_proj)
+        qkv = kernels.causal_conv(qkv, self.conv, cache["conv"][self.index], batch)
+        y = kernels.recurrence(qkv, gates, self.rule, cache["ssm"][self.index], batch)
+        return kernels.matmul(kernels.gated_rms_norm(y, z, self.norm), self.out_proj)

@@ -1,0 +1,54 @@
+"""LFM2's gated short convolution, C * conv(B * x). Its only state is the conv window."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from warmstate.kernels.dims import ConvDims, KernelCase
+from warmstate.kernels.params import Conv, Weight
+from warmstate.runtime.models.spec import CacheField, MixerSpec, Shard
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from warmstate.kernels.interface import Batch
+    from warmstate.kernels.reference import Kernels
+    from warmstate.runtime.models.decoder import CacheTensors
+    from warmstate.runtime.models.loader import Loader
+
+
+@dataclass(frozen=True)
+class ShortConvSpec(MixerSpec):
+    hidden: int
+    conv_kernel: int
+
+    def cache_fields(self, shard: Shard) -> list[CacheField]:
+        return [CacheField("conv", "slot", ConvDims(shard.size(self.hidden), self.conv_kernel).state_shape)]
+
+    def kernel_cases(self) -> list[KernelCase]:
+        return [KernelCase("causal_conv", ConvDims(self.hidden, self.conv_kernel, gated=True))]
+
+    def parameters(self, active: bool) -> int:
+        return 4 * self.hidden**2
+
+    def build(self, load: Loader, at: str, index: int) -> ShortConv:
+        return ShortConv(
+            index=index,
+            in_proj=load.weight(f"{at}.in_proj", 3 * self.hidden, self.hidden),
+            conv=load.conv([load.vector(f"{at}.conv.weight", self.hidden, 1, self.conv_kernel)]),
+            out_proj=load.weight(f"{at}.out_proj", self.hidden, self.hidden),
+        )
+
+
+@dataclass
+class ShortConv:
+    index: int
+    in_proj: Weight  # B, C, x
+    conv: Conv
+    out_proj: Weight
+
+    def __call__(self, kernels: Kernels, x: Tensor, cache: CacheTensors, batch: Batch) -> Tensor:
+        b, c, x = kernels.matmul(x, self.in_proj).tensor_split(3, dim=1)
+        y = kernels.causal_conv(x, self.conv, cache["conv"][self.index], batch, gates=(b, c))
+        return kernels.matmul(y, self.out_proj)

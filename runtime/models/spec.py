@@ -1,0 +1,174 @@
+"""What is known of a model before its weights are read. No torch."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from warmstate.kernels.dims import KernelCase, MatmulDims
+
+if TYPE_CHECKING:
+    from warmstate.runtime.models.decoder import Mixer
+    from warmstate.runtime.models.loader import Loader
+
+Scope = Literal["slot", "token"]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One of `count` equal parts of every layer."""
+
+    index: int = 0
+    count: int = 1
+
+    def size(self, total: int) -> int:
+        if total % self.count:
+            raise ValueError(f"{total} cannot be split {self.count} ways")
+        return total // self.count
+
+    def slice(self, total: int) -> slice:
+        size = self.size(total)
+        return slice(self.index * size, (self.index + 1) * size)
+
+
+WHOLE = Shard()
+
+
+@dataclass(frozen=True)
+class CacheField:
+    """A tensor that one layer keeps for each slot, or for each token.
+
+    In a page, a token field has the block's tokens as its last dimension but one.
+    """
+
+    name: str
+    scope: Scope
+    shape: tuple[int, ...]
+    float32: bool = False  # otherwise it has the model's dtype
+
+    def nbytes(self, itemsize: int) -> int:
+        return math.prod(self.shape) * (4 if self.float32 else itemsize)
+
+
+class MixerSpec(ABC):
+    """Describes the part of a block that has weights: attention, a recurrent layer, an MLP or experts."""
+
+    def cache_fields(self, shard: Shard) -> list[CacheField]:
+        """Lists what the layer keeps between steps, in the order of its bytes."""
+        return []
+
+    @abstractmethod
+    def kernel_cases(self) -> list[KernelCase]:
+        """Lists the kernels that it runs, for the self-check."""
+
+    @abstractmethod
+    def parameters(self, active: bool) -> int:
+        """Counts the weights in its matrices, routers aside: those that one token uses, or all."""
+
+    @abstractmethod
+    def build(self, load: Loader, at: str, index: int) -> Mixer:
+        """Reads the tensors under the prefix `at`. `index` is the layer's place in its cache fields."""
+
+    @property
+    def query_size(self) -> int:
+        """The width of the queries that attend to cached keys."""
+        return 0
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    """One residual step. The strings are the names of its tensors."""
+
+    mixer: MixerSpec
+    at: str
+    pre_norm: str | None = None
+    post_norm: str | None = None
+
+
+@dataclass(frozen=True)
+class Dims:
+    """A model's architecture, as its family reads it from a config."""
+
+    vocab: int
+    hidden: int
+    blocks: tuple[BlockSpec, ...]
+    norm_eps: float
+    norm_offset: float = 0.0  # norms scale by this plus their weight
+    embedding: str = "model.embed_tokens"
+    final_norm: str = "model.norm"
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+    renames: tuple[tuple[str, str], ...] = ()  # (part of a published tensor name, what it is called here)
+
+    def cache_fields(self, scope: Scope, shard: Shard = WHOLE) -> dict[CacheField, int]:
+        """Gives the fields of a slot or a page in the order of their bytes, each with its number of layers."""
+        fields = (field for block in self.blocks for field in block.mixer.cache_fields(shard))
+        return Counter(field for field in fields if field.scope == scope)
+
+    def state_bytes(self, itemsize: int) -> int:
+        """Gives the size of a slot, and so of a checkpoint."""
+        return self._cache_bytes("slot", itemsize)
+
+    def kv_bytes_per_token(self, itemsize: int) -> int:
+        return self._cache_bytes("token", itemsize)
+
+    def body_parameters(self, active: bool) -> int:
+        """Counts the weights of the blocks: those that one token uses, or all."""
+        return sum(block.mixer.parameters(active) for block in self.blocks)
+
+    @property
+    def query_size(self) -> int:
+        """The width of the attention queries, summed over layers."""
+        return sum(block.mixer.query_size for block in self.blocks)
+
+    def kernel_cases(self) -> list[KernelCase]:
+        """Lists every kernel that the model runs, once for each shape."""
+        cases = [
+            KernelCase("embed", self.hidden),
+            KernelCase("add_rms_norm", self.hidden),
+            KernelCase("matmul", MatmulDims(self.hidden)),
+            KernelCase("sample", self.vocab),
+        ]
+        for block in self.blocks:
+            cases += block.mixer.kernel_cases()
+            if not block.pre_norm:
+                cases.append(KernelCase("add", self.hidden))
+            if block.post_norm:
+                cases.append(KernelCase("rms_norm", self.hidden))
+        cases += [KernelCase("copy_slots", field.shape) for field in self.cache_fields("slot")]
+        return list(dict.fromkeys(cases))
+
+    def _cache_bytes(self, scope: Scope, itemsize: int) -> int:
+        return sum(layers * field.nbytes(itemsize) for field, layers in self.cache_fields(scope).items())
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str  # a hub name or a folder, as given
+    folder: Path
+    model_type: str
+    dims: Dims
+    max_positions: int
+    rotary_frequencies: tuple[float, ...]  # none for a model without RoPE
+    rotary_scale: float
+    tied_embeddings: bool
+    fp8_block: tuple[int, int] | None
+    eos_token_ids: frozenset[int]  # the config's and the generation config's
+    sampling_defaults: dict[str, float]
+
+    @cached_property
+    def identity(self) -> str:
+        """The root of every prefix's name. It leaves out the folder, so that a disk cache survives a move."""
+        return hashlib.sha256((self.folder / "config.json").read_bytes()).hexdigest()
+
+    @property
+    def parameters(self) -> int:
+        tables = 1 if self.tied_embeddings else 2
+        return self.dims.body_parameters(active=False) + tables * self.dims.vocab * self.dims.hidden

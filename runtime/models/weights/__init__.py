@@ -1,0 +1,1 @@
+"""Where weights come from: a download, and the files of each format."""

@@ -1,0 +1,169 @@
+"""Checkpoints as training tools export them, and configs that must be refused."""
+
+import codecs
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from support.models import YARN_ROPE, completion_error, edit_config, edit_tensors, oracle, rename, token_ids
+from warmstate import LLM, SamplingParams, StartupError
+from warmstate.runtime.hub import open_model, read_spec
+from warmstate.runtime.models.shapes import CONFIGS, SHAPES
+from warmstate.runtime.models.spec import Shard
+from warmstate.runtime.models.weights import shards
+from warmstate.runtime.models.weights.safetensors import SafetensorsSource
+from warmstate.runtime.tokenizer import Tokenizer
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EXACT = 2e-4
+
+
+@pytest.fixture
+def copy(model, tmp_path):
+    return lambda name="dense": shutil.copytree(model(name), tmp_path / "model")
+
+
+def load(folder):
+    return LLM(folder, device="cpu", dtype="float32", cache_memory="4MiB", max_model_len=256)
+
+
+def error_against(llm, folder):
+    [reply] = llm.generate([token_ids(20)], SamplingParams(max_tokens=2, temperature=0, logprobs=0, ignore_eos=True))
+    return completion_error(folder, reply)
+
+
+def is_tied(llm):
+    decoder = llm._engine.worker.model
+    return decoder.head is decoder.embedding
+
+
+def test_a_stored_head_that_differs_is_used_though_the_config_says_tied(copy):
+    folder = edit_tensors(copy(), lambda t: t | {HEAD: t[EMBEDDING].flip(0)})
+    llm = load(folder)
+    assert not is_tied(llm) and error_against(llm, folder) < EXACT
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(lambda t: t | {HEAD: t[EMBEDDING]}, id="an equal head"),
+        pytest.param(lambda t: rename(t, (EMBEDDING, HEAD)), id="only a head"),
+        pytest.param(lambda t: rename(t, ("model.", "model." + "language_model." * 3)), id="a repeated prefix"),
+        pytest.param(lambda t: t | {"model.mtp.fc.weight": torch.ones(3)}, id="a draft head under model"),
+    ],
+)
+def test_other_layouts_of_a_tied_model_give_the_same_model(model, copy, change):
+    llm = load(edit_tensors(copy(), change))
+    assert is_tied(llm) and error_against(llm, model()) < EXACT
+
+
+@pytest.mark.parametrize("name", ["granite_moe", "nemotron_latent", "lfm2_moe", "olmo", "qwen3_moe"])
+def test_a_model_loads_as_transformers_saves_it(model, copy, name):
+    folder = copy(name)
+    oracle(model(name)).save_pretrained(folder)
+    assert error_against(load(folder), model(name)) < EXACT
+
+
+@pytest.mark.parametrize(("name", "changes"), [("next", {"mlp_only_layers": [1]}), ("lfm2", {"tie_embedding": False})])
+def test_a_config_key_that_changes_the_tensors_is_read(copy, name, changes):
+    with pytest.raises(StartupError, match="lacks the tensor"):
+        load(edit_config(copy(name), **changes))
+
+
+def test_large_tensors_are_mapped_and_give_the_same_model(model, monkeypatch):
+    monkeypatch.setattr(shards, "MIN_MAPPED_BYTES", 1)
+    assert error_against(load(model("published")), model()) < EXACT
+
+
+def test_each_header_is_parsed_once(model, monkeypatch):
+    folder, opened, safe_open = model("moe_published"), [], shards.safe_open
+    monkeypatch.setattr(shards, "safe_open", lambda path, *rest: opened.append(path.name) or safe_open(path, *rest))
+    load(folder)
+    assert opened == shards.shard_names(folder)
+
+
+def test_yarn_raises_the_length_limit(copy):
+    folder = edit_config(copy("qwen3"), rope_parameters=YARN_ROPE | {"original_max_position_embeddings": 32768})
+    assert open_model(str(folder)).max_positions == 4 * 32768
+
+
+def test_byte_order_marks_are_ignored(model, copy):
+    folder = copy("published")
+    (folder / "generation_config.json").write_text(json.dumps({"top_k": 7}))
+    for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
+        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
+    assert open_model(str(folder)).sampling_defaults == {"top_k": 7}
+    assert Tokenizer(folder).hf.chat_template == Tokenizer(model("published")).hf.chat_template
+    assert error_against(load(folder), model()) < EXACT
+
+
+@pytest.mark.parametrize(
+    "export",
+    [
+        lambda f: edit_tensors(f, lambda t: rename(t, ("model.", "language_model.model."))),
+        lambda f: edit_config(f, quantization={"group_size": 64, "bits": 4}),
+    ],
+)
+def test_mlx_files_are_refused_by_that_name(copy, export):
+    with pytest.raises(StartupError, match="MLX"):
+        load(export(copy()))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "named"),
+    [
+        ("dense", {"model_type": "jamba"}, "jamba"),
+        ("dense", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ("dense", {"output_gate_type": "sigmoid"}, "output_gate_type='sigmoid'"),
+        ("dense", {"num_attention_heads": 3}, "3 attention heads"),
+        ("llama", {"mlp_bias": True}, "mlp_bias"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),
+        ("qwen3", {"use_sliding_window": True, "max_window_layers": 1}, "sliding_attention"),
+        ("qwen3_moe", {"use_sliding_window": True}, "sliding_window"),
+        ("granite", {"mamba_proj_bias": True}, "mamba_proj_bias"),
+        ("granite", {"layer_types": ["mamba"] * 5}, "no attention layer"),
+        ("nemotron", {"mlp_hidden_act": "silu"}, "mlp_hidden_act"),
+        ("nemotron", {"n_group": 2}, "topk_group"),
+        ("lfm2", {"conv_bias": True}, "conv_bias"),
+        ("olmo", {"attention_bias": True}, "attention_bias"),
+    ],
+)
+def test_an_unknown_family_or_variant_is_named_beside_what_is_served(copy, name, changes, named):
+    with pytest.raises(StartupError, match=f"{named}.*supported: granitemoehybrid, lfm2, .*qwen3_next") as error:
+        open_model(str(edit_config(copy(name), **changes)))
+    assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_named_shape_is_what_its_config_gives_through_transformers(tmp_path, name):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name]))
+    assert read_spec(tmp_path / "config.json", name).dims == SHAPES[name]
+
+
+def test_families_and_their_specs_import_without_torch():
+    code = "import sys; sys.modules['torch'] = None; import warmstate.runtime.models.shapes"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_qwen_slot_is_laid_out_as_in_disk_format_1(model):
+    """Every layer's ssm state in float32, and then every layer's conv window."""
+    memory = LLM(model(), device="cpu", cache_memory="4MiB")._engine.worker.memory
+    ssm, conv, kv = (memory.tensors[name] for name in ("ssm", "conv", "kv"))
+    assert (ssm.dtype, ssm[:, 0].shape, ssm[:, 0].is_contiguous()) == (torch.float32, (3, 4, 16, 32), True)
+    assert (conv.dtype, conv[:, 0].shape, conv[:, 0].is_contiguous()) == (torch.bfloat16, (3, 3, 192), True)
+    assert (kv[:, 0].shape, kv[:, 0].is_contiguous()) == ((2, 2, 2, 16, 16), True)
+    assert ssm.data_ptr() == kv.data_ptr() == memory.bytes.data_ptr() == conv.data_ptr() - ssm[:, 0].nbytes
+
+
+def test_shards_divide_the_cache_fields_and_a_matrix(model):
+    dims = SHAPES["qwen3.5-0.8b"]
+    assert [field.shape for field in dims.cache_fields("slot", Shard(1, 4))] == [(4, 128, 128), (3, 1536)]
+    assert [field.shape for field in dims.cache_fields("token", Shard(1, 4))] == [(2, 1, 256)]
+    spec, name = open_model(str(model("fp8"))), "model.layers.0.linear_attn.in_proj_qkvz.weight"
+    halves = [SafetensorsSource(spec).matrix_rows(name, 320, 96, shard=Shard(i, 2)).widened() for i in range(2)]
+    assert torch.equal(torch.cat(halves), SafetensorsSource(spec).matrix(name, 320, 96).widened())
