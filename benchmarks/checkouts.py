@@ -1,0 +1,66 @@
+"""This checkout's engine against another's, in alternating runs on the same weights.
+
+    python -m benchmarks.checkouts OTHER_CHECKOUT
+
+Both must have their C++ kernels built in place.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.common import DEFAULT_SHAPE, medians, model_folder
+from benchmarks.tables import print_table
+
+# It runs under either checkout, so it uses only the exported names.
+MEASURE = """
+import json, random, sys, time
+from warmstate import LLM, SamplingParams
+
+llm = LLM(sys.argv[1], device="cpu", cache_memory="1GiB", max_model_len=2048)
+
+def seconds(streams, prompt, reply):
+    prompts = [random.choices(range(1000, 50000), k=prompt) for _ in range(streams)]
+    started = time.perf_counter()
+    llm.generate(prompts, SamplingParams(max_tokens=reply, temperature=0, ignore_eos=True))
+    return time.perf_counter() - started
+
+seconds(8, 4, 2)
+print(json.dumps({
+    "prefill, 512 tokens": 512 / seconds(1, 512, 1),
+    "decode, 1 stream": 48 / seconds(1, 1, 48),
+    "decode, 8 streams": 8 * 24 / seconds(8, 1, 24),
+}))
+"""
+
+
+def measure(checkout: Path, model: Path) -> dict[str, float]:
+    environment = os.environ | {"PYTHONPATH": str(checkout.resolve() / "src")}
+    output = subprocess.check_output([sys.executable, "-c", MEASURE, model], env=environment, cwd=model)
+    return dict(json.loads(output.splitlines()[-1]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("other", type=Path)
+    parser.add_argument("--shape", default=DEFAULT_SHAPE)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+
+    model = model_folder(args.shape)
+    checkouts = {"this": Path(__file__).parents[1], "other": args.other}
+    rounds: dict[str, list[dict[str, float]]] = {name: [] for name in checkouts}
+    for number in range(args.rounds):
+        for name in list(checkouts)[:: -1 if number % 2 else 1]:
+            rounds[name].append(measure(checkouts[name], model))
+            print(name, *(f"{figure:.4g}" for figure in rounds[name][-1].values()), file=sys.stderr, flush=True)
+    this, other = medians(rounds["this"]), medians(rounds["other"])
+    rows = [[name, f"{this[name]:.1f}", f"{other[name]:.1f}", f"{this[name] / other[name]:.2f}"] for name in this]
+    print_table(["tokens/s", "this checkout", str(args.other), "ratio"], rows)
+
+
+if __name__ == "__main__":
+    main()
