@@ -43,7 +43,7 @@ class ScriptedServer(Server):
 
 
 class ScriptedWorker(WorkerActor):
-    def _load(self, spec, config):
+    def _load(self, spec, *settings):
         from warmstate.runtime.tokenizer import Tokenizer
         from warmstate.runtime.worker import worker
         from warmstate.runtime.worker.session import Session
@@ -77,7 +77,7 @@ class ScriptedWorker(WorkerActor):
                         print(json.dumps(turn), file=log)
 
         worker.Session = ScriptedSession
-        return super()._load(spec, config)
+        return super()._load(spec, *settings)
 
     def _execute(self, step):
         for row in step.rows:

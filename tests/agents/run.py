@@ -1,0 +1,122 @@
+"""Runs the real Codex CLI and opencode, and a client in Claude Code's shape, against `warmstate serve`.
+
+Each does two user turns of tool calls and starts a new session. It prints what every request reused,
+beside the most that any cache could have, and fails if a request within a session falls over 32 short.
+Run it with `make test-agents`, which gives it loopback as its only network.
+"""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from agents import qwen_vocabulary
+from support import claude_code
+from support.chat import tagged, words
+from support.scripted import ScriptedServer
+from support.server import KEY
+
+MAX_SHORTFALL = 32
+MODEL = "qwen-tiny"
+
+
+def script(shell):
+    """A command prints the cue of the next reply, which therefore comes only if the agent has run it."""
+
+    def step(cue):
+        call = shell(f"echo {words(40)}; printf '%s-%s\\n' DONE {cue}")
+        return f"{words(60)}\n</think>\n\nI will run step {cue}.\n\n{call}"
+
+    answer = f"{words(60)}\n</think>\n\nAll steps have run."
+    return {
+        "": "A title.\n</think>\n\nSteps",
+        "TASK-ONE": step(1),
+        "DONE-1": step(2),
+        "DONE-2": step(3),
+        "DONE-3": answer,
+        "TASK-TWO": step(4),
+        "DONE-4": step(5),
+        "DONE-5": answer,
+    }
+
+
+def run_turns(home, commands, **variables):
+    work = home / "work"
+    work.mkdir()
+    environment = {"PATH": os.environ["PATH"], "HOME": str(home), "PWD": str(work), "WARMSTATE_API_KEY": KEY}
+    for command in commands:
+        result = subprocess.run(
+            command, cwd=work, env=environment | variables, input="", capture_output=True, text=True, timeout=600
+        )
+        assert "All steps have run." in result.stdout, result.stdout[-3000:] + result.stderr[-3000:]
+
+
+def codex(server, home):
+    server.script(script(lambda command: tagged("exec_command", cmd=command)))
+    (home / ".codex").mkdir()
+    (home / ".codex/config.toml").write_text(
+        f"""model = "{MODEL}"
+model_provider = "warmstate"
+sandbox_mode = "danger-full-access"
+check_for_update_on_startup = false
+
+[model_providers.warmstate]
+name = "warmstate"
+base_url = "{server.url}/v1"
+env_key = "WARMSTATE_API_KEY"
+wire_api = "responses"
+"""
+    )
+    start = ["codex", "exec", "--skip-git-repo-check"]
+    run_turns(home, [[*start, "TASK-ONE"], [*start, "resume", "--last", "TASK-TWO"], [*start, "Again: TASK-TWO"]])
+
+
+def opencode(server, home):
+    server.script(script(lambda command: tagged("bash", command=command, description="Runs a step")))
+    provider = {
+        "npm": "@ai-sdk/openai-compatible",
+        "options": {"baseURL": f"{server.url}/v1", "apiKey": "{env:WARMSTATE_API_KEY}"},
+        "models": {MODEL: {}},
+    }
+    config = {"provider": {"warmstate": provider}, "model": f"warmstate/{MODEL}", "autoupdate": False}
+    (home / "opencode.json").write_text(json.dumps(config))
+    start = ["opencode", "run", "--title", "Steps"]
+    run_turns(
+        home,
+        [[*start, "TASK-ONE"], [*start, "--continue", "TASK-TWO"], [*start, "Again: TASK-TWO"]],
+        OPENCODE_CONFIG=str(home / "opencode.json"),
+        OPENCODE_DISABLE_MODELS_FETCH="1",
+        OPENCODE_DISABLE_DEFAULT_PLUGINS="1",
+    )
+
+
+def claude_code_shape(server, home):
+    claude_code.replay(server)
+
+
+def main():
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "agents must not reach other hosts"
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = qwen_vocabulary.write(Path(scratch, "model"))
+        flags = "--served-model-name", MODEL, "--dtype", "bfloat16", "--cache-memory", "1GiB"
+        with ScriptedServer(scratch, folder, *flags) as server:
+            print(server.log[-1].strip())
+            shortfalls = []
+            for client in (codex, opencode, claude_code_shape):
+                home = Path(scratch, client.__name__)
+                home.mkdir()
+                server.post("/v1/cache/reset")
+                client(server, home)
+                print(f"\n{client.__name__}\n  prompt  reused   ideal")
+                for turn in server.turns():
+                    print(f"{len(turn['prompt']):8}{turn['reused']:8}{turn['ideal']:8}", flush=True)
+                    shortfalls.append(turn["ideal"] - turn["reused"])
+    if max(shortfalls) > MAX_SHORTFALL:
+        sys.exit(f"a request fell {max(shortfalls)} tokens short of ideal")
+
+
+if __name__ == "__main__":
+    main()
