@@ -80,8 +80,7 @@ class RankActor:
             self._borrower.peers[number] = donor
         if grammar := requests[0].grammar:
             await self._worker.compile.remote(grammar)
-        for request in requests:
-            self._scheduler.add(request)
+        self._scheduler.add(*requests)
         self._reporter.requests_received += len(requests)
         self._advance()
 

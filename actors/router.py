@@ -46,7 +46,7 @@ class RouterActor:
 
     async def submit(self, requests: list[Request]) -> Handover | None:
         """These requests share a prompt. None if there is no rank to send them to."""
-        if not (route := self._router.route(requests[0].prompt, len(requests))):
+        if not (route := self._router.route(requests[0].prompt, len(requests), requests[0].priority)):
             return None
         epoch, rank = self._ranks[route.rank]
         donor = None if route.donor is None else self._ranks[route.donor].actor.handle

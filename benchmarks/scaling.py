@@ -78,14 +78,14 @@ def by_ranks() -> None:
         router, sent, samples = Router(count, BLOCK), [0] * count, []
         for rank in range(count):
             keys = [prompt(number, 8).key(8 * BLOCK) for number in (-1, *range(rank, 100_000, count))]
-            router.update(RankReport(rank, "epoch", 0, [CacheEvent(key, True) for key in keys], True, 0, 0, 0))
+            router.update(RankReport(rank, "epoch", 0, [CacheEvent(key, True) for key in keys], True, 0, {}, 0))
         for _ in range(SAMPLES):
             tokens = prompt(rng.choice((-1, rng.randrange(100_000))), 64)  # held by all ranks, or by one
             started = time.perf_counter()
             rank = router.route(tokens).rank
             samples.append(time.perf_counter() - started)
             sent[rank] += 1
-            router.update(RankReport(rank, "epoch", len(range(rank, 100_000, count)) + 1, [], False, sent[rank], 0, 0))
+            router.update(RankReport(rank, "epoch", len(range(rank, 100_000, count)) + 1, [], False, sent[rank], {}, 0))
         rows.append((count, f"{1e6 * statistics.fmean(samples):.0f}"))
     print_table(["ranks, 100,000 checkpoints in all", "routing, µs"], rows)
 

@@ -1,5 +1,6 @@
 """What passes between a sequence, the cache and the worker in one step."""
 
+import sys
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
@@ -53,6 +54,7 @@ class SavePoint:
     key: PrefixKey
     kind: SaveKind
     awaited: bool = False  # a queued request waits for it
+    priority: int = sys.maxsize  # the best among this rank's requests that wait for it
     pending: bool = True  # not yet saved, skipped or abandoned
 
 

@@ -15,13 +15,15 @@ MIN_STRIDE_TOKENS = 2048
 class SavePlanner:
     """Proposes every position that might be come back to. The policy's `kinds` say which count."""
 
-    def __init__(self, cache: LinearStatePrefixCache) -> None:
+    def __init__(self, cache: LinearStatePrefixCache, step_tokens: int) -> None:
         self._cache = cache
         self._policy = cache.policy
         self._history = cache.checkpoints.history
         layout = cache.layout
         # At this spacing states take no more memory than the KV between them.
         self._stride = max(layout.pages_per_slab, layout.pages_for(MIN_STRIDE_TOKENS)) * layout.block_size
+        # Where the chunks of a prompt would end if each had a whole step. The real ones may be far shorter.
+        self._chunk = max(1, step_tokens // layout.block_size) * layout.block_size
 
     def arrive(self, seq: CachedSequence) -> None:
         seq.seen_length = self._history.seen_length(seq.tokens)
@@ -48,7 +50,9 @@ class SavePlanner:
         tokens, resume = seq.tokens, seq.num_computed
         last = tokens.floor(len(tokens) - 1)
         strides = range((resume // self._stride + 1) * self._stride, last, self._stride)
+        chunk_ends = range(tokens.floor(resume) + self._chunk, len(tokens), self._chunk)
         proposals = [(position, SaveKind.STRIDE) for position in strides]
+        proposals += [(position, SaveKind.CHUNK_END) for position in chunk_ends]
         if seq.seen_length >= resume + MIN_SHARED_TOKENS:
             proposals.append((seq.seen_length, SaveKind.FORK))
         proposals += [(last, SaveKind.PROMPT_END), *seq.hints]
@@ -64,12 +68,13 @@ class SavePlanner:
         """Whether `seq` should wait for one of `leaders` to compute a prefix that they share."""
         if seq.awaits and seq.awaits.pending:
             return True
-        seq.awaits = None
+        seq.awaits, resume = None, None
         for leader in leaders:
             shared = min(seq.tokens.common_length(leader.tokens), seq.tokens.floor(len(seq.tokens) - 1))
             if shared <= leader.num_computed:
                 continue
-            resume = self._cache.checkpoints.resumable.deepest(seq.tokens)
+            if resume is None:  # the search is as long as the prompt, so it is made at most once
+                resume = self._cache.checkpoints.resumable.deepest(seq.tokens)
             point = next((p for p in reversed(leader.saves) if resume < p.key.length <= shared), None)
             gain = shared - (point.key.length if point else resume)
             reachable = leader.num_scheduled < shared < len(leader.tokens)
@@ -82,13 +87,11 @@ class SavePlanner:
 
     def cut(self, seq: CachedSequence, end: int) -> tuple[int, SavePoint | None]:
         """Where a chunk that could run to `end` should stop, and the save that it stops for."""
-        cache, boundary = self._cache, seq.tokens.floor(end)
-        if end < len(seq.tokens) and SaveKind.CHUNK_END in self._policy.kinds and boundary > seq.num_scheduled:
-            end = boundary
         point = next(filter(lambda p: self._stops_for(seq, p, end), seq.saves), None)
-        if point is None and end == boundary and SaveKind.CHUNK_END in self._policy.kinds:
+        is_last_chunk_whole = end == len(seq.tokens) == seq.tokens.floor(end)
+        if point is None and is_last_chunk_whole and SaveKind.CHUNK_END in self._policy.kinds:
             point = self._add_save(seq, end, SaveKind.CHUNK_END)
-        return (point.key.length, point) if point and cache.layout.has_state else (end, None)
+        return (point.key.length, point) if point and self._cache.layout.has_state else (end, None)
 
     def settle(self, seq: CachedSequence) -> None:
         """Closes the saves that `seq` has now computed past."""

@@ -32,7 +32,7 @@ class LruPolicy(CachePolicy):
 
 
 class SparsePolicy(LruPolicy):
-    """Saves where prefill chunks happen to end, and never evicts for a save."""
+    """Saves where chunks of a whole step's tokens end, and never evicts for a save."""
 
     kinds = frozenset({SaveKind.CHUNK_END, SaveKind.BREAKPOINT})
 

@@ -1,73 +1,116 @@
-"""The queue, and the way from it into the running set."""
+"""Decides whose prompt is computed next, and admits queued sequences when their turn comes."""
 
+import heapq
 import itertools
 from bisect import insort
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
 from warmstate.cache.ops import CachedSequence
 from warmstate.cache.planner import MIN_SHARED_TOKENS, SavePlanner
-from warmstate.cache.stats import MissCause
 from warmstate.cache.tiers.fetching import Verdict
 from warmstate.cache.tiers.hierarchy import Hierarchy
-from warmstate.runtime.scheduling.sequence import Sequence
+from warmstate.runtime.scheduling.allocation import Allocator
+from warmstate.runtime.scheduling.preemption import enough_for, fits_beside, spare_sequences
+from warmstate.runtime.scheduling.queue import WaitQueue
+from warmstate.runtime.scheduling.sequence import Group, Sequence
 
-FORK_LOOKAHEAD = 64  # queued requests that a newly admitted one is compared with
+FORK_LOOKAHEAD = 64  # a newly admitted prompt is compared with this many next in turn, and as many of the oldest
+MAX_PASSES = 16  # admissions that may go ahead of the oldest request
+MAX_REFUSALS = 64  # in one step; the rest of the queue is not tried
+
+
+@dataclass
+class _Round:
+    """What one step's walk along the queue has found so far."""
+
+    is_open: bool = True
+    refusals: int = 0
+    shortest_refused: Sequence | None = None  # of those that lack memory and whose group has no seat
+    spares: list[Sequence] | None = None  # None until somebody has needed a seat of theirs
 
 
 class Admission:
-    """First come, first served, except that a request which waits for a prefix lets others by."""
+    """Goes by priority, then by fewest tokens left. One that cannot start yet lets others by.
 
-    def __init__(self, caches: Hierarchy, planner: SavePlanner, max_running: int) -> None:
-        self._caches, self._cache, self._fetcher = caches, caches.device, caches.fetcher
+    The oldest request can be passed only `MAX_PASSES` times, so nothing starves.
+    """
+
+    def __init__(
+        self,
+        caches: Hierarchy,
+        planner: SavePlanner,
+        max_running: int,
+        on_admitted: Callable[[Sequence], None],
+        preempt: Callable[[Sequence], None],
+    ) -> None:
+        self._caches, self._layout = caches, caches.device.layout
         self._planner = planner
         self._max_running = max_running
-        self._failed_attempt: tuple[int, ...] | None = None
-        self.waiting: list[Sequence] = []  # these hold no memory
-        self.running: list[Sequence] = []
+        self._on_admitted, self._preempt = on_admitted, preempt
+        self.waiting = WaitQueue()
+        self.running: list[Sequence] = []  # in order of arrival
+        self._allocator = Allocator(caches, planner, self.running)
+        self._claimant: Sequence | None = None  # a large group has given up a seat for it
+        self._round = _Round()
 
     @property
     def is_blocked(self) -> bool:
-        """Whether the next in the queue has found too little memory."""
-        return self._failed_attempt is not None
+        """Whether a queued sequence has found too little memory."""
+        return self._allocator.has_refused
 
     @property
     def is_full(self) -> bool:
-        return self.is_blocked or len(self.running) >= self._max_running
+        """Whether a new request may have to wait for another to end."""
+        return self.is_blocked or not (self._has_seat or spare_sequences(self.running))
 
-    def arrive(self, seq: Sequence) -> None:
-        self._planner.arrive(seq)
-        self._follows(seq, self.running)  # now, before a running prompt passes their fork
-        if seq.request.route.donor is not None and not seq.scores_prompt:
-            self._fetcher.inquire(seq, seq.request.route.donor)
-        self.enqueue(seq)
+    def arrive(self, sequences: list[Sequence]) -> None:
+        """Queues a new group. Only its first sequence asks a donor, since the others will hit what it fetches."""
+        first, route = sequences[0], sequences[0].request.route
+        self._planner.arrive(first)
+        for seq in sequences[1:]:
+            seq.seen_length = seq.tokens.floor(seq.prompt_length)
+        if route.donor is not None and not first.scores_prompt:
+            self._caches.fetcher.inquire(first, route.donor)
+        self.waiting.add(sequences)
+        self._estimate(first.group)
 
-    def enqueue(self, seq: Sequence) -> None:
-        insort(self.waiting, seq, key=lambda s: s.arrival)
+    def requeue(self, seq: Sequence) -> None:
+        self.waiting.add([seq])
+        self._estimate(seq.group)
 
     def dequeue(self, seq: Sequence) -> None:
         self.waiting.remove(seq)
-        self._fetcher.forget(seq)
-        self._failed_attempt = None
+        self._allocator.forget(seq)
+        if seq is self._claimant:
+            self._claimant = None
 
-    def admit(self) -> Iterator[Sequence]:
-        """Admits one more each time that it is asked, while memory allows."""
-        for seq in self.waiting[:]:
-            if len(self.running) >= self._max_running:
-                return
-            if self._fetcher.is_waiting(seq) or self._follows(seq, self.running):
-                continue
-            if (verdict := self._try(seq)) is Verdict.NO_ROOM:
-                return
-            if verdict is Verdict.WAIT:
-                continue
-            self.dequeue(seq)
-            insort(self.running, seq, key=lambda s: s.arrival)
-            self._account(seq)
-            if not seq.setbacks:
-                self._planner.plan(seq)
-            for other in itertools.islice(self.waiting, FORK_LOOKAHEAD):
-                self._follows(other, [seq])
-            yield seq
+    def unseat(self, seq: Sequence) -> None:
+        self.running.remove(seq)
+        seq.group.seats -= 1
+
+    def begin_step(self) -> None:
+        """Admits the oldest request if it is overdue. Call it before `in_turn`."""
+        self._round = _Round()
+        group = self.waiting.oldest_without_a_seat()
+        if group is None or group.passes < MAX_PASSES:
+            return
+        seq = group.waiting[0]
+        older = [other for other in self.running if other.arrival < seq.arrival]
+        if any(other.is_prefilling for other in older) or self._is_waiting(seq):
+            return
+        # While older sequences hold the memory that it needs, stopping the queue would gain it nothing.
+        if self._try(seq) is Verdict.NO_ROOM and fits_beside(seq, older, self._layout):
+            self._round.is_open = False
+
+    def in_turn(self, prefilling: list[Sequence]) -> Iterator[Sequence]:
+        """Yields these running sequences and queued ones, best first. A queued one is admitted as it is yielded."""
+        queued = itertools.takewhile(lambda _: self._can_admit, self.waiting.turns() if self._can_admit else ())
+        for turn in heapq.merge(sorted(seq.turn for seq in prefilling), queued):
+            if turn.sequence.pages:
+                yield turn.sequence
+            else:
+                yield from self._admit_group(turn.sequence.group)
 
     def will_save(self, asker: CachedSequence, held: int) -> bool:
         """Whether another rank's sequence should wait for more than the `held` tokens of it to be saved here.
@@ -75,57 +118,127 @@ class Admission:
         It should if that takes at most two computations of them: the first may be past the fork already.
         A sequence that itself waits for another rank is not waited for, so no ring can form.
         """
-        queue = [] if self.is_full else [seq for seq in self.waiting if seq.request.route.donor is None]
+        queued = [] if self.is_full else self.waiting.turns(FORK_LOOKAHEAD)
+        turns = [seq.turn for seq in self.running]
+        turns += [turn for turn in queued if turn.sequence.request.route.donor is None]
         ahead = 0
-        for seq in (*self.running, *queue):
+        for *_, seq in sorted(turns):
             shared = min(asker.tokens.common_length(seq.tokens), asker.tokens.floor(len(asker.tokens) - 1))
             is_near = shared - held >= MIN_SHARED_TOKENS and ahead <= 2 * (shared - held)
-            if is_near and (not seq.pages or self._planner.follow(asker, self._leaders([seq]))):
+            if is_near and (not seq.pages or self._planner.follow(asker, _leaders([seq]))):
                 return True
-            ahead += seq.tokens_to_prefill
+            ahead += seq.tokens_to_prefill if seq.pages else seq.group.turn.tokens
         return False
 
-    def _follows(self, seq: Sequence, others: list[Sequence]) -> bool:
-        return not seq.scores_prompt and self._planner.follow(seq, self._leaders(others))
+    @property
+    def _has_seat(self) -> bool:
+        return len(self.running) < self._max_running
 
-    def _leaders(self, others: list[Sequence]) -> Iterator[Sequence]:
-        return (s for s in others if not (s.exit or s.setbacks) and s.num_computed < s.prompt_length)
+    @property
+    def _can_admit(self) -> bool:
+        return self._round.is_open and self._round.refusals < MAX_REFUSALS
+
+    def _admit_group(self, group: Group) -> Iterator[Sequence]:
+        while group.waiting and self._can_admit:
+            seq = group.waiting[0]
+            if self._is_waiting(seq):
+                return
+            if self._must_stand_back(seq):
+                self._round.refusals += 1
+                return
+            if self._try(seq) is not Verdict.GO:
+                return
+            yield seq
+
+    def _is_waiting(self, seq: Sequence) -> bool:
+        """Whether it waits for a fetch, or for a prefix that is known to be on its way."""
+        return self._caches.fetcher.is_waiting(seq) or (seq.awaits is not None and seq.awaits.pending)
+
+    def _must_stand_back(self, seq: Sequence) -> bool:
+        """Whether it would take a seat or memory that another is owed, or needs more than one that was refused."""
+        if self._claimant and seq.group.seats > self._claimant.group.seats:
+            return True
+        refused = self._round.shortest_refused
+        if refused is None:
+            return False
+        if len(seq.tokens) >= len(refused.tokens):
+            return True
+        if seq.priority <= refused.priority:
+            return False
+        return fits_beside(refused, (s for s in self.running if s.priority <= refused.priority), self._layout)
 
     def _try(self, seq: Sequence) -> Verdict:
-        is_alone = not (self.running or self._caches.tiers.holds_device_memory)
-        # A try costs as much as the hit is long, so one that failed waits for something to change.
-        attempt = seq.arrival, *self._circumstances()
-        if attempt == self._failed_attempt and not is_alone:
+        """Admits the sequence if it can start now."""
+        if not self._has_seat:
+            self._refuse(seq)
+            if not self._round.spares:
+                self._round.is_open = False
             return Verdict.NO_ROOM
-        verdict = Verdict.GO if seq.scores_prompt else self._fetcher.consider(seq, len(self.running))
-        if is_alone and verdict is not Verdict.WAIT:
-            verdict = self._place_alone(seq)
-        elif verdict is Verdict.GO and not self._place(seq):
+        if self._allocator.would_refuse(seq):
             verdict = Verdict.NO_ROOM
-        self._failed_attempt = attempt if verdict is Verdict.NO_ROOM else None
+        elif self._follows(seq, self.running):
+            verdict = Verdict.WAIT
+        else:
+            verdict = self._allocator.allocate(seq)
+        if verdict is Verdict.GO:
+            self._seat(seq)
+        elif verdict is Verdict.NO_ROOM:
+            if not seq.group.seats:
+                self._round.shortest_refused = seq
+            self._refuse(seq)
         return verdict
 
-    def _circumstances(self) -> tuple[int, ...]:
-        cache, tiers = self._cache, self._caches.tiers
-        return len(self.running), cache.checkpoints.num_pinned, cache.stats.promotions, tiers.num_finished
+    def _refuse(self, seq: Sequence) -> None:
+        """Notes that it lacks a seat or memory, and preempts sequences of a large group if that helps it."""
+        self._round.refusals += 1
+        if self._round.spares is None:
+            self._round.spares = spare_sequences(self.running)
+        spares = self._round.spares
+        if not spares or spares[0].priority < seq.priority or len(spares) <= seq.group.seats:
+            return
+        if self._has_seat and not fits_beside(seq, set(self.running).difference(spares), self._layout):
+            return
+        self._claimant, self._round.is_open = seq, False
+        if not any(spare.exit for spare in spares):  # those that are leaving already may be enough
+            for victim in enough_for(seq, spares[seq.group.seats :], self._caches.device, len(self.running)):
+                self._preempt(victim)
 
-    def _place(self, seq: Sequence) -> bool:
-        hit = None if seq.scores_prompt else self._cache.checkpoints.find(seq.tokens)
-        return self._cache.admit(seq, hit, spare_pages=len(self.running))
+    def _seat(self, seq: Sequence) -> None:
+        group, oldest = seq.group, self.waiting.oldest_without_a_seat()
+        if oldest and oldest.arrival < group.arrival:
+            oldest.passes += 1
+        self.dequeue(seq)
+        insort(self.running, seq, key=lambda s: s.arrival)
+        group.seats, group.passes = group.seats + 1, 0
+        self._round.spares = None
+        self._on_admitted(seq)
+        if not seq.setbacks:
+            self._planner.plan(seq)
+        if group.waiting:
+            self._estimate(group)
+        neighbours = [turn.sequence for turn in self.waiting.turns(FORK_LOOKAHEAD)]
+        neighbours += [other.waiting[0] for other in self.waiting.eldest(FORK_LOOKAHEAD)]
+        for other in dict.fromkeys(neighbours):
+            self._follows(other, [seq])
 
-    def _place_alone(self, seq: Sequence) -> Verdict:
-        if self._place(seq) or (self._caches.make_way() and self._place(seq)):
-            return Verdict.GO
-        # A hit's pages may be scattered over every slab. Cold, a request always fits.
-        return Verdict.GO if self._cache.admit(seq, None) else Verdict.NO_ROOM
+    def _estimate(self, group: Group) -> None:
+        """Places a group in the queue by the hit that its first waiting sequence can expect."""
+        seq, hit = group.waiting[0], 0
+        if not seq.scores_prompt:
+            promised = seq.request.route.expected_hit if seq.cached_tokens is None else 0
+            hit = max(promised, *self._caches.tiers.depths(seq.tokens).values())
+        self.waiting.expect_hit(group, hit)
+        self._follows(seq, self.running)  # now, before a running prompt passes their fork
 
-    def _account(self, seq: Sequence) -> None:
-        if seq.cached_tokens is None:
-            seq.cached_tokens = seq.num_computed
-            self._planner.account(seq, seq.request.route.best_hit_elsewhere)
-            if seq.num_computed:
-                self._caches.storer.note(seq.tokens.key(seq.num_computed))
-        elif len(seq.tokens) == seq.prompt_length and (lost := seq.cached_tokens - seq.num_computed) > 0:
-            seq.cached_tokens -= lost
-            self._cache.stats.cached_tokens -= lost
-            self._cache.stats.computed_tokens[MissCause.EVICTED] += lost
+    def _follows(self, seq: Sequence, others: list[Sequence]) -> bool:
+        """Makes a queued sequence wait, if one of `others` is about to compute a prefix of it."""
+        if seq.scores_prompt or not self._planner.follow(seq, _leaders(others)):
+            return False
+        assert seq.awaits
+        seq.awaits.priority = min(seq.awaits.priority, seq.priority)
+        self.waiting.expect_hit(seq.group, max(seq.group.expected_hit, seq.awaits.key.length))
+        return True
+
+
+def _leaders(others: Iterable[Sequence]) -> Iterator[Sequence]:
+    return (s for s in others if not (s.exit or s.setbacks) and s.num_computed < s.prompt_length)

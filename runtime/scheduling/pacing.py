@@ -1,33 +1,72 @@
-"""Sizes prefill chunks by measured time, so that a long prompt does not freeze the streams."""
+"""Sizes prefill chunks by measured time, so that a long prompt holds up neither streams nor newcomers."""
 
 MIN_CHUNK_TOKENS = 32
+CHUNK_MULTIPLE = 16  # kernels work on tiles of tokens, and a partial tile costs as much as a whole one
 MIN_STALL_SECONDS = 0.1  # a pause that a reader does not notice
 STALL_DECODES = 4  # where decoding is slower than that, a chunk may take this many decode steps
 SMOOTHING = 0.3
 
 
+class _Rate:
+    """Seconds for each unit of work. Recent steps count most, and large ones more than small ones."""
+
+    def __init__(self) -> None:
+        self._seconds = self._work = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self._seconds / self._work if self._work else 0.0
+
+    def record(self, work: int, seconds: float) -> None:
+        self._seconds += SMOOTHING * (seconds - self._seconds)
+        self._work += SMOOTHING * (work - self._work)
+
+
 class Pacer:
+    """Learns what a prompt token costs: a fixed time, and attention's time for each token before it."""
+
     def __init__(self, max_tokens: int) -> None:
-        self._max_tokens = max_tokens
+        self.max_tokens = max_tokens
+        self.seconds_per_token = 0.0  # of recent prefill, at whatever depth
         self._decode_seconds = 0.0
-        self.seconds_per_token = 0.0  # of prefill
+        self._per_token = _Rate()  # at the start of a prompt
+        self._per_pair = _Rate()  # of a new token and an earlier one
 
-    def prefill_budget(self, decodes: int) -> int:
-        """How many prompt tokens may share a step with this many decoding rows."""
-        room = self._max_tokens - decodes
-        if not decodes or not self.seconds_per_token:
+    def chunk_tokens(self, decodes: int, depth: int) -> int:
+        """How many prompt tokens, `depth` tokens into their prompt, fill a step that has this many decoding rows.
+
+        Even with no decodes a step is kept as short as a full one at depth 0, since a request may arrive.
+        """
+        room, base = self.max_tokens - decodes, self._per_token.seconds
+        if not base:
             return room
-        stall = max(MIN_STALL_SECONDS, STALL_DECODES * self._decode_seconds)
-        return min(room, max(MIN_CHUNK_TOKENS, int(stall / self.seconds_per_token)))
+        seconds = max(MIN_STALL_SECONDS, STALL_DECODES * self._decode_seconds)
+        if not decodes:
+            seconds = max(seconds, self.max_tokens * base)
+        tokens = round(seconds / (base + depth * self._per_pair.seconds))
+        if tokens >= room:
+            return room
+        return min(room, max(MIN_CHUNK_TOKENS, tokens - tokens % CHUNK_MULTIPLE))
 
-    def record(self, prefill_tokens: int, decode_tokens: int, seconds: float) -> None:
-        """`decode_tokens` is what each decoding row advanced by."""
-        if not prefill_tokens:
+    def record(self, chunks: list[tuple[int, int]], decode_tokens: int, seconds: float) -> None:
+        """Learns from a step. A chunk is (depth, tokens), and each decoding row advanced by `decode_tokens`."""
+        tokens = sum(count for _, count in chunks)
+        if not tokens:
             self._decode_seconds = _blend(self._decode_seconds, seconds / decode_tokens)
-        elif prefill_tokens >= MIN_CHUNK_TOKENS // 2:
+        elif tokens >= MIN_CHUNK_TOKENS // 2:
             # A step reads the weights once, whatever else it does.
             extra = max(seconds - self._decode_seconds, seconds / 2)
-            self.seconds_per_token = _blend(self.seconds_per_token, extra / prefill_tokens)
+            self._record_prefill(tokens, sum(depth * count for depth, count in chunks), extra)
+
+    def _record_prefill(self, tokens: int, pairs: int, seconds: float) -> None:
+        self.seconds_per_token = _blend(self.seconds_per_token, seconds / tokens)
+        at_depth_0 = tokens * self._per_token.seconds
+        is_deep = pairs >= tokens * self.max_tokens
+        if is_deep and at_depth_0:
+            self._per_pair.record(pairs, max(0.0, seconds - at_depth_0))
+        # No token is quicker than one at depth 0, so a deep step can correct a rate that is too high.
+        if not is_deep or not at_depth_0 or seconds < at_depth_0:
+            self._per_token.record(tokens, max(seconds - pairs * self._per_pair.seconds, seconds / 2))
 
 
 def _blend(average: float, sample: float) -> float:

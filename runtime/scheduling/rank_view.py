@@ -1,12 +1,14 @@
 """What a rank reports to the router, and how loaded the router takes it to be, in prompt tokens."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from warmstate.cache.events import CacheEvent, Tier
 from warmstate.cache.tiers.speeds import Price
+from warmstate.runtime.scheduling.backlog import Backlog, Band
+from warmstate.runtime.scheduling.budget import OLDEST_SHARE
 
 # Waiting delays one request. Computing a prefix again also delays those behind it, and fills a
 # second cache, so a queued token counts for less than a computed one.
@@ -14,6 +16,7 @@ WAIT_WEIGHT = 0.25
 TOKENS_PER_STREAM = 64  # what a running request weighs in the queue
 # Without a charge for recent work, a shallow shared hit draws every new conversation to one rank.
 RECENT_WEIGHT = 0.02
+OLDEST_TOKENS_PER_TOKEN = float(OLDEST_SHARE / (1 - OLDEST_SHARE))  # computed beside each of a request's own
 
 
 class RankReport(NamedTuple):
@@ -25,10 +28,11 @@ class RankReport(NamedTuple):
     events: list[CacheEvent]
     is_snapshot: bool
     requests_received: int
-    queued_tokens: int
+    backlog: Backlog
     streams: int
     is_full: bool = False  # a new request would wait for another to end
     prices: Mapping[Tier, Price] = {}
+    flight_tokens: int = 0  # the most prefill that its steps in flight can hold
 
 
 @dataclass
@@ -36,25 +40,42 @@ class RankView:
     alive: bool = True
     epoch: str = ""
     next_event: int = 0
-    queued_tokens: int = 0
+    backlog: Counter[Band] = field(default_factory=Counter)  # with the requests still on their way
+    flight_tokens: int = 0
     streams: int = 0
     is_full: bool = False
     prices: Mapping[Tier, Price] = field(default_factory=dict)
     recent_tokens: float = 0
     requests_sent: int = 0
-    unreported: deque[int] = field(default_factory=deque)  # the work of each request still on its way
-
-    @property
-    def queue(self) -> int:
-        return self.queued_tokens + sum(self.unreported)
+    unreported: deque[tuple[Band, int]] = field(default_factory=deque)  # the work of each request on its way
 
     @property
     def requests(self) -> int:
         return self.streams + len(self.unreported)
 
-    @property
-    def load(self) -> float:
-        return WAIT_WEIGHT * (self.queue + TOKENS_PER_STREAM * self.requests) + RECENT_WEIGHT * self.recent_tokens
+    def wait(self, priority: int, tokens: int) -> float:
+        """How many of others' tokens would be computed before a request with this many of its own is done.
+
+        Of those that it goes ahead of, that is only what is in flight and the oldest prompt's share.
+        """
+        if not self.backlog:
+            return 0
+        own = Band.of(priority, tokens)
+        ahead = sum(count for band, count in self.backlog.items() if band <= own)
+        behind = self.backlog.total() - ahead
+        return ahead + min(behind, self.flight_tokens + OLDEST_TOKENS_PER_TOKEN * tokens)
+
+    def load(self, priority: int, tokens: int) -> float:
+        queue = self.wait(priority, tokens) + TOKENS_PER_STREAM * self.requests
+        return WAIT_WEIGHT * queue + RECENT_WEIGHT * self.recent_tokens
+
+    def charge(self, priority: int, tokens: int, copies: int) -> None:
+        """Counts requests that have just been sent."""
+        band = Band.of(priority, tokens)
+        self.recent_tokens += tokens
+        self.requests_sent += copies
+        self.backlog[band] += tokens
+        self.unreported += [(band, tokens)] + [(band, 0)] * (copies - 1)
 
     def price(self, tier: Tier, tokens: int) -> float:
         """At least one token, so that the device wins a tie."""
@@ -64,8 +85,11 @@ class RankView:
         if report.epoch != self.epoch:
             self.alive, self.requests_sent = True, max(report.requests_received, len(self.unreported))
         self.epoch, self.next_event = report.epoch, report.first_event + len(report.events)
-        self.queued_tokens, self.streams = report.queued_tokens, report.streams
+        self.streams, self.flight_tokens = report.streams, report.flight_tokens
         self.is_full, self.prices = report.is_full, report.prices
         self.requests_sent = max(self.requests_sent, report.requests_received)  # an earlier router's may come late
         while len(self.unreported) > self.requests_sent - report.requests_received:
             self.unreported.popleft()
+        self.backlog = Counter(report.backlog)
+        for band, tokens in self.unreported:
+            self.backlog[band] += tokens

@@ -23,7 +23,7 @@ SEEN_WEIGHT = 0.5
 # What a conversation's future turns are taken to be worth: a reason for it to stay where it is,
 # and the least load that it brings to a rank.
 CONVERSATION_TOKENS = 256
-# A rank with less queued than this is free. Leaving for one must also gain this much, as it fills a second cache.
+# A rank with a shorter wait than this is free. Leaving for one must also gain this much, as it fills a second cache.
 FREE_TOKENS = 512
 FULL_TOKENS = 4096  # what waiting for another request to end is taken to cost
 GHOST_SPACING_TOKENS = 128
@@ -48,7 +48,7 @@ class Router:
         self._drawn: OrderedDict[PrefixHash, tuple[int, PrefixHash]] = OrderedDict()
         self._routed = self._predicted_tokens = self._resyncs = 0
 
-    def route(self, prompt: HashedTokens, copies: int = 1) -> Route | None:
+    def route(self, prompt: HashedTokens, copies: int = 1, priority: int = 0) -> Route | None:
         """Picks a rank for `copies` requests with this prompt. None if no rank is alive."""
         alive = [i for i, rank in enumerate(self._ranks) if rank.alive]
         if not alive:
@@ -60,10 +60,12 @@ class Router:
             chosen = alive[self._routed % len(alive)]
         else:
             seen = self._last_seen(prompt)
-            pulls, offer = self._pulls(prompt, depths, savings, seen), self._offer(found, seen)
-            chosen = min(alive, key=lambda i: self._ranks[i].load - pulls[i])
+            loads = [rank.load(priority, len(prompt) - depth) for rank, depth in zip(self._ranks, depths, strict=True)]
+            pulls, offer = self._pulls(prompt, depths, savings, seen), self._offer(found, seen, loads)
+            chosen = min(alive, key=lambda i: loads[i] - pulls[i])
             if chosen == offer.rank:
-                chosen = self._relieve(offer, alive, savings)
+                waits = {i: self._ranks[i].wait(priority, len(prompt) - depths[chosen]) for i in alive}
+                chosen = self._relieve(offer, waits, loads, savings)
             if chosen != offer.rank and self._gain(chosen, offer, savings) > 0:
                 donor, best_hit = offer.rank, offer.length
             # Those who wait for a cold prefix are all sent to the rank that computes it.
@@ -71,7 +73,8 @@ class Router:
             for prefix_hash in prompt.hashes[first :: self._spacing]:
                 _remember(self._last_rank, prefix_hash, chosen)
         expected = max(depths[chosen], best_hit)
-        self._charge(self._ranks[chosen], len(prompt) - expected, copies)
+        self._fade()
+        self._ranks[chosen].charge(priority, len(prompt) - expected, copies)
         self._routed += 1
         self._predicted_tokens += copies * expected
         return Route(chosen, expected, max(depths[:chosen] + depths[chosen + 1 :], default=0), donor)
@@ -127,29 +130,29 @@ class Router:
                 return _Offer(rank, block * prompt.block_size, is_cold=True)
         return None
 
-    def _offer(self, found: dict[Tier, list[int]], seen: _Offer | None) -> _Offer:
+    def _offer(self, found: dict[Tier, list[int]], seen: _Offer | None, loads: list[float]) -> _Offer:
         held = list(map(max, found[Tier.DEVICE], found[Tier.HOST])) if Tier.HOST in found else found[Tier.DEVICE]
         length = max(held)
-        if seen and seen.length > length and self._ranks[seen.rank].alive and self._ranks[seen.rank].queue:
+        if seen and seen.length > length and self._ranks[seen.rank].alive and self._ranks[seen.rank].backlog.total():
             return seen
         holders = (i for i, depth in enumerate(held) if depth == length)
-        return _Offer(min(holders, key=lambda i: self._ranks[i].load) if length else -1, length)
+        return _Offer(min(holders, key=loads.__getitem__) if length else -1, length)
 
     def _gain(self, rank: int, offer: _Offer, savings: list[float]) -> float:
         """What fetching the offer would save a rank, beyond what its own tiers do."""
         missing = int(offer.length - savings[rank])
         return missing - self._ranks[rank].price(Tier.PEER, missing) if missing >= MIN_MOVED_TOKENS else 0
 
-    def _relieve(self, offer: _Offer, alive: list[int], savings: list[float]) -> int:
+    def _relieve(self, offer: _Offer, waits: dict[int, float], loads: list[float], savings: list[float]) -> int:
         """A free rank, if a fetch gives an earlier first token there than the holder's queue does."""
-        holder = self._ranks[offer.rank]
+        holder, wait = self._ranks[offer.rank], waits[offer.rank]
         # It may take a second request to show a rank where a cold prefix ends.
-        if (holder.queue <= FREE_TOKENS and not holder.is_full) or (offer.is_cold and holder.requests < 2):
+        if (wait <= FREE_TOKENS and not holder.is_full) or (offer.is_cold and holder.requests < 2):
             return offer.rank
-        free = [i for i in alive if self._ranks[i].queue < FREE_TOKENS and not self._ranks[i].is_full]
-        other = min(free, key=lambda i: self._ranks[i].load, default=offer.rank)
-        delay = self._ranks[other].queue + offer.length - savings[other] - max(self._gain(other, offer, savings), 0)
-        return other if delay + FREE_TOKENS < holder.queue + holder.is_full * FULL_TOKENS else offer.rank
+        free = [i for i in waits if waits[i] < FREE_TOKENS and not self._ranks[i].is_full]
+        other = min(free, key=loads.__getitem__, default=offer.rank)
+        delay = waits[other] + offer.length - savings[other] - max(self._gain(other, offer, savings), 0)
+        return other if delay + FREE_TOKENS < wait + holder.is_full * FULL_TOKENS else offer.rank
 
     def _pulls(self, prompt: HashedTokens, depths: list[int], savings: list[float], seen: _Offer | None) -> list[float]:
         """What each rank's cache is worth to this request."""
@@ -170,13 +173,10 @@ class Router:
         _remember(self._drawn, anchor, (drawn + max(len(prompt) - known, CONVERSATION_TOKENS), whole))
         return [max(pull, drawn) for pull in pulls]
 
-    def _charge(self, chosen: RankView, tokens: int, copies: int) -> None:
+    def _fade(self) -> None:
         fade = 1 - 1 / (RECENT_REQUESTS * len(self._ranks))
         for rank in self._ranks:
             rank.recent_tokens *= fade
-        chosen.recent_tokens += tokens
-        chosen.requests_sent += copies
-        chosen.unreported += [tokens] + [0] * (copies - 1)
 
 
 def _remember(ghosts: OrderedDict[PrefixHash, T], prefix_hash: PrefixHash, value: T) -> None:

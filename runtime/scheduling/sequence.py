@@ -1,7 +1,9 @@
 """A request while a rank has it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from warmstate.cache.ops import CachedSequence
 from warmstate.runtime.request import FinishReason, Output, Request, TokenLogprob
@@ -17,14 +19,46 @@ class Exit(Enum):
     RESTART = auto()  # its state is in doubt
 
 
+class Turn(NamedTuple):
+    """A place in the order of prefill. Lower goes first."""
+
+    priority: int
+    tokens: int  # left to compute
+    arrival: int
+    sequence: "Sequence"  # never compared, since no two arrivals are equal
+
+
+@dataclass(eq=False)
+class Group:
+    """The `n` sequences of one request. They share a prompt, a priority and a place in the queue."""
+
+    arrival: int
+    waiting: list["Sequence"] = field(default_factory=list)  # oldest first
+    seats: int = 0  # how many are running
+    expected_hit: int = 0  # for the first that waits
+    passes: int = 0  # admissions that have gone ahead of it while it was the oldest without a seat
+
+    @property
+    def turn(self) -> Turn:
+        """Counts the work of all that wait. Those after the first compute only the prompt's last block."""
+        first = self.waiting[0]
+        left = max(1, len(first.tokens) - self.expected_hit)
+        each_further = left if first.scores_prompt else min(first.prompt_length, first.tokens.block_size)
+        return Turn(first.priority, left + each_further * (len(self.waiting) - 1), first.arrival, first)
+
+
 @dataclass(eq=False, kw_only=True)
 class Sequence(CachedSequence):
+    """Its `tokens` are the request's own prompt until the first is added, so a queued group holds one copy."""
+
     request: Request
+    group: Group
     arrival: int
     cached_tokens: int | None = None  # set at its first admission
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
     setbacks: int = 0  # failed restores and failed steps
-    failed_steps: int = 0
+    suspect_until: int = 0  # the end of its furthest row in a failed step
+    last_trial: int = 0
 
     # These describe one stay in the running set.
     session: int = -1
@@ -33,6 +67,10 @@ class Sequence(CachedSequence):
     decoding: bool = False  # all known tokens are scheduled
     tainted: bool = False  # whatever is still in flight is worthless
     exit: Exit | None = None
+
+    @property
+    def priority(self) -> int:
+        return self.request.priority
 
     @property
     def prompt_length(self) -> int:
@@ -49,10 +87,25 @@ class Sequence(CachedSequence):
 
     @property
     def tokens_to_prefill(self) -> int:
-        """By the router's prediction, while it waits."""
-        if self.pages:
-            return max(0, self.prompt_length - self.num_computed)
-        return len(self.tokens) - self.request.route.expected_hit
+        """Includes those of the steps in flight."""
+        return max(0, self.prompt_length - self.num_computed)
+
+    @property
+    def tokens_to_schedule(self) -> int:
+        return max(0, len(self.tokens) - self.num_scheduled)
+
+    @property
+    def turn(self) -> Turn:
+        """Its place while it runs. Up to a save that others wait for, it has the place that they would have."""
+        best = self.priority, self.tokens_to_schedule
+        for point in self.saves:
+            if point.awaited and point.key.length > self.num_scheduled:
+                best = min(best, (min(self.priority, point.priority), point.key.length - self.num_scheduled))
+        return Turn(*best, self.arrival, self)
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.num_computed < self.suspect_until
 
     @property
     def is_prefilling(self) -> bool:
@@ -69,9 +122,14 @@ class Sequence(CachedSequence):
         ids = self.tokens.ids[:]
         return Join(session, request.params, request.seed, request.stop_ids, request.grammar, ids, self.prompt_length)
 
+    def extend(self, token_ids: Collection[int]) -> None:
+        if token_ids and self.tokens is self.request.prompt:
+            self.tokens = self.tokens.copy()
+        self.tokens.extend(token_ids)
+
     def accept(self, result: RowResult) -> Output | None:
         """Takes a committed row's tokens. There is an output once the prompt is done."""
-        self.tokens.extend(result.token_ids)
+        self.extend(result.token_ids)
         self.prompt_logprobs += result.prompt_logprobs
         reason: FinishReason | None = None
         if result.token_ids and result.token_ids[-1] in self.request.stop_ids:

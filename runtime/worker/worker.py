@@ -11,7 +11,7 @@ from warmstate.runtime.config import WorkerInfo
 from warmstate.runtime.errors import first_line
 from warmstate.runtime.models.layers import Decoder
 from warmstate.runtime.moving.mover import Mover
-from warmstate.runtime.step import Row, RowResult, RowStatus, Step, StepResult
+from warmstate.runtime.step import Join, Row, RowResult, RowStatus, Step, StepResult
 from warmstate.runtime.worker.grammar import GrammarCompiler
 from warmstate.runtime.worker.memory import DeviceMemory
 from warmstate.runtime.worker.runner import Runner
@@ -42,9 +42,8 @@ class Worker:
         try:
             for session in step.leaves:
                 self._sessions.pop(session, None)
-            for join in step.joins:
-                self._sessions[join.session] = Session(join, self.grammars)
-            results = [RowResult(RowStatus.SKIPPED) for _ in step.rows]
+            refusals = self._open_sessions(step.joins)
+            results = [refusals.get(row.session) or RowResult(RowStatus.SKIPPED) for row in step.rows]
             if runnable := self._prepare(step.rows, results):
                 self._forward(runnable)
         except Exception as error:
@@ -55,6 +54,17 @@ class Worker:
                 self._sessions.pop(row.session, None)
             return StepResult([], time.perf_counter() - started, first_line(error))
         return StepResult(results, time.perf_counter() - started)
+
+    def _open_sessions(self, joins: list[Join]) -> dict[int, RowResult]:
+        """Returns a failed result for each session that could not be opened. Its first row is in this step."""
+        refusals = {}
+        for join in joins:
+            try:
+                self._sessions[join.session] = Session(join, self.grammars)
+            except Exception as error:
+                log.exception("session %d could not be opened", join.session)
+                refusals[join.session] = RowResult(RowStatus.FAILED, error=first_line(error))
+        return refusals
 
     def _prepare(self, rows: list[Row], results: list[RowResult]) -> list[tuple[Row, BatchRow, RowResult]]:
         """Restores, and returns the rows that can run."""

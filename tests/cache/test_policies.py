@@ -29,6 +29,13 @@ def test_sparse_saves_at_chunk_ends_and_never_evicts_for_one():
     assert rig.cache.checkpoints.find(rig.hashed(prompt)).key.length == 32
 
 
+def test_sparse_saves_no_more_often_when_its_chunks_are_cut_short():
+    rig, prompt = Rig(slabs=256, policy="sparse", seqs=16, chunk=40), fresh(130)
+    rig.add(prompt)
+    rig.steps_until(lambda: rig.tokens["0"], 30, rig.flood)
+    assert [key.length for key, _ in rig.cache.checkpoints.resumable.matches(rig.hashed(prompt))] == [120, 80, 40]
+
+
 def test_a_request_may_name_its_own_points():
     rig, prompt = Rig(), fresh(60)
     rig.run(prompt, hints=((22, SaveKind.BREAKPOINT),))

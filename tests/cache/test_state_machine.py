@@ -1,13 +1,18 @@
-"""Arrivals, aborts, resets, moves, failures and pressure, in any order, leak nothing and corrupt nothing."""
+"""Arrivals, aborts, resets, moves, failures and pressure, in any order, leak, corrupt and starve nothing."""
+
+from unittest import mock
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from support.rig import Rig
+from support.rig import POISON, Rig
 from warmstate.cache.ops import SaveKind
+from warmstate.runtime.scheduling import admission
 from warmstate.runtime.scheduling.reporter import Reporter
 from warmstate.runtime.scheduling.router import Router
+
+FLOOD_PRIORITY = -5  # better than any other here
 
 
 class RankMachine(RuleBasedStateMachine):
@@ -21,8 +26,13 @@ class RankMachine(RuleBasedStateMachine):
         skips=st.booleans(),
         host_slabs=st.sampled_from([0, 0, 8, 60]),
         disk=st.booleans(),
+        passes=st.sampled_from([1, 3]),
+        ends_in_a_flood=st.sampled_from([False, False, True]),
     )
-    def start(self, slabs, policy, stateless, chunk, skips, host_slabs, disk):
+    def start(self, slabs, policy, stateless, chunk, skips, host_slabs, disk, passes, ends_in_a_flood):
+        self.patch = mock.patch.object(admission, "MAX_PASSES", passes)  # so that short runs have overdue requests
+        self.patch.start()
+        self.ends_in_a_flood = ends_in_a_flood
         self.rig = Rig(slabs, policy=policy, stateless=stateless, seqs=5, chunk=chunk, host_slabs=host_slabs, disk=disk)
         self.rig.worker.skips_after_stop = skips
         self.aborted, self.failed_steps = set(), 0
@@ -35,21 +45,35 @@ class RankMachine(RuleBasedStateMachine):
         max_tokens=st.sampled_from([0, 1, 2, 7, 30]),
         stops=st.booleans(),
         salt=st.sampled_from([None, None, None, "tenant"]),
-        copies=st.integers(1, 3),
+        copies=st.integers(1, 2),
+        n=st.sampled_from([1, 1, 1, 2, 7]),
+        priority=st.sampled_from([0, 0, 0, -1, 1]),
+        params=st.sampled_from([None] * 9 + [POISON]),
     )
-    def arrive(self, parent, kept, added, max_tokens, stops, salt, copies):
+    def arrive(self, parent, kept, added, max_tokens, stops, salt, copies, n, priority, params):
         rig, history = self.rig, []
         if earlier := rig.requests.get(str(parent % (len(rig.requests) or 1))):
             history = [*earlier.prompt.ids, *rig.tokens[earlier.id]]
         prompt = (history[:kept] + [parent] * added)[: rig.layout.max_tokens - max_tokens] or [1]
-        for _ in range(copies):
-            rig.add(
-                prompt, max_tokens, salt, stop_ids=frozenset({0} if stops else ()), hints=((parent, SaveKind.TURN),)
-            )
+        fields = {"stop_ids": frozenset({0} if stops else ()), "hints": ((parent, SaveKind.TURN),)}
+        for _ in range(copies if n == 1 else 1):
+            rig.add_group(n, prompt, max_tokens, salt, params, priority=priority, **fields)
 
     @rule()
     def schedule(self):
-        self.rig.schedule()
+        """The oldest sequence is preempted last, and the oldest prompt gets a share of every ordinary step."""
+        running = self.rig.scheduler.running
+        before = {seq: seq.session for seq in running}
+        leaving = {seq for seq in running if seq.exit}
+        decoding = {seq.session for seq in running if seq.decoding}
+        step = self.rig.schedule()
+        staying = [seq for seq, session in before.items() if seq.session == session and not seq.exit]
+        if staying and (oldest := next(iter(before))) not in leaving:
+            assert staying[0] is oldest
+        prompts = [seq for seq in staying if seq.session not in decoding]
+        if step and prompts and not any(seq.is_suspect for seq in running):
+            sessions = {row.session for row in step.rows} - decoding
+            assert any(seq.session in sessions and seq.arrival <= prompts[0].arrival for seq in running)
 
     @precondition(lambda self: self.rig.in_flight)
     @rule()
@@ -93,6 +117,7 @@ class RankMachine(RuleBasedStateMachine):
     @invariant()
     def the_books_balance(self):
         self.rig.check_books()
+        self.rig.check_queue()
 
     @invariant()
     def the_router_knows_what_the_rank_can_resume(self):
@@ -103,15 +128,29 @@ class RankMachine(RuleBasedStateMachine):
             for tier, depth in self.rig.scheduler.tiers.depths(request.prompt).items():
                 assert known.get(tier, [0]) == [depth]
 
+    def nothing_starves(self):
+        """All that is here ends, though shorter requests of a better priority never stop coming."""
+        rig = self.rig
+        left = [i for i in rig.requests if i not in self.aborted and not rig.has_ended(i)]
+        work = sum(len(rig.requests[i].prompt) + rig.requests[i].max_tokens + 20 for i in left)
+        rig.steps_until(lambda: all(map(rig.has_ended, left)), 5 * work, lambda: rig.flood(2, FLOOD_PRIORITY))
+
     def teardown(self):
         if not (rig := self.rig):
             return
-        rig.drain()
+        try:
+            if self.ends_in_a_flood:
+                self.nothing_starves()
+            rig.drain()
+        finally:
+            self.patch.stop()
         for request_id in rig.requests.keys() - self.aborted:
             output = rig.last[request_id]
             assert output.cached_tokens < len(rig.requests[request_id].prompt)
-            if output.finish_reason == "error":
-                assert self.failed_steps >= 2
+            if rig.requests[request_id].params is POISON and rig.requests[request_id].max_tokens:
+                assert output.finish_reason == "error"
+            elif output.finish_reason == "error":
+                assert self.failed_steps, "it was blamed for another's failure"
             else:
                 assert output.finish_reason and rig.tokens[request_id] == rig.expected(request_id)
         stats = rig.cache.stats

@@ -77,3 +77,35 @@ def test_the_routers_ghosts_are_bounded(monkeypatch):
         fleet.router.route(fleet.hashed(prompt))
         fleet.router.route(fleet.hashed(prompt))
     assert fleet.router.report()["ghosts"] == 100
+
+
+@pytest.mark.parametrize(
+    ("queued", "queued_priority", "new_tokens", "stays"),
+    [
+        ([20_000], 0, 5, True),
+        ([20_000], -1, 5, False),
+        ([500] * 40, 0, 5, True),
+        ([500] * 40, 0, 600, False),
+        ([500] * 40, 1, 600, True),
+    ],
+)
+def test_only_what_would_go_first_counts_as_a_wait(queued, queued_priority, new_tokens, stays):
+    fleet, prompt = Fleet(2, chunk=64), fresh(3000)
+    home = fleet.send(prompt)
+    for length in queued:
+        fleet.rigs[home].add(fresh(length), priority=queued_priority)
+    fleet.report()
+    assert (fleet.router.route(fleet.hashed(prompt + fresh(new_tokens))).rank == home) == stays
+
+
+def test_the_routers_estimate_of_a_wait_is_what_the_rank_does():
+    fleet = Fleet(1, chunk=64)
+    [rig] = fleet.rigs
+    for length in (5000, 3000, 200, 100):
+        fleet.submit(fresh(length))
+        rig.advance()
+    fleet.report()
+    estimate, before = fleet.router._ranks[0].wait(0, 600), rig.worker.tokens_run
+    request = rig.add(fresh(600))
+    rig.steps_until(lambda: rig.tokens[request], 100)
+    assert rig.worker.tokens_run - before - 600 == pytest.approx(estimate, rel=0.25)

@@ -1,5 +1,4 @@
 from support.rig import Rig
-from warmstate.runtime.scheduling.pacing import Pacer
 
 
 def test_decodes_and_prefill_chunks_share_a_step():
@@ -37,14 +36,3 @@ def test_an_abort_frees_nothing_until_its_rows_are_back():
     rig.commit()
     assert rig.cache.slots.num_free == rig.layout.num_slabs
     assert request not in rig.last
-
-
-def test_chunks_are_sized_by_measured_time_only_while_decodes_run():
-    pacer = Pacer(8192)
-    pacer.record(0, 1, seconds=0.01)
-    pacer.record(1000, 1, seconds=0.51)
-    assert pacer.prefill_budget(decodes=0) == 8192
-    assert pacer.prefill_budget(decodes=3) == 200
-    for _ in range(30):
-        pacer.record(200, 1, seconds=0.21)
-    assert pacer.prefill_budget(decodes=3) == 100

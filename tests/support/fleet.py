@@ -27,7 +27,7 @@ class Fleet:
         return [self.router.update(news) for reporter in self.reporters if (news := reporter.news())]
 
     def submit(self, prompt, *arguments, **fields):
-        route = self.router.route(self.hashed(prompt))
+        route = self.router.route(self.hashed(prompt), priority=fields.get("priority", 0))
         self.rigs[route.rank].add(prompt, *arguments, route=route, **fields)
         self.reporters[route.rank].requests_received += 1
         return route

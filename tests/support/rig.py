@@ -17,6 +17,8 @@ from warmstate.runtime.request import Request, SamplingParams
 from warmstate.runtime.scheduling.scheduler import Scheduler
 from warmstate.runtime.step import RowResult, RowStatus, StepResult
 
+POISON = SamplingParams(top_k=13)  # any step that samples for a request with these raises
+
 
 def next_token(fed):
     return hash(tuple(fed)) % 7
@@ -46,10 +48,12 @@ class TokenWorker(TokenMemory):
                 "pages": [],
                 "stop": join.stop_ids,
                 "halted": False,
+                "poisoned": join.params is POISON,
             }
         results = [self._run(row, self.sessions[row.session]) for row in step.rows]
-        if self.steps_to_fail:
-            self.steps_to_fail -= 1
+        poisoned = any(self.sessions[row.session]["poisoned"] and row.samples for row in step.rows)
+        if self.steps_to_fail or poisoned:
+            self.steps_to_fail = max(self.steps_to_fail - 1, 0)
             for row in step.rows:
                 self.states[row.op.linear_state_id] = "half written"
                 self.sessions[row.session]["halted"] = True
@@ -107,16 +111,39 @@ class Rig:
         self.worker = TokenWorker(self.layout)
         self.mover = TokenMover(self)
         self.in_flight = deque()
+        self._seats, self._flood = seqs, []
         self.requests, self.tokens, self.last = {}, defaultdict(list), {}
 
     def hashed(self, ids, salt=None):
         return HashedTokens(root_hash("rig", salt), self.layout.block_size, ids)
 
     def add(self, prompt, max_tokens=1, salt=None, **fields):
-        request = Request(str(len(self.requests)), self.hashed(prompt, salt), SamplingParams(), max_tokens, **fields)
-        self.requests[request.id] = request
-        self.scheduler.add(request)
-        return request.id
+        return self.add_group(1, prompt, max_tokens, salt, **fields)[0]
+
+    def add_group(self, n, prompt, max_tokens=1, salt=None, params=None, **fields):
+        """One request with `n` choices. Returns their ids."""
+        ids, hashed = [str(len(self.requests) + i) for i in range(n)], self.hashed(prompt, salt)
+        self.requests |= {i: Request(i, hashed, params or SamplingParams(), max_tokens, **fields) for i in ids}
+        self.scheduler.add(*(self.requests[i] for i in ids))
+        return ids
+
+    def has_ended(self, request_id):
+        return request_id in self.last and self.last[request_id].finish_reason is not None
+
+    def steps_until(self, condition, limit, each_step=lambda: None):
+        """Advances until the condition holds, and returns how many steps that took."""
+        for count in range(limit + 1):
+            if condition():
+                return count
+            each_step()
+            self.advance()
+        raise AssertionError(f"still waiting after {limit} steps")
+
+    def flood(self, max_tokens=1, priority=0):
+        """Tops the queue up with more tiny requests than there are seats."""
+        self._flood = [i for i in self._flood if not self.has_ended(i)]
+        while len(self._flood) < 2 * self._seats:
+            self._flood.append(self.add([7, 7, 7], max_tokens, priority=priority))
 
     def schedule(self):
         if step := self.scheduler.schedule():
@@ -164,6 +191,15 @@ class Rig:
         for pool in caches.tiers.pools:
             holders = [carrier.seq for carrier in carriers if carrier.pool is pool]
             self._check_pool(pool, holders + self.scheduler.running * (pool is self.cache))
+
+    def check_queue(self):
+        """The queue's order, its backlog and each group's seats agree with the sequences themselves."""
+        queue, running = self.scheduler.waiting, self.scheduler.running
+        groups = {seq.group for seq in (*queue, *running)}
+        assert queue.turns() == sorted(group.turn for group in groups if group.waiting)
+        assert sum(queue.backlog.values()) == sum(turn.tokens for turn in queue.turns())
+        assert len(queue) == len(set(queue)) and not set(queue) & set(running)
+        assert {group: group.seats for group in groups if group.seats} == Counter(seq.group for seq in running)
 
     def _check_pool(self, cache, running):
         """Every slab is free, a slot or a run of pages, and every reference has a holder."""

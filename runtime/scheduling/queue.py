@@ -1,0 +1,82 @@
+"""The requests that wait for a seat, in the order of their turns. They hold no memory."""
+
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Iterator
+
+from warmstate.runtime.scheduling.backlog import Backlog, Band
+from warmstate.runtime.scheduling.sequence import Group, Sequence, Turn
+
+
+class WaitQueue:
+    """A group has one place, however many of its sequences wait. Its oldest one stands there."""
+
+    def __init__(self) -> None:
+        self._turns: list[Turn] = []  # sorted
+        self._by_age: list[Group] = []  # sorted
+        self._places: dict[Group, Turn] = {}
+        self._backlog = Counter[Band]()
+        self._length = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Sequence]:
+        return (seq for group in self._by_age for seq in group.waiting)
+
+    @property
+    def backlog(self) -> Backlog:
+        return self._backlog
+
+    def turns(self, count: int | None = None) -> list[Turn]:
+        """A copy of the first `count` places, or of all."""
+        return self._turns[:count]
+
+    def eldest(self, count: int) -> list[Group]:
+        return self._by_age[:count]
+
+    def oldest_without_a_seat(self) -> Group | None:
+        return next((group for group in self._by_age if not group.seats), None)
+
+    def add(self, sequences: list[Sequence]) -> None:
+        """Adds sequences of one group."""
+        group = sequences[0].group
+        if not group.waiting:
+            insort(self._by_age, group, key=_arrival)
+        for seq in sequences:
+            insort(group.waiting, seq, key=_arrival)
+        self._length += len(sequences)
+        self._place(group)
+
+    def remove(self, seq: Sequence) -> None:
+        group = seq.group
+        del group.waiting[bisect_left(group.waiting, seq.arrival, key=_arrival)]
+        if not group.waiting:
+            del self._by_age[bisect_left(self._by_age, group.arrival, key=_arrival)]
+        self._length -= 1
+        self._place(group)
+
+    def expect_hit(self, group: Group, tokens: int) -> None:
+        """Moves a group to the place that it has if this much of its first sequence is cached by then."""
+        if tokens != group.expected_hit:
+            group.expected_hit = tokens
+            self._place(group)
+
+    def _place(self, group: Group) -> None:
+        if old := self._places.pop(group, None):
+            del self._turns[bisect_left(self._turns, old)]
+            self._count(old, -old.tokens)
+        if group.waiting:
+            turn = self._places[group] = group.turn
+            insort(self._turns, turn)
+            self._count(turn, turn.tokens)
+
+    def _count(self, turn: Turn, tokens: int) -> None:
+        band = Band.of(turn.priority, turn.tokens)
+        self._backlog[band] += tokens
+        if not self._backlog[band]:
+            del self._backlog[band]
+
+
+def _arrival(waiter: Group | Sequence) -> int:
+    return waiter.arrival
