@@ -15,6 +15,7 @@ from warmstate.runtime.hub import SAMPLING_DEFAULTS
 from warmstate.runtime.json_types import Json
 from warmstate.runtime.request import MAX_TOKEN_RULES, SamplingParams
 
+MAX_SALT_CHARACTERS = 1 << 16  # it is hashed again for each prompt
 MAX_TOOLS = 512
 MAX_MESSAGES = 16384
 MAX_PARTS = 32768  # content parts and tool calls, over all messages
@@ -91,7 +92,7 @@ class GenerationBody(Addressed):
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputs = StructuredOutputs()
     return_token_ids: bool = False
-    cache_salt: str | None = None
+    cache_salt: str | None = Field(None, max_length=MAX_SALT_CHARACTERS)
     priority: int = Field(0, ge=-(2**63), lt=2**63)
 
     # llama-server's names

@@ -1,14 +1,16 @@
 """Says which types a tool's schema allows for a parameter, whatever shape the schema has."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from functools import reduce
 from typing import Any, NamedTuple
 
 from warmstate.runtime.grammars.schemas import literals, resolve
 
-MAX_VISITS = 1024  # subschemas looked at for one question; what lies beyond allows anything
+MAX_WORK = 1 << 14  # for one parameter, in entries of a schema that are read; what lies beyond allows anything
+WORK_PER_SCHEMA = 16
 MAX_DEPTH = 32
 
+_READ_WHOLE = ("enum", "type", "$ref", "allOf", "anyOf", "oneOf", "patternProperties")
 _ALL_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 _TYPE_OF = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 _ALIASES = {kind.__name__: name for kind, name in _TYPE_OF.items()}  # hand-written schemas use Python's names
@@ -39,19 +41,23 @@ class Parameters:
     def __init__(self, schema: dict[str, Any]) -> None:
         self._root = schema
         self._known: dict[str, Allowed] = {}
-        self._visits = 0
+        self._work = 0
         self.takes_any_key = not schema.get("properties") or bool(schema.get("additionalProperties"))
 
     def allowed(self, key: str) -> Allowed:
         if key not in self._known:
-            self._visits = 0
+            self._work = 0
             self._known[key] = self._combine(self._root, lambda schema, depth: self._of_key(schema, key, depth), 0)
         return self._known[key]
 
     def _combine(self, schema: Any, own: Callable[[dict[str, Any], int], Allowed], depth: int) -> Allowed:
         """Combines what `own` says of a schema with what it says through references, unions and intersections."""
-        self._visits += 1
-        if not isinstance(schema, dict) or self._visits > MAX_VISITS or depth > MAX_DEPTH:
+        if not isinstance(schema, dict) or depth > MAX_DEPTH:
+            return _ANYTHING
+        self._work += WORK_PER_SCHEMA + sum(
+            len(schema[key]) for key in _READ_WHOLE if isinstance(schema.get(key), Sized)
+        )
+        if self._work > MAX_WORK:
             return _ANYTHING
         allowed = own(schema, depth)
         parts = _subschemas(schema, "allOf")
@@ -85,7 +91,7 @@ def _of_value(schema: dict[str, Any], depth: int) -> Allowed:
         strings = frozenset(value for value in values if isinstance(value, str))
         return Allowed(frozenset(map(_type_of, values)), strings)
     declared = schema.get("type")
-    names = {str(name).lower() for name in (declared if isinstance(declared, list) else [declared]) if name}
+    names = {name.lower() for name in (declared if isinstance(declared, list) else [declared]) if isinstance(name, str)}
     types = {_ALIASES.get(name, name) for name in names}
     if "number" in types:
         types.add("integer")
@@ -94,7 +100,7 @@ def _of_value(schema: dict[str, Any], depth: int) -> Allowed:
 
 def _subschemas(schema: dict[str, Any], keyword: str) -> list[Any]:
     parts = schema.get(keyword)
-    return parts[:MAX_VISITS] if isinstance(parts, list) else []
+    return list(parts) if isinstance(parts, list) else []
 
 
 def _type_of(value: Any) -> str:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, regex_to_lark
 
-from warmstate.runtime.grammars.keywords import NOTES, enforceable
+from warmstate.runtime.grammars.keywords import CONSTRAINTS, enforceable
 from warmstate.runtime.grammars.rules import MAX_TRACKED_ITEMS, Rules, choice, literal
 from warmstate.runtime.grammars.schemas import literals, resolve
 from warmstate.runtime.grammars.spec import ToolSchema
@@ -16,10 +16,8 @@ MAX_EXPANSIONS = 256  # references, unions and type lists that are unfolded for 
 
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _STRING_KEYWORDS = {"type", "minLength", "maxLength", "pattern", "format"}
-_UNCHECKED = re.compile(r"x-.*|deprecated|readOnly|writeOnly|discriminator")
 _VALUE_END = literal("\n</parameter>\n")
-# No value has its closing tag on a line of its own. A strict one has no line that the parser could take for a tag.
-_CLOSING_LINE = r"/((?s:.*)\n)?<\/parameter>(\n(?s:.*))?/"
+# Text with a line that the parser could take for a tag.
 _TAG_LINE = r"/((?s:.*)\n)?\s*<(\/?tool_call>|\/function>|\/parameter>|function=|parameter=)(?s:.*)/"
 
 _DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
@@ -144,14 +142,20 @@ class CallRules:
         shortest, longest = schema.get("minLength", 0), schema.get("maxLength", "")
         if "type" not in schema and schema.keys() - _STRING_KEYWORDS:
             raise _InexpressibleError
-        conditions = [rf"/(?s:.){{{shortest},{longest}}}/", f"~{_TAG_LINE if self._tool.strict else _CLOSING_LINE}"]
+        conditions = []
         if "format" in schema:
             if schema["format"] not in _FORMATS:
                 raise _InexpressibleError
             conditions.append(_regex(_FORMATS[schema["format"]]))
         if "pattern" in schema:
             conditions.append(_regex(_whole_match(schema["pattern"])))
-        return self._rules.terminal(f"({' & '.join(conditions)}) {_VALUE_END}")
+        length = rf"/(?s:.){{{shortest},{longest}}}/"
+        if shortest or longest != "":
+            conditions.append(length)
+        if self._tool.strict and conditions in ([], [r"/(?s:.){1,}/"]):
+            return self._rules.terminal(f"({length} & ~{_TAG_LINE}) {_VALUE_END}")
+        # Joined with any other condition, that ban would run the lexer out of fuel on a real vocabulary.
+        return self._rules.rule(f"({' & '.join(conditions) or length}) {_VALUE_END}", "[lazy]")
 
     def _alternatives(self, schema: Any) -> list[Json]:
         """The plain schemas that `schema` is a choice of, through references, unions and type lists."""
@@ -184,7 +188,7 @@ def _constraints(schema: Any) -> Json:
         return {}
     if not isinstance(schema, dict):
         raise _InexpressibleError
-    return {key: value for key, value in schema.items() if key not in NOTES and not _UNCHECKED.fullmatch(key)}
+    return {key: value for key, value in schema.items() if key in CONSTRAINTS}
 
 
 def _merged(outer: Json, branch: Any) -> Json:

@@ -8,13 +8,20 @@ from llguidance import LLMatcher
 
 from warmstate.runtime.errors import RequestError
 
-NOTES = frozenset({"title", "description", "default", "examples", "$schema", "$comment", "$defs", "definitions"})
-
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
 _SCHEMAS = ("items", "additionalItems", "additionalProperties")
 # A fault in one of these makes the schema malformed, and is an error even if it is not strict.
 _STRUCTURE = {*_SCHEMA_LISTS, *_SCHEMAS, "properties", "type", "required", "enum", "const", "$ref"}
+_ASSERTIONS = {
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("minLength", "maxLength", "pattern", "format"),
+    *("minItems", "maxItems", "uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
+    *("minProperties", "maxProperties", "patternProperties", "propertyNames", "unevaluatedProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "not", "if", "then", "else"),
+    *("$dynamicRef", "$dynamicAnchor", "$recursiveRef", "$recursiveAnchor"),
+}
+CONSTRAINTS = frozenset(_STRUCTURE | _ASSERTIONS)  # any other key is an annotation
 
 
 def enforceable(schema: Any, strict: bool, param: str) -> Any:
@@ -23,7 +30,7 @@ def enforceable(schema: Any, strict: bool, param: str) -> Any:
         return schema
     kept = {}
     for keyword, value in schema.items():
-        fault = None if keyword in _STRUCTURE or keyword in NOTES else _fault(_isolated(schema, keyword))
+        fault = _fault(_isolated(schema, keyword)) if keyword in _ASSERTIONS else None
         if fault and strict:
             raise RequestError(f"the keyword {keyword!r} of a strict schema cannot be enforced: {fault}", param)
         if fault:
@@ -34,6 +41,8 @@ def enforceable(schema: Any, strict: bool, param: str) -> Any:
             value = [enforceable(item, strict, param) for item in value]
         elif keyword in _SCHEMAS:
             value = enforceable(value, strict, param)
+        elif keyword == "type" and isinstance(value, list):
+            value = list(dict.fromkeys(map(str, value)))
         kept[keyword] = value
     if "patternProperties" in schema and "patternProperties" not in kept:
         kept.pop("additionalProperties", None)  # or it would now govern the keys that the patterns did

@@ -1,5 +1,6 @@
 """Small readings of a JSON schema, which may be malformed in any way."""
 
+import re
 from typing import Any
 from urllib.parse import unquote
 
@@ -17,9 +18,10 @@ def resolve(reference: str, root: dict[str, Any]) -> Any:
     target: Any = root
     for step in unquote(reference).split("/")[1:]:
         key = step.replace("~1", "/").replace("~0", "~")
-        if isinstance(target, list):
-            target = {str(i): item for i, item in enumerate(target)}
-        if not isinstance(target, dict):
+        if isinstance(target, dict):
+            target = target.get(key)
+        elif isinstance(target, list) and re.fullmatch("[0-9]{1,9}", key) and int(key) < len(target):
+            target = target[int(key)]
+        else:
             return None
-        target = target.get(key)
     return target

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 ToolFormat = Literal["tags", "json"]
+STACK_BYTES = 32 << 20  # of a thread that compiles, since llguidance follows references by recursion
 
 
 class OutputFormat(NamedTuple):

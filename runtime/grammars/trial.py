@@ -16,14 +16,14 @@ from pathlib import Path
 import psutil
 
 from warmstate.runtime.errors import RequestError, first_line
-from warmstate.runtime.grammars.spec import GrammarSpec, Vocabulary
+from warmstate.runtime.grammars.spec import STACK_BYTES, GrammarSpec, Vocabulary
 from warmstate.runtime.grammars.writer import check_compiled, compile_grammar, load_tokenizer, write_grammar
 from warmstate.runtime.request import MAX_COMPILED_BYTES, Grammar
 from warmstate.runtime.sizes import format_size
 
 MAX_CPU_SECONDS = 3
 MAX_WORKING_BYTES = 512 << 20
-STACK_BYTES = 1 << 20  # less than a worker's threads have, so that what overflows theirs has overflowed this
+TRIAL_STACK_BYTES = STACK_BYTES // 2  # so that what would overflow a worker's stack has overflowed this one
 
 
 def command(vocabulary: Vocabulary) -> list[str]:
@@ -61,7 +61,7 @@ def _run_trial(connection: socket.socket, vocabulary: Vocabulary, fault: Request
         finally:
             os._exit(0)
 
-    threading.stack_size(STACK_BYTES)
+    threading.stack_size(TRIAL_STACK_BYTES)
     threading.Thread(target=answer, daemon=True).start()
     connection.recv(1)
 

@@ -2,7 +2,7 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from threading import Lock
+from threading import Lock, stack_size
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
-from warmstate.runtime.grammars.spec import Vocabulary
+from warmstate.runtime.grammars.spec import STACK_BYTES, Vocabulary
 from warmstate.runtime.request import MAX_COMPILED_BYTES, Grammar
 
 if TYPE_CHECKING:
@@ -41,7 +41,9 @@ class GrammarCompiler:
     def compile(self, grammar: Grammar) -> "Future[LLMatcher]":
         with self._lock:
             if grammar.text not in self.cache:
+                usual = stack_size(STACK_BYTES)  # for the thread that `submit` may start
                 matcher = self._threads.submit(self._compile, grammar)
+                stack_size(usual)
                 self.cache[grammar.text] = _Compiled(matcher, max(grammar.compiled_bytes, MIN_COMPILED_BYTES))
             return self.cache[grammar.text].matcher
 

@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 from agents import qwen_vocabulary
+
 from support import claude_code
 from support.chat import tagged, words
 from support.scripted import ScriptedServer
@@ -32,7 +33,6 @@ def script(shell):
 
     answer = f"{words(60)}\n</think>\n\nAll steps have run."
     return {
-        "": "A title.\n</think>\n\nSteps",
         "TASK-ONE": step(1),
         "DONE-1": step(2),
         "DONE-2": step(3),
@@ -60,7 +60,6 @@ def codex(server, home):
     (home / ".codex/config.toml").write_text(
         f"""model = "{MODEL}"
 model_provider = "warmstate"
-sandbox_mode = "danger-full-access"
 check_for_update_on_startup = false
 
 [model_providers.warmstate]
