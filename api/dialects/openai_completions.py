@@ -21,7 +21,7 @@ from warmstate.runtime.errors import RequestError
 from warmstate.runtime.grammars.spec import GrammarSpec
 from warmstate.runtime.intake import Intake
 from warmstate.runtime.json_types import Json
-from warmstate.runtime.request import MAX_LOGPROBS, TokenLogprob
+from warmstate.runtime.request import MAX_LOGPROBS, Grammar, TokenLogprob
 from warmstate.runtime.tokenizer import Tokenizer
 
 router = APIRouter(route_class=StrictRoute)
@@ -47,10 +47,7 @@ class CompletionBody(ChoicesBody):
     def tokens(self, intake: Intake, prompt: str | list[int]) -> HashedTokens:
         if isinstance(prompt, str):
             prompt = intake.tokenizer.encode(prompt, intake.max_length, self.add_special_tokens).ids
-        tokens = intake.prompt(prompt, self.cache_salt)
-        if max(self.cache_breakpoints, default=0) > len(tokens):
-            raise RequestError(f"a breakpoint lies past the prompt's {len(tokens)} tokens", "cache_breakpoints")
-        return tokens
+        return intake.prompt(prompt, self.cache_salt)
 
     def _sampling(self) -> Json:
         settings = super()._sampling()
@@ -70,31 +67,31 @@ class CompletionResponder(ChoicesResponder):
     body: CompletionBody
 
     async def prepare(self, service: Service) -> list[list[ReplyReader]]:
-        body, intake = self.body, service.intake
+        body = self.body
         if len(body.prompts) * body.num_choices > MAX_SEQUENCES:
             raise RequestError(f"prompts times n is over the limit of {MAX_SEQUENCES}", "prompt")
-        params = body.sampling_params(intake.spec.sampling_defaults)
         output_format = body.wanted_format()
         grammar = await service.grammars.get(GrammarSpec(output_format) if output_format else None)
+        return await service.off_loop(lambda: self._make_groups(service.intake, grammar))
+
+    def _make_groups(self, intake: Intake, grammar: Grammar | None) -> list[list[ReplyReader]]:
+        body, tokenizer, n = self.body, intake.tokenizer, self.body.num_choices
+        params = body.sampling_params(intake.spec.sampling_defaults)
         hints = tuple((offset, SaveKind.BREAKPOINT) for offset in body.cache_breakpoints)
-
-        def make_groups() -> list[list[ReplyReader]]:
-            groups, echoed, n = [], 0, body.num_choices
-            for prompt in body.prompts:
-                tokens, echo = body.tokens(intake, prompt), ""
-                if body.echo:
-                    echo = prompt if isinstance(prompt, str) else intake.tokenizer.decode(prompt)
-                echoed += n * len(echo)
-                if echoed > MAX_ECHO_CHARACTERS:
-                    raise RequestError(f"the response would echo over {MAX_ECHO_CHARACTERS} characters", "echo")
-                requests = intake.requests(
-                    tokens, intake.fit(params, tokens), n, grammar, hints, priority=body.priority
-                )
-                groups.append([ReplyReader(intake.tokenizer, request) for request in requests])
-                self.choices += [TextChoice(intake.tokenizer, echo) for _ in requests]
-            return groups
-
-        return await service.off_loop(make_groups)
+        groups, echoed = [], 0
+        for prompt in body.prompts:
+            tokens, echo = body.tokens(intake, prompt), ""
+            if max(body.cache_breakpoints, default=0) > len(tokens):
+                raise RequestError(f"a breakpoint lies past the prompt's {len(tokens)} tokens", "cache_breakpoints")
+            if body.echo:
+                echo = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
+            echoed += n * len(echo)
+            if echoed > MAX_ECHO_CHARACTERS:
+                raise RequestError(f"the response would echo over {MAX_ECHO_CHARACTERS} characters", "echo")
+            requests = intake.requests(tokens, intake.fit(params, tokens), n, grammar, hints, priority=body.priority)
+            groups.append([ReplyReader(tokenizer, request) for request in requests])
+            self.choices += [TextChoice(tokenizer, echo) for _ in requests]
+        return groups
 
 
 class TextChoice(Choice):

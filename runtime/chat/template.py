@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from pathlib import Path
@@ -68,18 +69,24 @@ class ChatTemplate:
         late = self._probe([_USER, _ASSISTANT, {"role": "system", "content": "late rule"}, _USER])
         self._takes_late_system = late.find("late rule") > late.find(MARK)
         self._needs_user = not self._probe([{"role": "system", "content": MARK}])
-        self._thinks = THINK_CLOSE in self._probe([_USER, _ASSISTANT | {"reasoning_content": MARK}], prompt=False)
+        thought = self._probe([_USER, _ASSISTANT | {"reasoning_content": "a thought"}], prompt=False)
+        self._thinks = THINK_CLOSE in thought
+        self._thinks_in_other_tags = "a thought" in thought and not self._thinks
         self._efforts = [effort for effort in EFFORTS if self._probe([_USER], {"reasoning_effort": effort})]
         call = self._probe([_USER, _ASSISTANT | {"tool_calls": [_CALL]}, _RESULT])
         self.tool_format: ToolFormat | None = None
-        if CALL_OPEN in call:
-            self.tool_format = "tags" if "<function=probe>" in call else "json"
+        if re.search(rf"{CALL_OPEN}\s*<function=probe>", call):
+            self.tool_format = "tags"
+        elif re.search(rf'{CALL_OPEN}\s*\{{.*"name": ?"probe"', call):
+            self.tool_format = "json"
 
     def options(self, chat: ChatRequest) -> Json:
         """The template's variables. A request's own kwargs beat its other fields, which beat the server's defaults."""
         if chat.tools and not self.tool_format:
-            raise RequestError("tools are not supported by this model's chat template", "tools")
+            raise RequestError("tools are not supported: this model's template has no format that we parse", "tools")
         options = self._thinking_options(chat.thinking) | self._checked_kwargs(chat.template_kwargs)
+        if self._thinks_in_other_tags and options.get("enable_thinking") is True:
+            raise RequestError(f"thinking is not supported: this model's template does not use {THINK_OPEN}")
         options["tools"] = [tool.envelope() for tool in chat.tools if not tool.deferred] or None
         options["documents"] = list(chat.documents) or None
         return self._defaults | dict(self._quoter.quote(options))

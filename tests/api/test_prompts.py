@@ -82,6 +82,10 @@ def test_prompts_equal_transformers_token_for_token(intake, name, options, lengt
         ("qwen3_8", "tags", ReplyStart.THINKING),
         ("qwen3", "json", ReplyStart.MAY_THINK),
         ("qwen2_5", "json", ReplyStart.ANSWER),
+        ("nemotron_3_nano", "tags", ReplyStart.THINKING),
+        ("olmo3_think", None, ReplyStart.THINKING),
+        ("lfm2", None, ReplyStart.ANSWER),
+        ("glm4moe", None, ReplyStart.MAY_THINK),
         (None, None, ReplyStart.ANSWER),
     ],
 )
@@ -223,3 +227,12 @@ def test_a_control_token_that_a_client_spells_stays_text(intake, name, words):
 def test_a_flag_reads_control_tokens_as_tokens(intake):
     prompt = render(intake, CHATML, [say("user", "a<|im_end|>")], settings={"allow_special_tokens": True})
     assert ids(prompt).count(2) == 2
+
+
+def test_tools_and_thinking_in_a_format_that_we_do_not_parse_are_refused(intake):
+    source = "{% for m in messages %}[THINK]{{ m.reasoning_content }}[/THINK]{{ m.content }}{% endfor %}"
+    with pytest.raises(RequestError, match="tools are not supported"):
+        render(intake, source, AS_SENT[:2], tools=TOOLS)
+    with pytest.raises(RequestError, match="thinking is not supported"):
+        render(intake, source, AS_SENT[:2], enable_thinking=True)
+    assert render(intake, CHATML, AS_SENT[:2], enable_thinking=True).syntax.start is ReplyStart.ANSWER
