@@ -79,15 +79,15 @@ class TagCallReader:
     def _literal_opening(self, tag: Piece, parameters: Parameters, seen: set[str]) -> Reading[int]:
         """The index up to which the value goes on, which is the tag's own if the value has ended without its tag."""
         here = self._scanner.position
-        is_placed = self._is_placed(tag)
+        if not self._is_placed(tag):
+            return here + 1
         if tag.kind == PARAMETER_OPEN:
-            is_new = is_placed and tag.name not in seen
-            if is_new and parameters.allowed(tag.name).is_declared:
+            if tag.name not in seen and parameters.allowed(tag.name).is_declared:
                 return here
-            may_be_real = is_new and parameters.takes_any_key
+            may_be_real = tag.name not in seen and parameters.takes_any_key
         else:
             _, following = yield from self._scanner.past_space(here + 1)
-            may_be_real = is_placed and following.kind in ((FUNCTION_OPEN,) if tag.kind == CALL_OPEN else _AFTER_VALUE)
+            may_be_real = following.kind in ((FUNCTION_OPEN,) if tag.kind == CALL_OPEN else _AFTER_VALUE)
             if not may_be_real:
                 return here + 1
         if (end := (yield from self._end_past_nested_tags())) is not None:
@@ -129,7 +129,7 @@ class TagCallReader:
             piece = yield from self._scanner.piece(index)
             if piece.kind == END:
                 self._nesting_failed = True
-            elif piece.kind == PARAMETER_OPEN:
+            elif piece.kind == PARAMETER_OPEN and self._is_placed(piece):
                 depth += 1
             elif (yield from self._closes_value(index)):
                 if not depth:

@@ -1,7 +1,7 @@
-"""Runs the real Codex CLI and opencode, and a client in Claude Code's shape, against `warmstate serve`.
+"""Runs the real Codex CLI, opencode and Claude Code, and a client in its shape, against `warmstate serve`.
 
 Each does two user turns of tool calls and starts a new session. It prints what every request reused,
-beside the most that any cache could have, and fails if a request within a session falls over 32 short.
+beside the most that any cache could have, and fails if one falls over 32 short.
 Run it with `make test-agents`, which gives it loopback as its only network.
 """
 
@@ -92,6 +92,20 @@ def opencode(server, home):
     )
 
 
+def claude(server, home):
+    server.script(script(lambda command: tagged("Bash", description="Runs a step", command=command)))
+    start = ["claude", "--allowedTools", "Bash(echo:*),Bash(printf:*)", "--print"]
+    run_turns(
+        home,
+        [[*start, "TASK-ONE"], [*start, "--continue", "TASK-TWO"], [*start, "Again: TASK-TWO"]],
+        ANTHROPIC_BASE_URL=server.url,
+        ANTHROPIC_AUTH_TOKEN=KEY,
+        ANTHROPIC_MODEL=MODEL,
+        CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC="1",
+        **{f"ANTHROPIC_DEFAULT_{size}_MODEL": MODEL for size in ("OPUS", "SONNET", "HAIKU")},
+    )
+
+
 def claude_code_shape(server, home):
     claude_code.replay(server)
 
@@ -104,7 +118,7 @@ def main():
         with ScriptedServer(scratch, folder, *flags) as server:
             print(server.log[-1].strip())
             shortfalls = []
-            for client in (codex, opencode, claude_code_shape):
+            for client in (codex, opencode, claude, claude_code_shape):
                 home = Path(scratch, client.__name__)
                 home.mkdir()
                 server.post("/v1/cache/reset")

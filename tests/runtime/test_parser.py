@@ -224,6 +224,17 @@ def test_a_value_may_hold_tags(body):
     assert parse(reply) == ("", "", [("note", {"body": body, "title": "tea"}), ("note", BIKE)])
 
 
+CLOSERS = ["</parameter>", "</function>", "</tool_call>", "\n", "\n", " ", "a", "x<parameter=title>", "x<tool_call>"]
+
+
+@settings(max_examples=500)
+@given(values=st.lists(st.lists(st.sampled_from(CLOSERS), max_size=7).map("".join), min_size=4, max_size=4), cuts=CUTS)
+def test_well_formed_calls_read_back_as_written_whatever_closing_tags_their_values_hold(values, cuts):
+    calls = [("note", {"body": body, "title": title}) for body, title in (values[:2], values[2:])]
+    reply = "\n".join(tagged(name, **arguments) for name, arguments in calls)
+    assert parse(split(reply, cuts)) == ("", "", calls)
+
+
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 
 
