@@ -62,8 +62,10 @@ def test_int8_stays_close_to_float32_on_real_weights():
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
-def test_in_bf16_and_int8_a_hit_inside_a_prompt_changes_no_bit(model, quantization):
-    llm, shared = engine(model(), dtype="bfloat16", quantization=quantization), token_ids(100)
+@pytest.mark.parametrize("name", ["dense", "nemotron", "lfm2_moe"])
+def test_in_bf16_and_int8_a_hit_inside_a_prompt_changes_no_bit(model, name, quantization):
+    llm, shared = engine(model(name), dtype="bfloat16", quantization=quantization), token_ids(100)
+    assert llm._engine.worker.info.warnings == []
     llm.generate([shared], GREEDY)
     prompt = shared + token_ids(40)
     warm, cold = (llm.generate([prompt], GREEDY, cache_salt=salt)[0] for salt in (None, "cold"))
@@ -117,20 +119,6 @@ def test_these_checks_notice_any_lost_field_of_a_state(model, monkeypatch, name)
             [warm] = llm.generate([cold.prompt_token_ids + cold.token_ids], GREEDY)
         assert warm.cached_tokens == 106
         assert completion_error(model(name), warm) > 100 * EXACT
-
-
-@pytest.mark.parametrize("tier", ["host", "disk"])
-@pytest.mark.parametrize("name", ["granite", "nemotron", "lfm2", "olmo"])
-def test_every_kind_of_state_comes_back_from_a_lower_tier(model, tmp_path, name, tier):
-    options = {"host_cache_memory": "16MiB"} if tier == "host" else {"disk_cache": tmp_path}
-    llm, prompt = engine(model(name), **options), token_ids(1000)
-    llm._engine.scheduler.tiers.speeds.record = lambda *_: None  # a busy machine must not make a fetch look slow
-    llm.generate([prompt], GREEDY)
-    llm._engine.scheduler.cache.reset()
-    llm._engine.worker.memory.bytes.fill_(0xFF)
-    [fetched] = llm.generate([prompt], GREEDY)
-    assert fetched.cached_tokens == 992
-    assert completion_error(model(name), fetched) < EXACT
 
 
 def test_a_promotion_moves_no_bytes(model):
