@@ -76,6 +76,7 @@ def main() -> None:
     inputs = {
         "nothing": {"requests": []},
         "a chain of 3,000 `$ref`s": {"requests": [costly.reference_chain()]},
+        "a chain of 7,200": {"requests": [costly.chain_that_overflows_the_stack()]},
         "8 schemas with 1,000 `patternProperties`": {"requests": patterns, "at_once": 8},
         "the same, from clients that leave": {"requests": patterns, "at_once": 8, "timeout": 1},
         "a `type` list of 8,000 beside 8,000 keys": {"requests": [costly.type_list()]},

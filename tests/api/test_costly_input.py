@@ -41,7 +41,8 @@ def trials(server):
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (costly.reference_chain, "cannot be enforced"),
+        (costly.reference_chain, None),
+        (costly.chain_that_overflows_the_stack, "or its stack"),
         (costly.pattern_properties, "3 s of CPU time"),
         (costly.type_list, "maximum context length"),
         (costly.bad_biases, "at most 1024"),

@@ -28,9 +28,13 @@ def under(schema):
     return completion(response_format={"type": "json_schema", "json_schema": {"schema": schema}})
 
 
-def reference_chain():
-    links = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(3000)}
-    return under({"$ref": "#/$defs/d0", "$defs": links | {"d3000": {"type": "null"}}})
+def reference_chain(length=3000):
+    links = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(length)}
+    return under({"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}})
+
+
+def chain_that_overflows_the_stack():
+    return reference_chain(7200)
 
 
 def pattern_properties(serial=0):
