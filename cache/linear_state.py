@@ -3,7 +3,8 @@
 Saving is a change of ownership here, with no copy. Restoring is a real copy, in the worker.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -64,6 +65,7 @@ class LinearStatePrefixCache:
         self.hold_kv(seq, hit)
         if self.layout.has_state:
             seq.source = self.match(hit.key.hash)
+            seq.last_checkpoint = hit.key
 
     def hold_kv(self, seq: CachedSequence, tip: Block) -> None:
         seq.num_computed = seq.num_scheduled = tip.key.length
@@ -110,7 +112,7 @@ class LinearStatePrefixCache:
             self.slots.release(seq.linear_state_id)
         self._drop_sources(seq)
         self.pages.release(seq.pages)
-        seq.pages = []
+        seq.pages, seq.last_checkpoint = [], None
         seq.linear_state_id, seq.linear_state_initialized = NO_SLOT, False
         seq.num_computed = seq.num_scheduled = 0
 
@@ -136,11 +138,29 @@ class LinearStatePrefixCache:
         for seq, point in wanted:
             if self._taken(point.key.hash):
                 continue
-            if self.slots.num_free > claimed or (self.outbids(seq, point) and self._evict()):
-                claimed += 1
+            with self.sparing_last_checkpoint(seq):
+                if self.slots.num_free > claimed or (self.outbids(seq, point) and self._evict()):
+                    claimed += 1
 
     def outbids(self, seq: CachedSequence, point: SavePoint) -> bool:
-        return point.awaited or self.policy.outbids(point.key, point.key.length - seq.num_computed)
+        """Whether a save is worth evicting for. It would spare the tokens since the checkpoint before it."""
+        previous = self._latest.get(seq) or seq.last_checkpoint
+        gap_tokens = point.key.length - (previous.length if previous else 0)
+        return point.awaited or self.policy.outbids(point.key, gap_tokens)
+
+    @contextmanager
+    def sparing_last_checkpoint(self, seq: CachedSequence) -> Iterator[None]:
+        """Pins the sequence's last checkpoint while it bids for its next.
+
+        That one is still pinned for its restore if a single chunk reaches the next. Without this, the
+        size of a chunk would decide what a save bids against, and what it evicts.
+        """
+        checkpoint = self.match(seq.last_checkpoint.hash) if seq.last_checkpoint else None
+        try:
+            yield
+        finally:
+            if checkpoint:
+                self.checkpoints.unpin(checkpoint)
 
     def resolve_cache_ops(self, rows: Iterable[tuple[CachedSequence, LinearStateCacheOp]]) -> list[Promotion]:
         """Names each restore's pinned source and reserves a replacement for each save.
@@ -201,6 +221,7 @@ class LinearStatePrefixCache:
                 seq.source = self.checkpoints.freeze(seq.tokens.key(promotion.length), slot)
             else:
                 seq.source = self.insert_checkpoint(promotion.hash, slot, seq, promotion.length)
+            seq.last_checkpoint = seq.source.key
             seq.linear_state_id, seq.linear_state_initialized = promotion.replacement, False
 
     def insert_checkpoint(self, prefix_hash: PrefixHash, slot: int, seq: CachedSequence, length: int) -> Checkpoint:

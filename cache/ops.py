@@ -71,6 +71,7 @@ class CachedSequence:
     linear_state_initialized: bool = False  # whether the live slot's content is valid
     source: Checkpoint | None = None  # pinned until the restore from it commits
     tail_source_page: int | None = None  # held until its copy into our last page commits
+    last_checkpoint: PrefixKey | None = None  # the one that it last resumed from or saved
 
     hints: tuple[tuple[int, SaveKind], ...] = ()  # positions that the request suggests saving at
     saves: list[SavePoint] = field(default_factory=list)  # ascending

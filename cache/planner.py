@@ -118,10 +118,11 @@ class SavePlanner:
             return False
         if cache.checkpoints.get(point.key.hash):
             cache.stats.saves_skipped[SkipReason.ALREADY_CACHED] += 1
-        elif cache.slots.num_free or cache.outbids(seq, point):
-            return True
-        else:
-            cache.stats.saves_skipped[SkipReason.NO_FREE_SLOT] += 1
+            return False
+        with cache.sparing_last_checkpoint(seq):
+            if cache.slots.num_free or cache.outbids(seq, point):
+                return True
+        cache.stats.saves_skipped[SkipReason.NO_FREE_SLOT] += 1
         return False
 
     def _add_save(self, seq: CachedSequence, position: int, kind: SaveKind) -> SavePoint:

@@ -1,6 +1,7 @@
 """Where saves go, what is kept, and how misses are explained."""
 
 import itertools
+import random
 
 import pytest
 
@@ -34,6 +35,23 @@ def test_sparse_saves_no_more_often_when_its_chunks_are_cut_short():
     rig.add(prompt)
     rig.steps_until(lambda: rig.tokens["0"], 30, rig.flood)
     assert [key.length for key, _ in rig.cache.checkpoints.resumable.matches(rig.hashed(prompt))] == [120, 80, 40]
+
+
+@pytest.mark.parametrize(("policy", "slabs"), [("adaptive", 20), ("adaptive", 44), ("lru", 17)])
+def test_the_size_of_a_chunk_decides_neither_saves_nor_evictions(policy, slabs):
+    def events(chunk):
+        rig, rng, prompts, events = Rig(slabs, 8, 128, policy, chunk=chunk), random.Random(0), [[]], []
+        rig.cache.checkpoints.events = events
+        for token in range(25):
+            start = rng.choice(prompts)[: rng.choice([0, 2500, 4500, 7000])]
+            prompts.append(start + [token] * rng.choice([300, 2500, 7000]))
+            rig.add(prompts[-1], hints=((len(prompts[-1]) - 200, SaveKind.BREAKPOINT),))
+            while rig.schedule():
+                rig.commit()
+        assert rig.cache.stats.evictions
+        return events
+
+    assert events(900) == events(8192)
 
 
 def test_a_request_may_name_its_own_points():
