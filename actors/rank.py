@@ -120,7 +120,7 @@ class RankActor:
     async def stats(self) -> dict[str, Any]:
         info = self._info
         identity = {"dp_rank": self._dp_rank, "host": ray.util.get_node_ip_address(), "pid": os.getpid()}
-        identity |= {"worker_pid": info.pid, "backend": info.backend, "slot_bytes": info.capacity.layout.slab_bytes}
+        identity |= {"worker_pid": info.pid, "backend": info.backend, "slot_bytes": info.capacity.layout.slot_bytes}
         return identity | self._scheduler.report() | {"kernel_faults": info.kernel_faults}
 
     def _advance(self) -> None:

@@ -1,5 +1,5 @@
 """The linear-state prefix cache: bookkeeping only, with no tensors.
 
-Read in this order: `hashing`, `arena`, `slots`, `pages`, `tree`, `checkpoints`, `linear_state`.
+Read in this order: `hashing`, `arena`, `slab_pool`, `slots`, `tree`, `checkpoints`, `linear_state`.
 `planner` and `policies` decide where to save and what to keep, and `tiers` what goes beyond the device.
 """

@@ -1,15 +1,17 @@
-"""One memory budget, cut into equal slabs. A slab is either a state slot or a run of KV pages."""
+"""One memory budget, cut into equal slabs. A slab holds either state slots or KV pages."""
 
 from dataclasses import dataclass
 from functools import cached_property
+
+SLOT_ALIGNMENT = 64  # bytes: a cache line, and the widest vector that a kernel loads
 
 
 @dataclass(frozen=True)
 class CacheLayout:
     """The geometry that the scheduler's ids and the worker's tensors agree on.
 
-    Slot `s` is slab `s`; page `p` starts at byte `p * page_bytes`. A slab is a whole number of
-    pages, so both have a uniform stride.
+    Slot `s` starts at byte `s * slot_bytes`, and page `p` at byte `p * page_bytes`. A slab is one slot
+    or several pages if a state is larger than a page, and otherwise one page or several slots.
     """
 
     budget_bytes: int
@@ -34,8 +36,35 @@ class CacheLayout:
         return self.budget_bytes // self.slab_bytes
 
     @cached_property
+    def slots_per_slab(self) -> int:
+        """The most equal, aligned slots that a slab can be cut into."""
+        most = self.slab_bytes // self.state_bytes if self.has_state else 1
+        for count in range(most, 1, -1):
+            if self.slab_bytes % (count * SLOT_ALIGNMENT) == 0:
+                return count
+        return 1
+
+    @cached_property
+    def slot_bytes(self) -> int:
+        return self.slab_bytes // self.slots_per_slab
+
+    @cached_property
+    def num_slots(self) -> int:
+        return self.num_slabs * self.slots_per_slab
+
+    @cached_property
     def has_state(self) -> bool:
         return self.state_bytes > 0
+
+    @property
+    def slots_per_sequence(self) -> int:
+        """How many live slots a running sequence has."""
+        return 1 if self.has_state else 0
+
+    @property
+    def pages_per_slot(self) -> int:
+        """The most pages that one slot in use can displace."""
+        return self.pages_per_slab if self.has_state else 0
 
     @property
     def max_tokens(self) -> int:
@@ -48,8 +77,8 @@ class CacheLayout:
 
     @property
     def _spare_pages(self) -> int:
-        """Besides its KV a sequence holds a live slot, a pinned source, and a page to copy from."""
-        return 2 * self.has_state * self.pages_per_slab + 1
+        """What a sequence holds besides its KV: a live slot, a pinned source, and a page to copy from."""
+        return 2 * self.pages_per_slot + 1
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

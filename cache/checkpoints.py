@@ -7,9 +7,9 @@ from warmstate.cache.events import CacheEvent, Tier
 from warmstate.cache.hashing import HashedTokens, PrefixHash, PrefixKey
 from warmstate.cache.history import History
 from warmstate.cache.index import PrefixIndex
-from warmstate.cache.pages import PagePool
 from warmstate.cache.policies.base import CachePolicy
-from warmstate.cache.slots import NO_SLOT, SingleBlockManager
+from warmstate.cache.slab_pool import SlabPool
+from warmstate.cache.slots import SingleBlockManager
 from warmstate.cache.tree import Block, BlockTree, Checkpoint
 
 
@@ -21,7 +21,7 @@ class CheckpointStore:
     """
 
     def __init__(
-        self, layout: CacheLayout, slots: SingleBlockManager, pages: PagePool, policy: CachePolicy, tier: Tier
+        self, layout: CacheLayout, slots: SingleBlockManager, pages: SlabPool, policy: CachePolicy, tier: Tier
     ) -> None:
         self.tier = tier
         self._has_state = layout.has_state
@@ -32,7 +32,6 @@ class CheckpointStore:
         self.history = History(layout)
         self.events: list[CacheEvent] | None = None  # a listener sets a list, and drains it
         self.on_listed: Callable[[PrefixKey], None] = lambda key: None
-        self.num_pinned = 0
 
     def get(self, prefix_hash: PrefixHash) -> Checkpoint | None:
         block = self.tree.blocks.get(prefix_hash)
@@ -49,7 +48,7 @@ class CheckpointStore:
             return False
         tip.checkpoint, checkpoint.listed = checkpoint, True
         if self._has_state:
-            self._slots.retain(checkpoint.slot)
+            self._slots.keep(checkpoint.slot)
         for block in [tip] if self._has_state else tip.lineage():
             if self.resumable.get(block.key.hash):
                 break
@@ -70,7 +69,7 @@ class CheckpointStore:
             self.resumable.pop(block.key.hash)
             self._announce(block.key, False)
         if self._has_state:
-            self._slots.release(checkpoint.slot)
+            self._slots.drop(checkpoint.slot)
         self.history.evicted.put(checkpoint.key, None)
         if pruned:
             self._offer(pruned[-1].parent)
@@ -82,26 +81,21 @@ class CheckpointStore:
         self.history.clear()
 
     def is_pinned(self, checkpoint: Checkpoint) -> bool:
-        return checkpoint.slot != NO_SLOT and self._slots.ref_count(checkpoint.slot) > checkpoint.listed
+        return self._slots.is_pinned(checkpoint.slot)
 
     def pin(self, checkpoint: Checkpoint) -> None:
-        if not self.is_pinned(checkpoint):
-            self.num_pinned += 1
-            self._policy.withdraw(checkpoint)
-        self._slots.retain(checkpoint.slot)
+        self._policy.withdraw(checkpoint)
+        self._slots.pin(checkpoint.slot)
 
     def freeze(self, key: PrefixKey, slot: int) -> Checkpoint:
         """Turns a live slot into an unlisted checkpoint, which the caller holds pinned."""
         self._slots.disown(slot)
-        self.num_pinned += 1
         return Checkpoint(key, slot)
 
     def unpin(self, checkpoint: Checkpoint) -> None:
         self._slots.release(checkpoint.slot)
-        if not self.is_pinned(checkpoint):
-            self.num_pinned -= 1
-            if checkpoint.listed:
-                self._offer(self.tree.blocks[checkpoint.key.hash])
+        if checkpoint.listed:
+            self._offer(self.tree.blocks[checkpoint.key.hash])
 
     def touch(self, block: Block) -> None:
         """Tells the policy of a use that needed no pin."""

@@ -14,7 +14,7 @@ REACH = 16  # ghosts reach this many times further back than the budget could ho
 
 def ghost_capacity(layout: CacheLayout) -> int:
     """How many checkpoints, held or not, are remembered."""
-    return min(max(REACH * layout.num_slabs, MIN_GHOSTS), MAX_GHOSTS)
+    return min(max(REACH * layout.num_slots, MIN_GHOSTS), MAX_GHOSTS)
 
 
 class History:

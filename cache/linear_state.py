@@ -13,8 +13,8 @@ from warmstate.cache.checkpoints import CheckpointStore
 from warmstate.cache.events import Tier
 from warmstate.cache.hashing import PrefixHash, PrefixKey
 from warmstate.cache.ops import CachedSequence, LinearStateCacheOp, Promotion, SavePoint
-from warmstate.cache.pages import PagePool
 from warmstate.cache.policies.base import CachePolicy
+from warmstate.cache.slab_pool import SlabPool
 from warmstate.cache.slots import NO_SLOT, SingleBlockManager
 from warmstate.cache.stats import CacheStats, SkipReason
 from warmstate.cache.tree import Block, Checkpoint
@@ -25,14 +25,19 @@ class LinearStatePrefixCache:
         arena = Arena(layout.num_slabs)
         self.layout = layout
         self.policy = policy
-        self.slots = SingleBlockManager(arena)
-        self.pages = PagePool(arena, layout.pages_per_slab)
+        self.slots = SingleBlockManager(arena, layout.slots_per_slab)
+        self.pages = SlabPool(arena, layout.pages_per_slab)
         self.checkpoints = CheckpointStore(layout, self.slots, self.pages, policy, tier)
         self.stats = CacheStats()
         self._saving: dict[PrefixHash, Promotion] = {}  # reserved by the steps in flight
         self._latest: dict[CachedSequence, Promotion] = {}
 
     # Memory
+
+    @property
+    def free_bytes(self) -> int:
+        in_slabs_of_slots = self.slots.num_holes * self.layout.slot_bytes
+        return self.pages.num_free * self.layout.page_bytes + in_slabs_of_slots
 
     def match(self, prefix_hash: PrefixHash) -> Checkpoint | None:
         """Pins the checkpoint with this hash, if there is one. The caller must unpin it."""
@@ -52,7 +57,7 @@ class LinearStatePrefixCache:
         if hit:
             self.hold(seq, hit)  # first, or the allocations below could evict it
         missing = self.layout.pages_for(len(seq.tokens)) - len(seq.pages)
-        fits = self.could_free(self.layout.has_state, missing + spare_pages)
+        fits = self.could_free(self.layout.slots_per_sequence, missing + spare_pages)
         if fits and self.layout.has_state:
             seq.linear_state_id = self.allocate_live_slot(seq)
             fits = seq.linear_state_id != NO_SLOT
@@ -80,7 +85,7 @@ class LinearStatePrefixCache:
         It can still fall short: a checkpoint that was just saved is pinned, and may stand on an
         earlier request's copy of the pages that its own sequence uses.
         """
-        kv_slabs = self.layout.num_slabs - self.slots.num_live - self.checkpoints.num_pinned - slots
+        kv_slabs = self.layout.num_slabs - self.slots.num_used_slabs - slots  # at worst, each new slot takes a slab
         fits = kv_slabs * self.layout.pages_per_slab >= self.pages.num_used + pages
         return fits and kv_slabs >= self.pages.num_used_slabs
 
@@ -243,12 +248,12 @@ class LinearStatePrefixCache:
             "slots": {
                 "live": slots.num_live,
                 "checkpoint": slots.num_checkpoints,
-                "pinned": self.checkpoints.num_pinned,
+                "pinned": self.slots.num_pinned,
                 "free": slots.num_free if layout.has_state else 0,
             },
             "kv_bytes": self.pages.num_allocated * layout.page_bytes,
-            "state_bytes": (slots.num_live + slots.num_checkpoints) * layout.slab_bytes,
-            "free_bytes": self.pages.num_free * layout.page_bytes,
+            "state_bytes": (slots.num_live + slots.num_checkpoints) * layout.slot_bytes,
+            "free_bytes": self.free_bytes,
         }
 
     def _drop_sources(self, seq: CachedSequence) -> None:

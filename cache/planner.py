@@ -3,6 +3,7 @@
 from bisect import insort
 from collections.abc import Iterable
 
+from warmstate.cache.arena import CacheLayout
 from warmstate.cache.hashing import PrefixKey
 from warmstate.cache.linear_state import LinearStatePrefixCache
 from warmstate.cache.ops import CachedSequence, SaveKind, SavePoint
@@ -10,6 +11,15 @@ from warmstate.cache.stats import MissCause, SkipReason
 
 MIN_SHARED_TOKENS = 32  # a shorter shared run costs less to compute than a step of its own
 MIN_STRIDE_TOKENS = 2048
+LIGHT_STATE_TOKENS = 16  # a state is light if it weighs less than this much KV
+LIGHT_STRIDE_TOKENS = 512  # a save ends its chunk, and shorter chunks would slow prefill down
+
+
+def stride_tokens(layout: CacheLayout) -> int:
+    """How far apart a long prompt's spare checkpoints are. They never outweigh the KV between them."""
+    is_light = 0 < layout.state_bytes < LIGHT_STATE_TOKENS * layout.kv_bytes_per_token
+    tokens = LIGHT_STRIDE_TOKENS if is_light else MIN_STRIDE_TOKENS
+    return max(layout.pages_per_slab, layout.pages_for(tokens)) * layout.block_size
 
 
 class SavePlanner:
@@ -20,8 +30,7 @@ class SavePlanner:
         self._policy = cache.policy
         self._history = cache.checkpoints.history
         layout = cache.layout
-        # At this spacing states take no more memory than the KV between them.
-        self._stride = max(layout.pages_per_slab, layout.pages_for(MIN_STRIDE_TOKENS)) * layout.block_size
+        self._stride = stride_tokens(layout)
         # Where the chunks of a prompt would end if each had a whole step. The real ones may be far shorter.
         self._chunk = max(1, step_tokens // layout.block_size) * layout.block_size
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from warmstate.cache.hashing import HashedTokens, PrefixHash, PrefixKey
-from warmstate.cache.pages import PagePool
+from warmstate.cache.slab_pool import SlabPool
 
 
 @dataclass(eq=False, slots=True)
@@ -61,7 +61,7 @@ class Block:
 
 
 class BlockTree:
-    def __init__(self, pages: PagePool) -> None:
+    def __init__(self, pages: SlabPool) -> None:
         self._pages = pages
         self.blocks: dict[PrefixHash, Block] = {}
 

@@ -120,7 +120,7 @@ class AdaptivePolicy(CachePolicy):
         """A position answers for its whole unshared branch, since the spare ones on it will not last."""
         branch = watch.key.length - watch.traits.shared_tokens
         saved = gap_tokens if watch.kind in SPARE and not is_leaf else branch
-        size = self.layout.slab_bytes + is_leaf * branch * self.layout.kv_bytes_per_token
+        size = self.layout.slot_bytes + is_leaf * branch * self.layout.kv_bytes_per_token
         return self._model.scale(watch) * saved / size
 
     def _watch(self, key: PrefixKey, kind: SaveKind, traits: Traits, hit: bool = False) -> None:

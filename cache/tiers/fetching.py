@@ -106,9 +106,7 @@ class Fetcher:
     def _start(self, seq: CachedSequence, quest: _Quest, tier: Tier, length: int, spare_pages: int) -> Transit | None:
         """Only if the whole sequence would fit beside what is fetched."""
         tiers, layout, tokens = self._tiers, self._tiers.device.layout, seq.tokens.prefix(length)
-        rest = (
-            layout.pages_for(len(seq.tokens)) - length // layout.block_size + layout.has_state * layout.pages_per_slab
-        )
+        rest = layout.pages_for(len(seq.tokens)) - length // layout.block_size + layout.pages_per_slot
         if not (target := Carrier.empty(tiers.device, tokens, rest + spare_pages)):
             return None
         source = tiers.pin(tiers.host, tokens) if tiers.host and tier is Tier.HOST else Place(tier, rank=quest.donor)

@@ -82,5 +82,7 @@ class Storer:
 
 
 def _can_pin(device: LinearStatePrefixCache, tip: Block, spare_pages: int) -> bool:
+    if not spare_pages:
+        return True
     layout = device.layout
-    return not spare_pages or device.could_free(layout.has_state, layout.pages_for(tip.key.length) + spare_pages)
+    return device.could_free(layout.slots_per_sequence, layout.pages_for(tip.key.length) + spare_pages)

@@ -169,7 +169,7 @@ class Tiers:
         held = {}
         if self.host:
             limit = self.host.layout.num_slabs * self.host.layout.slab_bytes
-            used = limit - self.host.pages.num_free * self.host.layout.page_bytes
+            used = limit - self.host.free_bytes
             held[Tier.HOST] = len(self.host.checkpoints.resumable), used, limit
         if self.has_disk:
             held[Tier.DISK] = len(self.on_disk), self._disk_bytes, self._disk_limit

@@ -21,7 +21,7 @@ class Span(NamedTuple):
 
 def spans_of(layout: CacheLayout, place: Place, first_page: int = 0) -> list[Span]:
     """The state, which is empty in a model with no linear layers, and then each page."""
-    state = Span(max(place.slot, 0) * layout.slab_bytes, layout.state_bytes)
+    state = Span(max(place.slot, 0) * layout.slot_bytes, layout.state_bytes)
     return [state, *(Span(page * layout.page_bytes, layout.page_bytes) for page in place.pages[first_page:])]
 
 

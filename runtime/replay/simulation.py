@@ -37,10 +37,15 @@ class Scenario:
     links: Links = field(default_factory=Links)
 
     def layout(self, dims: Dims) -> CacheLayout:
-        """A server rounds a state up to small pages. The trace's pages are so large that the nearest is truer."""
+        """The cache's geometry, with a large state rounded to the nearest page.
+
+        A server rounds it up to small pages. The trace's pages are so large that the nearest is truer.
+        """
         state, kv = dims.state_bytes(ITEMSIZE), dims.kv_bytes_per_token(ITEMSIZE)
-        pages = max(round(state / (kv * BLOCK_TOKENS)), 1) if state else 0
-        return CacheLayout(self.cache_bytes, pages * kv * BLOCK_TOKENS, kv, BLOCK_TOKENS)
+        page = kv * BLOCK_TOKENS
+        if pages := round(state / page):
+            state = pages * page
+        return CacheLayout(self.cache_bytes, state, kv, BLOCK_TOKENS)
 
     def check(self, dims: Dims) -> None:
         EngineConfig(cache_policy=self.policy)

@@ -51,7 +51,7 @@ class Allocator:
 
     def _circumstances(self) -> tuple[int, ...]:
         cache, moves = self._cache, self._caches.tiers.num_finished
-        return len(self._running), self._departures, cache.checkpoints.num_pinned, cache.stats.promotions, moves
+        return len(self._running), self._departures, cache.slots.num_pinned, cache.stats.promotions, moves
 
     def _place(self, seq: Sequence) -> bool:
         hit = None if seq.scores_prompt else self._cache.checkpoints.find(seq.tokens)

@@ -30,10 +30,10 @@ def enough_for(
 ) -> list[Sequence]:
     """The youngest of `spares`, as many as must leave for `seq` to fit, and at least one."""
     layout, victims = cache.layout, []
-    slots, pages = int(layout.has_state), layout.pages_for(len(seq.tokens)) + spare_pages
+    slots, pages = layout.slots_per_sequence, layout.pages_for(len(seq.tokens)) + spare_pages
     for spare in reversed(spares):
         victims.append(spare)
-        slots -= layout.has_state
+        slots -= layout.slots_per_sequence
         pages -= len(spare.pages) - spare.prompt_length // layout.block_size  # its group shares the prompt's
         if cache.could_free(slots, pages):
             break
@@ -42,6 +42,5 @@ def enough_for(
 
 def fits_beside(seq: Sequence, others: Iterable[Sequence], layout: CacheLayout) -> bool:
     """Whether memory could hold `seq` if only `others` ran. Pages that they share count once for each."""
-    slot_pages = layout.pages_per_slab if layout.has_state else 0
-    taken = sum(len(other.pages) + slot_pages for other in others)
+    taken = sum(len(other.pages) + layout.pages_per_slot for other in others)
     return len(seq.tokens) + taken * layout.block_size <= layout.max_tokens

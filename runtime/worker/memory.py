@@ -72,11 +72,11 @@ class DeviceMemory:
         kv = _carve(self._pages, 0, kernels.dtype, page_shape)
         conv = ssm = torch.empty(0, slabs)
         if dims.linear:
-            slots = self.bytes.view(slabs, -1)
+            slots = self.bytes.view(-1, layout.slot_bytes)
             ssm = _carve(slots, 0, torch.float32, (dims.linear_layers, *dims.linear.ssm_shape))
             conv = _carve(slots, ssm[:, 0].nbytes, kernels.dtype, (dims.linear_layers, *dims.linear.conv_shape))
         self.tensors = CacheTensors(kv, conv, ssm)
-        self.padding_row = BatchRow([0], 0, slabs - 2, 0, [(slabs - 1) * layout.pages_per_slab])
+        self.padding_row = BatchRow([0], 0, layout.num_slots, 0, [(slabs - 1) * layout.pages_per_slab])
         self._prepare_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def prepare(

@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 from agents import qwen_vocabulary
+
 from support import claude_code
 from support.chat import tagged, words
 from support.scripted import ScriptedServer

@@ -22,6 +22,7 @@ class RankMachine(RuleBasedStateMachine):
         slabs=st.sampled_from([6, 9, 14, 40]),
         policy=st.sampled_from(["adaptive", "lru", "sparse"]),
         stateless=st.sampled_from([False, False, True]),
+        slots_per_slab=st.sampled_from([1, 1, 1, 2, 5]),
         chunk=st.sampled_from([7, 16, 200]),
         skips=st.booleans(),
         host_slabs=st.sampled_from([0, 0, 8, 60]),
@@ -29,11 +30,12 @@ class RankMachine(RuleBasedStateMachine):
         passes=st.sampled_from([1, 3]),
         ends_in_a_flood=st.sampled_from([False, False, True]),
     )
-    def start(self, slabs, policy, stateless, chunk, skips, host_slabs, disk, passes, ends_in_a_flood):
+    def start(self, slabs, policy, stateless, slots_per_slab, chunk, skips, host_slabs, disk, passes, ends_in_a_flood):
         self.patch = mock.patch.object(admission, "MAX_PASSES", passes)  # so that short runs have overdue requests
         self.patch.start()
         self.ends_in_a_flood = ends_in_a_flood
-        self.rig = Rig(slabs, policy=policy, stateless=stateless, seqs=5, chunk=chunk, host_slabs=host_slabs, disk=disk)
+        memory = {"slots_per_slab": slots_per_slab, "host_slabs": host_slabs, "disk": disk}
+        self.rig = Rig(slabs, policy=policy, stateless=stateless, seqs=5, chunk=chunk, **memory)
         self.rig.worker.skips_after_stop = skips
         self.aborted, self.failed_steps = set(), 0
         self.reporter, self.router = Reporter(0, self.rig.scheduler), Router(1, self.rig.layout.block_size)
@@ -156,10 +158,10 @@ class RankMachine(RuleBasedStateMachine):
         stats = rig.cache.stats
         assert stats.cached_tokens + sum(stats.computed_tokens.values()) == stats.prompt_tokens
         for pool in rig.scheduler.tiers.pools:
-            assert pool.slots.num_live == pool.checkpoints.num_pinned == 0
+            assert pool.slots.num_live == pool.slots.num_pinned == 0
             while victim := pool.policy.cheapest():
                 pool.checkpoints.remove(victim)
-            assert pool.slots.num_free == pool.layout.num_slabs
+            assert pool.slots.num_free == pool.layout.num_slots
 
 
 TestRank = RankMachine.TestCase

@@ -38,7 +38,7 @@ def test_the_cache_is_sized_from_the_allowed_share_and_its_far_end_works(model):
     llm = LLM(model(), device="cuda", dtype="float32", gpu_memory_utilization=0.6, max_num_seqs=8)
     free, total = torch.cuda.mem_get_info()
     assert 0.4 < 1 - free / total <= 0.6
-    llm._engine.scheduler.cache.slots._arena._free.reverse()
+    llm._engine.scheduler.cache.pages._arena._free.reverse()
     assert completion_error(model(), llm.generate([token_ids(100)], GREEDY)[0]) < 2e-3
 
 

@@ -61,6 +61,22 @@ def test_a_hit_from_each_tier_matches_the_oracle_as_a_local_one_does(model, tmp_
     assert run(local, follow_up).logprobs == fetched.logprobs
 
 
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_states_that_share_a_slab_are_restored_and_moved_intact(model, tmp_path, tier):
+    options = {"host": {"host_cache_memory": "32MiB"}, "disk": {"disk_cache": tmp_path}}
+    llm = start(model(), block_size=2048, **options[tier])
+    assert llm._engine.worker.info.capacity.layout.slots_per_slab > 1
+    firsts = llm.generate([token_ids(length) for length in (100, 130, 160)], GREEDY)
+    prompts = [first.prompt_token_ids + first.token_ids + token_ids(3) for first in firsts]
+    local = llm.generate(prompts, GREEDY)
+    lose_device(llm)
+    fetched = llm.generate(prompts, GREEDY)
+    assert llm.cache_stats()["moves"][tier]["fetches"] == 3
+    for completions in (local, fetched):
+        assert [completion.cached_tokens for completion in completions] == [105, 135, 165]
+        assert max(completion_error(model(), completion) for completion in completions) < TOLERANCE
+
+
 def test_these_checks_notice_a_state_that_a_move_lost(model, monkeypatch):
     llm, prompt, copy = start(model(), host_cache_memory="32MiB"), token_ids(600), Pool.copy_from
 

@@ -8,7 +8,7 @@ import itertools
 from collections import Counter, defaultdict, deque
 
 from support.token_mover import TokenMemory, TokenMover
-from warmstate.cache.arena import CacheLayout
+from warmstate.cache.arena import SLOT_ALIGNMENT, CacheLayout
 from warmstate.cache.hashing import HashedTokens, root_hash
 from warmstate.cache.ops import CachedSequence
 from warmstate.cache.policies import POLICIES
@@ -100,9 +100,13 @@ class Rig:
         chunk=64,
         host_slabs=0,
         disk=False,
+        slots_per_slab=1,
     ):
-        state_bytes = 0 if stateless else pages_per_slab * block_size
-        self.layout = CacheLayout(slabs * pages_per_slab * block_size, state_bytes, 1, block_size)
+        state_bytes, kv_bytes = pages_per_slab * block_size, 1
+        if slots_per_slab > 1:
+            state_bytes, kv_bytes = SLOT_ALIGNMENT * block_size, SLOT_ALIGNMENT * slots_per_slab
+        budget = slabs * pages_per_slab * block_size * kv_bytes
+        self.layout = CacheLayout(budget, 0 if stateless else state_bytes, kv_bytes, block_size)
         self.scheduler = Scheduler(
             Capacity(self.layout, self.layout.max_tokens, seqs, chunk, host_slabs * self.layout.slab_bytes, disk),
             POLICIES[policy](self.layout),
@@ -202,7 +206,7 @@ class Rig:
         assert {group: group.seats for group in groups if group.seats} == Counter(seq.group for seq in running)
 
     def _check_pool(self, cache, running):
-        """Every slab is free, a slot or a run of pages, and every reference has a holder."""
+        """Every slab is free, or holds only slots or only pages, and every reference has a holder."""
         per_slab = self.layout.pages_per_slab
         blocks = list(cache.checkpoints.tree.blocks.values())
         assert all(block.children or block.checkpoint for block in blocks), "KV that no checkpoint can use"
@@ -215,10 +219,13 @@ class Rig:
         references.update(promotion.replacement for promotion in cache._saving.values())
         del references[-1]
         assert {slot: cache.slots.ref_count(slot) for slot in references} == references
-        assert cache.checkpoints.num_pinned == len({seq.source for seq in running} - {None})
+        assert cache.slots.num_pinned == len({seq.source for seq in running} - {None})
         kv_slabs = {page // per_slab for page in pages}
-        assert not kv_slabs & references.keys()
-        assert len(kv_slabs) + len(references) + cache.slots.num_free == cache.layout.num_slabs
+        layout = cache.layout
+        assert not kv_slabs & {slot // layout.slots_per_slab for slot in references}
+        assert len(kv_slabs) * layout.slots_per_slab + len(references) + cache.slots.num_free == layout.num_slots
+        held = len(pages) * layout.page_bytes + len(references) * layout.slot_bytes
+        assert held + cache.free_bytes == layout.num_slabs * layout.slab_bytes
         assert not any(seq.pages or seq.source for seq in self.scheduler.waiting)
         for row in (row for step in self.in_flight for row in step.rows if cache is self.cache):
             assert {row.op.linear_state_id, row.op.restore_src_slot_id} - {-1} <= references.keys()

@@ -14,11 +14,14 @@ class TokenMemory:
 
     def put_state(self, slot, state):
         self.states[slot] = state
+        slab = slot // self.layout.slots_per_slab
         for page in range(self.layout.pages_per_slab):
-            self.kv.pop(slot * self.layout.pages_per_slab + page, None)
+            self.kv.pop(slab * self.layout.pages_per_slab + page, None)
 
     def page(self, page):
-        self.states.pop(page // self.layout.pages_per_slab, None)
+        slab = page // self.layout.pages_per_slab
+        for slot in range(self.layout.slots_per_slab):
+            self.states.pop(slab * self.layout.slots_per_slab + slot, None)
         return self.kv[page]
 
     def read(self, place):
