@@ -9,16 +9,17 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from enum import Enum, auto
 from typing import Any
 
-from warmstate.actors.errand import Errand, original_id
 from warmstate.actors.plan import Plan
 from warmstate.actors.remote import LostError
 from warmstate.actors.replica import Replica
+from warmstate.actors.retry_state import RetryState, original_id
 from warmstate.actors.subscription import OverloadedError, Subscription, UnavailableError
 from warmstate.actors.supervisor import Supervisor
 from warmstate.actors.tasks import background
 from warmstate.cache.hashing import HashedTokens
 from warmstate.runtime.errors import RequestError, first_line
 from warmstate.runtime.request import Output, Request
+from warmstate.runtime.scheduling.stats import COUNT_KEYS, RankStats, ServerStats, SupervisorStatus, add_up
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ class Cluster:
     def __init__(self, plan: Plan) -> None:
         self.num_ranks = plan.num_ranks
         self._supervisor = Supervisor(plan, self._deliver)
-        self._errands: dict[str, Errand] = {}  # for each unfinished request
+        self._retry_states: dict[str, RetryState] = {}  # for each unfinished request
         self._probation = asyncio.Lock()
 
     async def start(self, progress: Callable[[float], object] = lambda share: None) -> None:
@@ -63,14 +64,14 @@ class Cluster:
         ids, room = [request.id for group in groups for request in group], self.room(max_queued)
         if len(ids) > room:
             raise RequestError(f"{len(ids)} sequences can never fit: the limit, with the queue, is {room}", "n")
-        if len(self._errands) + len(ids) > room:
+        if len(self._retry_states) + len(ids) > room:
             raise OverloadedError(f"the queue's limit of {max_queued} requests would be passed")
         subscription = Subscription(ids)
-        errands = [Errand(group, subscription) for group in groups]
-        self._errands |= {request_id: errand for errand in errands for request_id in errand.unfinished}
-        tasks = [background(self._see_through(errand)) for errand in errands]
+        retry_states = [RetryState(group, subscription) for group in groups]
+        self._retry_states |= {request_id: state for state in retry_states for request_id in state.unfinished}
+        tasks = [background(self._see_through(state)) for state in retry_states]
         try:
-            await errands[0].placed.wait()
+            await retry_states[0].placed.wait()
             if subscription.failure:
                 raise UnavailableError(subscription.failure)
             yield subscription
@@ -82,23 +83,23 @@ class Cluster:
     def abort(self, subscription: Subscription, request_ids: Iterable[str]) -> None:
         by_rank = defaultdict(list)
         for request_id in subscription.unfinished.intersection(request_ids):
-            by_rank[subscription.ranks.get(request_id, -1)].append(self._errands[request_id].alias(request_id))
+            by_rank[subscription.ranks.get(request_id, -1)].append(self._retry_states[request_id].alias(request_id))
             self._forget(request_id)
         for rank in by_rank.keys() & self._supervisor.replicas.keys():
             self._supervisor.replicas[rank].abort(by_rank[rank])
 
     def shut_down(self) -> None:
-        for errand in list(self._errands.values()):
-            self._fail(errand, "the server is shutting down")
+        for state in list(self._retry_states.values()):
+            self._fail(state, "the server is shutting down")
 
     def give_up(self, cause: str) -> None:
         """Fails every request, open or yet to come, because Ray is lost."""
         why = f"the server is shutting down: {cause}"
-        for errand in list(self._errands.values()):
-            self._fail(errand, why)
+        for state in list(self._retry_states.values()):
+            self._fail(state, why)
         self._supervisor.give_up(why)
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> SupervisorStatus:
         return self._supervisor.status()
 
     async def match(self, prompt: HashedTokens) -> dict[int, Any]:
@@ -111,46 +112,57 @@ class Cluster:
         with contextlib.suppress(UnavailableError):  # without Ray, the last writes are lost
             await self._supervisor.ask_ranks("flush")
 
-    async def rank_stats(self) -> dict[int, dict[str, Any]]:
-        entries, status = await self._supervisor.ask_ranks("stats"), self.status()["ranks"]
-        return {rank: entry | {"restarts": status[rank]["restarts"]} for rank, entry in entries.items()}
+    async def rank_stats(self) -> dict[int, RankStats]:
+        """The stats of the ranks that serve."""
+        ranks: dict[int, RankStats] = await self._supervisor.ask_ranks("stats")
+        statuses = self.status()["ranks"]
+        for number, stats in ranks.items():
+            stats["restarts"] = statuses[number]["restarts"]
+        return ranks
 
-    async def router_stats(self) -> dict[str, Any]:
-        """Empty while the router is being replaced."""
+    async def stats(self) -> ServerStats:
+        ranks = list((await self.rank_stats()).values())
+        total = add_up(ranks, (*COUNT_KEYS, "restarts"))
+        router = await self._router_stats()
+        router["actual_cached_tokens"] = total.get("cached_tokens", 0)
+        return ServerStats(ranks=ranks, total=total, router=router, supervisor=self.status())
+
+    async def _router_stats(self) -> dict[str, Any]:
+        """The router's counts, or none while it is being replaced."""
         with contextlib.suppress(LostError):
             if router := self._supervisor.router:
                 return dict(await router.call("stats"))
         return {}
 
-    async def _see_through(self, errand: Errand) -> None:
+    async def _see_through(self, state: RetryState) -> None:
         """Tries again each time that the errand's rank is lost, until it is cancelled."""
         try:
-            while errand.unfinished:
-                on_probation = errand.is_suspect
+            while state.unfinished:
+                on_probation = state.is_suspect
                 async with self._probation if on_probation else contextlib.nullcontext():
-                    outcome = await self._hand_over(errand)
+                    outcome = await self._hand_over(state)
                     if isinstance(outcome, Replica) and on_probation:
-                        await outcome.unless_lost(background(errand.cleared.wait()))
+                        await outcome.unless_lost(background(state.cleared.wait()))
                 if isinstance(outcome, Replica):
                     await asyncio.wait([outcome.lost])
-                if errand.unfinished and (verdict := errand.setback(outcome is not _Miss.ROUTER_LOST)):
-                    self._fail(errand, verdict)
+                if state.unfinished and (verdict := state.setback(outcome is not _Miss.ROUTER_LOST)):
+                    self._fail(state, verdict)
         except UnavailableError as error:
-            self._fail(errand, str(error))
+            self._fail(state, str(error))
         except Exception as error:
             log.exception("a request could not be handed over")
-            self._fail(errand, f"no rank could take the request: {first_line(error)}")
+            self._fail(state, f"no rank could take the request: {first_line(error)}")
 
-    async def _hand_over(self, errand: Errand) -> Replica | _Miss:
+    async def _hand_over(self, state: RetryState) -> Replica | _Miss:
         """Waits while nothing can serve. A hand-over runs on if the client leaves, so that it can be undone."""
-        started, requests = time.monotonic(), errand.next_try()
-        while requests and (outcome := await asyncio.shield(background(self._send(errand, requests)))) is _Miss.NOBODY:
+        started, requests = time.monotonic(), state.next_try()
+        while requests and (outcome := await asyncio.shield(background(self._send(state, requests)))) is _Miss.NOBODY:
             if time.monotonic() - min(started, self._supervisor.down_since) > RESTART_PATIENCE_SECONDS:
                 raise UnavailableError(f"no rank has been able to serve for {RESTART_PATIENCE_SECONDS} s")
             await asyncio.sleep(POLL_SECONDS)
         return outcome if requests else _Miss.NOBODY
 
-    async def _send(self, errand: Errand, requests: list[Request]) -> Replica | _Miss:
+    async def _send(self, state: RetryState, requests: list[Request]) -> Replica | _Miss:
         router, replicas = self._supervisor.router, self._supervisor.replicas
         if not (router and replicas) or router.lost.done():
             return _Miss.NOBODY
@@ -167,37 +179,37 @@ class Cluster:
             return _Miss.RANK_LOST
         if not handover.taken:
             replica.lose("did not answer the router")
-        errand.place(replica.number)
+        state.place(replica.number)
         replica.abort([request.id for request in requests if not self._awaiting(request.id)])
         return replica
 
     def _deliver(self, replica: Replica, outputs: list[Output]) -> None:
         strays = []
         for output in outputs:
-            if not (errand := self._awaiting(output.request_id)):
+            if not (state := self._awaiting(output.request_id)):
                 strays.append(output.request_id)
                 continue
-            errand.place(replica.number)  # the router's word may come later, or never
-            errand.accept(output)
+            state.place(replica.number)  # the router's word may come later, or never
+            state.accept(output)
             if output.finish_reason:
                 self._forget(output.request_id)
-            if errand.subscription.failure:
-                self.abort(errand.subscription, errand.subscription.unfinished)
+            if state.subscription.failure:
+                self.abort(state.subscription, state.subscription.unfinished)
         replica.abort(strays)
 
-    def _awaiting(self, alias: str) -> Errand | None:
-        errand = self._errands.get(request_id := original_id(alias))
-        return errand if errand and errand.alias(request_id) == alias else None
+    def _awaiting(self, alias: str) -> RetryState | None:
+        state = self._retry_states.get(request_id := original_id(alias))
+        return state if state and state.alias(request_id) == alias else None
 
     def _forget(self, request_id: str) -> None:
-        errand = self._errands.pop(request_id)
-        errand.subscription.unfinished.remove(request_id)
-        if not errand.unfinished:
-            errand.cleared.set()
+        state = self._retry_states.pop(request_id)
+        state.subscription.unfinished.remove(request_id)
+        if not state.unfinished:
+            state.cleared.set()
 
-    def _fail(self, errand: Errand, why: str) -> None:
-        subscription = errand.subscription
+    def _fail(self, state: RetryState, why: str) -> None:
+        subscription = state.subscription
         subscription.fail(why)
         for request_id in subscription.unfinished:
-            self._errands[request_id].placed.set()
+            self._retry_states[request_id].placed.set()
         self.abort(subscription, subscription.unfinished)

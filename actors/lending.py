@@ -1,7 +1,6 @@
 """How a checkpoint goes from one rank to another: the ranks agree, and their workers carry the bytes."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable
 from typing import Any
@@ -11,69 +10,92 @@ from ray.exceptions import RayError
 from warmstate.actors.tasks import background
 from warmstate.cache.hashing import HashedTokens
 from warmstate.cache.ops import CachedSequence
-from warmstate.cache.tiers.messages import Answer, Inquiry, Move, MoveResult, Notice, Place
+from warmstate.cache.tiers.messages import Answer, Inquiry, Loan, Move, MoveResult, Notice
 from warmstate.runtime.scheduling.scheduler import Scheduler
 
 # These only back up the supervisor, which ends a hung rank and so fails the calls to it.
 INQUIRY_SECONDS = 120
 LOAN_SECONDS = 60
 POLL_SECONDS = 0.01
+PEER_LOST = "the other rank was lost"
 
 
 class Lender:
+    """Answers other ranks that want one of this rank's checkpoints."""
+
     def __init__(self, scheduler: Scheduler, advance: Callable[[], None]) -> None:
-        self._scheduler, self._advance = scheduler, advance
+        self._scheduler = scheduler
+        self._advance = advance
 
-    async def lendable(self, tokens: HashedTokens) -> int:
-        asker, deadline = CachedSequence(tokens=tokens), time.monotonic() + INQUIRY_SECONDS / 2
-        while (length := self._scheduler.lendable(asker)) is None and time.monotonic() < deadline:
+    async def answer_inquiry(self, tokens: HashedTokens) -> int:
+        """Waits for a save of this prompt that is about to be made, and returns how much of it can be lent."""
+        asker = CachedSequence(tokens=tokens)
+        deadline = time.monotonic() + INQUIRY_SECONDS / 2
+        while time.monotonic() < deadline:
+            self._scheduler.prepare_loan(asker)
+            length = self._scheduler.lendable(asker)
+            if length is not None:
+                return length
             await asyncio.sleep(POLL_SECONDS)
-        return self._scheduler.tiers.lendable(tokens) if length is None else length
+        return self._scheduler.caches.lendable(tokens)
 
-    def lend(self, tokens: HashedTokens) -> tuple[int, Place] | None:
-        """A loan is called in after a while, since its borrower may die."""
-        if loan := self._scheduler.tiers.lend(tokens):
-            asyncio.get_running_loop().call_later(LOAN_SECONDS, self.take_back, loan[0])
+    def lend(self, tokens: HashedTokens) -> Loan | None:
+        """Pins a checkpoint. The loan is called in after a while, since its borrower may die."""
+        loan = self._scheduler.caches.lend(tokens)
+        if loan:
+            asyncio.get_running_loop().call_later(LOAN_SECONDS, self.take_back, loan.id)
         return loan
 
-    def take_back(self, loan: int) -> bool:
-        was_out = self._scheduler.tiers.give_back(loan)
+    def take_back(self, loan_id: int) -> bool:
+        """Ends a loan. Returns whether it was still out."""
+        was_out = self._scheduler.caches.give_back(loan_id)
         self._advance()
         return was_out
 
 
 class Borrower:
-    def __init__(self, worker: Any, hear: Callable[[Notice], None]) -> None:
-        self._worker, self._hear = worker, hear
+    """Carries out this rank's orders that concern another rank. Each ends in a notice."""
+
+    def __init__(self, worker: Any, on_notice: Callable[[Notice], None]) -> None:
+        self._worker = worker
+        self._on_notice = on_notice
         self.peers: dict[int, Any] = {}  # the router names them along with requests
 
-    def submit(self, order: Inquiry | Move) -> None:
-        background(self._inquire(order) if isinstance(order, Inquiry) else self._borrow(order))
+    def inquire(self, inquiry: Inquiry) -> None:
+        background(self._inquire(inquiry))
+
+    def borrow(self, move: Move) -> None:
+        background(self._borrow(move))
 
     async def _inquire(self, inquiry: Inquiry) -> None:
+        peer = self.peers[inquiry.rank]
         try:
-            answer = Answer(
-                inquiry.id, await _within(INQUIRY_SECONDS, self.peers[inquiry.rank].lendable, inquiry.tokens)
-            )
+            length = await _within(INQUIRY_SECONDS, peer.answer_inquiry, inquiry.tokens)
+            answer = Answer(inquiry.id, length)
         except (RayError, TimeoutError):
-            answer = Answer(inquiry.id, 0, "the other rank was lost")
-        self._hear(answer)
+            answer = Answer(inquiry.id, 0, PEER_LOST)
+        self._on_notice(answer)
 
     async def _borrow(self, move: Move) -> None:
-        peer, started = self.peers[move.source.rank], time.perf_counter()
-        result = MoveResult(move.id, error="the other rank was lost")
-        with contextlib.suppress(RayError, TimeoutError):
-            loan, place, their_worker = await _within(LOAN_SECONDS, peer.lend, move.tokens)
-            if place:
-                # No time limit here: the target must not be freed while our worker may still write to it.
-                num_bytes = await self._worker.pull.remote(move._replace(source=place), their_worker, LOAN_SECONDS)
-                if not await _within(LOAN_SECONDS, peer.take_back, loan):
-                    result = MoveResult(move.id, error="the other rank called in its loan")
-                elif num_bytes is not None:
-                    result = MoveResult(move.id, num_bytes, time.perf_counter() - started)
-            else:
-                result = MoveResult(move.id, error="the other rank had evicted a checkpoint that it offered")
-        self._hear(result)
+        try:
+            result = await self._copy_from_peer(move)
+        except (RayError, TimeoutError):
+            result = MoveResult(move.id, error=PEER_LOST)
+        self._on_notice(result)
+
+    async def _copy_from_peer(self, move: Move) -> MoveResult:
+        peer = self.peers[move.source.rank]
+        started = time.perf_counter()
+        loan, their_worker = await _within(LOAN_SECONDS, peer.lend, move.tokens)
+        if loan is None:
+            return MoveResult(move.id, error="the other rank had evicted a checkpoint that it offered")
+        # No time limit here: the target must not be freed while our worker may still write to it.
+        num_bytes = await self._worker.pull.remote(move._replace(source=loan.location), their_worker, LOAN_SECONDS)
+        if not await _within(LOAN_SECONDS, peer.take_back, loan.id):
+            return MoveResult(move.id, error="the other rank called in its loan")
+        if num_bytes is None:
+            return MoveResult(move.id, error=PEER_LOST)
+        return MoveResult(move.id, num_bytes, time.perf_counter() - started)
 
 
 async def _within(seconds: float, method: Any, *arguments: object) -> Any:

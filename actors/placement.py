@@ -22,7 +22,7 @@ PREFERRED_NODES, PREFERENCE_SECONDS = 3, 3
 NOTICE_SECONDS = 30
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     group: PlacementGroup
     node: str
 
@@ -34,7 +34,7 @@ class Placer:
         self._one_at_a_time = asyncio.Lock()
         self.ranks_on: Counter[str] = Counter()
 
-    async def place(self, rank: int) -> Place:
+    async def place(self, rank: int) -> Placement:
         async with self._one_at_a_time:
             for node in await asyncio.to_thread(self._emptiest_nodes):
                 group = await asyncio.to_thread(self._reserve, {"ray.io/node-id": node})
@@ -53,7 +53,7 @@ class Placer:
             wait = NOTICE_SECONDS
         return await self._take(group)
 
-    async def release(self, place: Place) -> None:
+    async def release(self, place: Placement) -> None:
         """Ray kills what still runs there, even if it is stopped."""
         self.ranks_on[place.node] -= 1
         with contextlib.suppress(RayError):  # a successor will say what it lacks
@@ -78,10 +78,10 @@ class Placer:
                 return False
         return True
 
-    async def _take(self, group: PlacementGroup) -> Place:
+    async def _take(self, group: PlacementGroup) -> Placement:
         node = (await asyncio.to_thread(placement_group_table, group))["bundles_to_node_id"][0]
         self.ranks_on[node] += 1
-        return Place(group, node)
+        return Placement(group, node)
 
     def _lack(self) -> str:
         free, total = ray.available_resources(), ray.cluster_resources()

@@ -18,3 +18,7 @@ class Plan:
     placement_timeout: float = 600
     heartbeat_timeout: float = 10
     worker_class: type[WorkerActor] = WorkerActor
+
+    @property
+    def gpus_per_rank(self) -> int:
+        return 1 if self.config.device == "cuda" else 0

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from warmstate.actors.channel import Channel
-from warmstate.actors.placement import Place
+from warmstate.actors.placement import Placement
 from warmstate.actors.plan import Plan
 from warmstate.actors.rank import RankActor
 from warmstate.actors.remote import Remote, spawn_actor
@@ -21,10 +21,12 @@ Deliver = Callable[["Replica", list[Output]], None]
 
 
 class Replica(Remote):
-    def __init__(self, plan: Plan, number: int, place: Place) -> None:
-        self.number, self.place, self.epoch = number, place, uuid.uuid4().hex
-        gpus, placement = int(plan.config.device == "cuda"), PlacementGroupSchedulingStrategy(place.group)
-        super().__init__(spawn_actor(RankActor, placement, number, self.epoch, gpus, plan.worker_class))
+    def __init__(self, plan: Plan, number: int, placement: Placement) -> None:
+        self.number = number
+        self.placement = placement
+        self.epoch = uuid.uuid4().hex
+        strategy = PlacementGroupSchedulingStrategy(placement.group)
+        super().__init__(spawn_actor(RankActor, strategy, number, self.epoch, plan.gpus_per_rank, plan.worker_class))
         self._plan = plan
         self._watching = background(self.watch(STARTING_PATIENCE_SECONDS))
 

@@ -25,8 +25,8 @@ class Resets:
         self._count += 1
         count, nodes = self._count, dict(self._nodes)
         causes = await asyncio.gather(*map(_reset_rank, replicas))
-        failures = {replica.place.node: cause for replica, cause in zip(replicas, causes, strict=True) if cause}
-        asked = {replica.place.node for replica in replicas}
+        failures = {replica.placement.node: cause for replica, cause in zip(replicas, causes, strict=True) if cause}
+        asked = {replica.placement.node for replica in replicas}
         for node in asked - failures.keys():
             self._note_cleared(node, count)
         for number, node in nodes.items():
@@ -37,7 +37,7 @@ class Resets:
 
     async def catch_up(self, replica: Replica) -> None:
         """Repeats the latest reset on a rank that is about to serve, unless its host's folder has had it."""
-        node = replica.place.node
+        node = replica.placement.node
         tried = self._cleared_by.get(node, 0)
         while replica.info.capacity.has_disk_cache and tried < self._count:  # another may come meanwhile
             tried = self._count

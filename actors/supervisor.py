@@ -27,6 +27,7 @@ from warmstate.actors.subscription import UnavailableError
 from warmstate.actors.tasks import background
 from warmstate.runtime.config import EngineConfig
 from warmstate.runtime.errors import StartupError, first_line
+from warmstate.runtime.scheduling.stats import RankStatus, RouterStatus, SupervisorStatus
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ class Supervisor:
             plan = replace(plan, config=replace(plan.config, device=device))
         self._plan = plan
         self._deliver = deliver
-        self._placer = Placer(plan.cpus_per_rank, int(plan.config.device == "cuda"), plan.placement_timeout)
+        self._placer = Placer(plan.cpus_per_rank, plan.gpus_per_rank, plan.placement_timeout)
         self._restarts: Counter[int | str] = Counter()
         self._last_loss: dict[str, float] = {}
         self._resets = Resets(has_disk=bool(plan.config.disk_cache))
@@ -54,14 +55,14 @@ class Supervisor:
         """Returns once every rank serves. A first start that fails is not tried again."""
         plan = self._plan
         try:
-            places = await asyncio.gather(*(self._placer.place(number) for number in range(plan.num_ranks)))
-            replicas = [Replica(plan, number, place) for number, place in enumerate(places)]
+            placements = await asyncio.gather(*(self._placer.place(number) for number in range(plan.num_ranks)))
+            replicas = [Replica(plan, number, placement) for number, placement in enumerate(placements)]
             router = await self._start_router()
             # All ranks look at the free memory once every process is up, and before any starts to fill it.
             await asyncio.gather(*(r.call("prepare") for r in replicas))
             sharing = self._placer.ranks_on
             configs = await asyncio.gather(
-                *(r.call("settle", plan.spec, plan.config, sharing[r.place.node]) for r in replicas)
+                *(r.call("settle", plan.spec, plan.config, sharing[r.placement.node]) for r in replicas)
             )
             starts = asyncio.gather(*map(self._start_replica, replicas, configs))
             while not (await asyncio.wait([starts], timeout=0.2))[0]:
@@ -95,12 +96,13 @@ class Supervisor:
         parts = {RANKS: self.replicas, ROUTER: self.router}
         return min((self._last_loss[name] for name, part in parts.items() if not part), default=math.inf)
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> SupervisorStatus:
         ranks = [
-            {"dp_rank": number, "serving": number in self.replicas, "restarts": self._restarts[number]}
+            RankStatus(dp_rank=number, serving=number in self.replicas, restarts=self._restarts[number])
             for number in range(self._plan.num_ranks)
         ]
-        return {"ranks": ranks, "router": {"serving": self.router is not None, "restarts": self._restarts[ROUTER]}}
+        router = RouterStatus(serving=self.router is not None, restarts=self._restarts[ROUTER])
+        return SupervisorStatus(ranks=ranks, router=router)
 
     async def ask_ranks(self, method: str, *arguments: object) -> dict[int, Any]:
         """The answers of the ranks that serve, and live long enough to give one."""
@@ -164,7 +166,7 @@ class Supervisor:
         if self._router:
             self._router.handle.detach.remote(replica.number, replica.epoch)
         await replica.kill()
-        await self._placer.release(replica.place)
+        await self._placer.release(replica.placement)
 
     async def _keep_router(self, router: Remote) -> None:
         backoff = Backoff()

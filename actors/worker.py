@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from warmstate.actors.channel import Address, Listener, ThreadChannel
-from warmstate.actors.pulse import Pulse
+from warmstate.actors.step_watchdog import StepWatchdog
 from warmstate.cache.events import Tier
 from warmstate.cache.tiers.messages import Move
 from warmstate.runtime.config import EngineConfig, WorkerInfo
@@ -28,7 +28,7 @@ class WorkerActor:
 
     def __init__(self) -> None:
         self._progress = 0.0
-        self._pulse = Pulse()
+        self._watchdog = StepWatchdog()
 
     async def prepare(self) -> None:
         """Imports PyTorch, so that the memory that this takes is in use by the time of `settle`."""
@@ -59,7 +59,7 @@ class WorkerActor:
 
     async def beat(self) -> None:
         """Gives no answer while a step is stuck."""
-        while not self._pulse.has_moved():
+        while not self._watchdog.has_moved():
             await asyncio.sleep(0.2)
 
     async def compile(self, grammar: Grammar) -> None:
@@ -104,7 +104,7 @@ class WorkerActor:
     def _run_steps(self, steps: SimpleQueue[Step], channel: ThreadChannel) -> None:
         with contextlib.closing(channel):  # an error that gets here has left the device unusable
             while step := steps.get():
-                with self._pulse.step():
+                with self._watchdog.step():
                     channel.send(self._execute(step))
 
     def _execute(self, step: Step) -> StepResult:

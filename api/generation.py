@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 from warmstate.actors.subscription import Subscription
 from warmstate.api.dialects.responder import Responder, Update, Usage
 from warmstate.api.errors import EXPECTED, Fault, GenerationError, error_response
-from warmstate.api.monitoring.record import Record
+from warmstate.api.monitoring.request_record import RequestRecord
 from warmstate.api.monitoring.stopwatch import Stopwatch
 from warmstate.api.response_size import ResponseSize
 from warmstate.api.service import Service
@@ -36,7 +36,7 @@ class Generation(Response):
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        self._record: Record = scope["record"]
+        self._record: RequestRecord = scope["record"]
         tasks = asyncio.create_task(self._answer(scope, receive, send)), asyncio.create_task(until_disconnect())
         try:
             for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:

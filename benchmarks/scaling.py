@@ -50,7 +50,7 @@ class Rank:
         self.reporter.requests_received += 1
         while step := self.scheduler.schedule():
             self.scheduler.commit(StepResult([RowResult(token_ids=[0] * row.samples) for row in step.rows], 0.01))
-        self.router.update(self.reporter.news())
+        self.router.update(self.reporter.take_report())
         return time.perf_counter() - started
 
 
@@ -66,7 +66,7 @@ def by_checkpoints() -> None:
         cold.append(rank.serve(tokens := prompt(10**6 + next(serials), 2)))
         warm.append(rank.serve(tokens))
     rows = [
-        (f"{rank.scheduler.cache.slots.num_checkpoints:,}", *map(microseconds, samples[size]))
+        (f"{rank.scheduler.caches.device.slots.num_checkpoints:,}", *map(microseconds, samples[size]))
         for size, rank in ranks.items()
     ]
     print_table(["checkpoints held", "a miss that evicts, µs", "a hit, µs"], rows)
@@ -98,7 +98,7 @@ def ghosts() -> None:
         router.route(prompt(number, 512))
         if number % 4_000 == 0:
             counts = (
-                len(rank.scheduler.cache.checkpoints.history),
+                len(rank.scheduler.caches.device.checkpoints.history),
                 rank.router.report()["prefixes"],
                 router.report()["ghosts"],
             )

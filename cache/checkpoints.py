@@ -5,12 +5,12 @@ from collections.abc import Callable
 from warmstate.cache.arena import CacheLayout
 from warmstate.cache.events import CacheEvent, Tier
 from warmstate.cache.hashing import HashedTokens, PrefixHash, PrefixKey
-from warmstate.cache.history import History
+from warmstate.cache.history import PrefixHistory
 from warmstate.cache.index import PrefixIndex
 from warmstate.cache.policies.base import CachePolicy
 from warmstate.cache.slab_pool import SlabPool
 from warmstate.cache.slots import SingleBlockManager
-from warmstate.cache.tree import Block, BlockTree, Checkpoint
+from warmstate.cache.tree import BlockTree, Checkpoint, TreeBlock
 
 
 class CheckpointStore:
@@ -28,8 +28,8 @@ class CheckpointStore:
         self._slots = slots
         self._policy = policy
         self.tree = BlockTree(pages)
-        self.resumable = PrefixIndex[Block](layout.block_size)
-        self.history = History(layout)
+        self.resumable = PrefixIndex[TreeBlock](layout.block_size)
+        self.history = PrefixHistory(layout)
         self.events: list[CacheEvent] | None = None  # a listener sets a list, and drains it
         self.on_listed: Callable[[PrefixKey], None] = lambda key: None
 
@@ -37,19 +37,24 @@ class CheckpointStore:
         block = self.tree.blocks.get(prefix_hash)
         return block.checkpoint if block else None
 
-    def find(self, tokens: HashedTokens) -> Block | None:
+    def find(self, tokens: HashedTokens) -> TreeBlock | None:
         """The deepest place to resume `tokens`, short of its last token. Good until the next eviction."""
-        return next((block for _, block in self.resumable.matches(tokens) if block.spells(tokens)), None)
+        for _, block in self.resumable.matches(tokens):
+            if block.is_prefix_of(tokens):
+                return block
+        return None
 
     def add(self, checkpoint: Checkpoint, tokens: HashedTokens, pages: list[int]) -> bool:
         """Lists a checkpoint, with a reference of its own to the slot, unless its hash is taken."""
         tip = self.tree.graft(tokens, pages, checkpoint.key.length)
         if tip is None or tip.checkpoint:
             return False
-        tip.checkpoint, checkpoint.listed = checkpoint, True
+        tip.checkpoint = checkpoint
+        checkpoint.listed = True
         if self._has_state:
             self._slots.keep(checkpoint.slot)
-        for block in [tip] if self._has_state else tip.lineage():
+        now_resumable = [tip] if self._has_state else tip.lineage()
+        for block in now_resumable:
             if self.resumable.get(block.key.hash):
                 break
             self.resumable.put(block.key, block)
@@ -63,9 +68,11 @@ class CheckpointStore:
         """Unlists a checkpoint and drops the KV that only it needed. A pin keeps the slot."""
         tip = self.tree.blocks[checkpoint.key.hash]
         self._policy.withdraw(checkpoint)
-        tip.checkpoint, checkpoint.listed = None, False
+        tip.checkpoint = None
+        checkpoint.listed = False
         pruned = self.tree.prune(tip)
-        for block in [tip] if self._has_state else pruned:
+        no_longer_resumable = [tip] if self._has_state else pruned
+        for block in no_longer_resumable:
             self.resumable.pop(block.key.hash)
             self._announce(block.key, False)
         if self._has_state:
@@ -76,8 +83,9 @@ class CheckpointStore:
 
     def clear(self) -> None:
         # Parents come before their children, so no checkpoint is offered again on the way.
-        for checkpoint in [block.checkpoint for block in self.tree.blocks.values() if block.checkpoint]:
-            self.remove(checkpoint)
+        for block in list(self.tree.blocks.values()):
+            if block.checkpoint:
+                self.remove(block.checkpoint)
         self.history.clear()
 
     def is_pinned(self, checkpoint: Checkpoint) -> bool:
@@ -97,13 +105,14 @@ class CheckpointStore:
         if checkpoint.listed:
             self._offer(self.tree.blocks[checkpoint.key.hash])
 
-    def touch(self, block: Block) -> None:
+    def touch(self, block: TreeBlock) -> None:
         """Tells the policy of a use that needed no pin."""
         if block.checkpoint:
             self._policy.withdraw(block.checkpoint)
             self._offer(block)
 
-    def _offer(self, block: Block | None) -> None:
+    def _offer(self, block: TreeBlock | None) -> None:
+        """Offers the block's checkpoint for eviction, as it now stands in the tree, unless it is pinned."""
         if block and block.checkpoint and not self.is_pinned(block.checkpoint):
             block.checkpoint.is_leaf = not block.children
             block.checkpoint.gap_tokens = block.gap_tokens

@@ -23,7 +23,8 @@ class PrefixKey(NamedTuple):
 
 def root_hash(model_identity: str, cache_salt: str | None = None) -> PrefixHash:
     """The start of every chain. Salts separate tenants, so this one hash resists collisions."""
-    return PrefixHash(hashlib.sha256(json.dumps([model_identity, cache_salt]).encode()).digest()[:16])
+    text = json.dumps([model_identity, cache_salt])
+    return PrefixHash(hashlib.sha256(text.encode()).digest()[:16])
 
 
 class HashedTokens:
@@ -48,7 +49,8 @@ class HashedTokens:
 
     def prefix(self, length: int) -> "HashedTokens":
         twin = copy.copy(self)
-        twin.ids, twin.hashes = self.ids[:length], self.hashes[: length // self.block_size + 1]
+        twin.ids = self.ids[:length]
+        twin.hashes = self.hashes[: length // self.block_size + 1]
         return twin
 
     def key(self, length: int) -> PrefixKey:
@@ -67,10 +69,21 @@ class HashedTokens:
         """The last block boundary at or before `length`."""
         return length - length % self.block_size
 
+    @property
+    def last_resumable(self) -> int:
+        """The last block boundary that leaves a token to compute."""
+        return self.floor(len(self.ids) - 1)
+
+    def resumable_in_common(self, other: "HashedTokens") -> int:
+        """The deepest position at which these tokens could resume from a checkpoint of `other`."""
+        return min(self.common_length(other), self.last_resumable)
+
     def common_length(self, other: "HashedTokens") -> int:
         """How many tokens, in whole blocks, both start with."""
         blocks = range(1, min(len(self.hashes), len(other.hashes)))
-        return self.block_size * bisect_left(blocks, True, key=lambda n: self.hashes[n] != other.hashes[n])
+        # Once two chains differ they stay different, so the first difference can be found by bisection.
+        num_equal = bisect_left(blocks, True, key=lambda n: self.hashes[n] != other.hashes[n])
+        return num_equal * self.block_size
 
     def _chain(self, parent: PrefixHash, length: int) -> PrefixHash:
         return PrefixHash(xxh3_128_digest(parent + self.last_block(length)))

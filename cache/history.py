@@ -8,7 +8,8 @@ from warmstate.cache.index import PrefixIndex
 
 MAX_SEEN_BLOCKS = 1 << 20
 MIN_SEEN_TOKENS = 1 << 20
-MIN_GHOSTS, MAX_GHOSTS = 1 << 12, 1 << 18
+MIN_GHOSTS = 1 << 12
+MAX_GHOSTS = 1 << 18
 REACH = 16  # ghosts reach this many times further back than the budget could hold
 
 
@@ -17,7 +18,9 @@ def ghost_capacity(layout: CacheLayout) -> int:
     return min(max(REACH * layout.num_slots, MIN_GHOSTS), MAX_GHOSTS)
 
 
-class History:
+class PrefixHistory:
+    """The prompts that a rank has seen lately, in two generations, and the checkpoints that it has evicted."""
+
     def __init__(self, layout: CacheLayout) -> None:
         self._layout = layout
         blocks = layout.pages_for(max(REACH * layout.max_tokens, MIN_SEEN_TOKENS))
@@ -41,5 +44,8 @@ class History:
 
     def seen_length(self, tokens: HashedTokens) -> int:
         """How many of the first tokens, in whole blocks, an earlier request had too."""
-        unseen = bisect_left(tokens.hashes, True, 1, key=lambda h: not (h in self._young or h in self._old))
-        return (unseen - 1) * tokens.block_size
+        first_unseen = bisect_left(tokens.hashes, True, lo=1, key=self._is_unseen)
+        return (first_unseen - 1) * tokens.block_size
+
+    def _is_unseen(self, prefix_hash: PrefixHash) -> bool:
+        return prefix_hash not in self._young and prefix_hash not in self._old

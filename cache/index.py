@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class PrefixIndex(Generic[T]):
-    """With a `capacity`, the entry that was put longest ago makes room for a new one."""
+    """Maps prefixes to values. With a `capacity`, the entry that was put longest ago makes room for a new one."""
 
     def __init__(self, block_size: int, capacity: int | None = None) -> None:
         self._block_size = block_size
@@ -30,7 +30,7 @@ class PrefixIndex(Generic[T]):
         return entry[1] if entry else None
 
     def put(self, key: PrefixKey, value: T) -> T | None:
-        """Returns the value that had to make room, if any."""
+        """Adds or renews an entry. Returns the value that had to make room, if any."""
         self.pop(key.hash)
         self._entries[key.hash] = key, value
         if key.length % self._block_size:
@@ -55,10 +55,13 @@ class PrefixIndex(Generic[T]):
         for prefix_hash in reversed(tokens.hashes[: limit // self._block_size + 1]):
             if prefix_hash in self._tails:
                 for length in sorted(self._tails[prefix_hash], reverse=True):
-                    if length <= limit and (tail := self._entries.get(tokens.key(length).hash)):
+                    if length > limit:
+                        continue
+                    if tail := self._entries.get(tokens.key(length).hash):
                         yield tail
             if prefix_hash in self._entries:
                 yield self._entries[prefix_hash]
 
     def deepest(self, tokens: HashedTokens) -> int:
+        """The length of the deepest match, or 0."""
         return next((key.length for key, _ in self.matches(tokens)), 0)

@@ -5,8 +5,6 @@ Saving is a change of ownership here, with no copy. Restoring is a real copy, in
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
-from typing import Any
 
 from warmstate.cache.arena import Arena, CacheLayout
 from warmstate.cache.checkpoints import CheckpointStore
@@ -17,10 +15,12 @@ from warmstate.cache.policies.base import CachePolicy
 from warmstate.cache.slab_pool import SlabPool
 from warmstate.cache.slots import NO_SLOT, SingleBlockManager
 from warmstate.cache.stats import CacheStats, SkipReason
-from warmstate.cache.tree import Block, Checkpoint
+from warmstate.cache.tree import Checkpoint, TreeBlock
 
 
 class LinearStatePrefixCache:
+    """One tier's slots, pages and checkpoints."""
+
     def __init__(self, layout: CacheLayout, policy: CachePolicy, tier: Tier = Tier.DEVICE) -> None:
         arena = Arena(layout.num_slabs)
         self.layout = layout
@@ -30,7 +30,7 @@ class LinearStatePrefixCache:
         self.checkpoints = CheckpointStore(layout, self.slots, self.pages, policy, tier)
         self.stats = CacheStats()
         self._saving: dict[PrefixHash, Promotion] = {}  # reserved by the steps in flight
-        self._latest: dict[CachedSequence, Promotion] = {}
+        self._latest: dict[CachedSequence, Promotion] = {}  # the newest of those, for each sequence
 
     # Memory
 
@@ -52,7 +52,7 @@ class LinearStatePrefixCache:
             return self.slots.allocate(owner)
         return NO_SLOT
 
-    def admit(self, seq: CachedSequence, hit: Block | None, spare_pages: int = 0) -> bool:
+    def admit(self, seq: CachedSequence, hit: TreeBlock | None, spare_pages: int = 0) -> bool:
         """Gives `seq` the hit, a live slot and pages for all its tokens, or nothing at all."""
         if hit:
             self.hold(seq, hit)  # first, or the allocations below could evict it
@@ -66,15 +66,17 @@ class LinearStatePrefixCache:
         self.release(seq)
         return False
 
-    def hold(self, seq: CachedSequence, hit: Block) -> None:
+    def hold(self, seq: CachedSequence, hit: TreeBlock) -> None:
+        """Makes `seq` resume from a hit, and pins that hit's state and KV."""
         self.hold_kv(seq, hit)
         if self.layout.has_state:
             seq.source = self.match(hit.key.hash)
             seq.last_checkpoint = hit.key
 
-    def hold_kv(self, seq: CachedSequence, tip: Block) -> None:
+    def hold_kv(self, seq: CachedSequence, tip: TreeBlock) -> None:
+        """Gives `seq` the KV up to `tip`. A partial last page cannot be shared, so it is held to be copied."""
         seq.num_computed = seq.num_scheduled = tip.key.length
-        seq.pages = [block.page for block in tip.lineage()][::-1]
+        seq.pages = [block.page for block in tip.path()]
         self.pages.retain(seq.pages)
         if tip.key.length % self.layout.block_size:
             seq.tail_source_page = seq.pages.pop()
@@ -86,11 +88,12 @@ class LinearStatePrefixCache:
         earlier request's copy of the pages that its own sequence uses.
         """
         kv_slabs = self.layout.num_slabs - self.slots.num_used_slabs - slots  # at worst, each new slot takes a slab
-        fits = kv_slabs * self.layout.pages_per_slab >= self.pages.num_used + pages
-        return fits and kv_slabs >= self.pages.num_used_slabs
+        if kv_slabs < self.pages.num_used_slabs:
+            return False
+        return kv_slabs * self.layout.pages_per_slab >= self.pages.num_used + pages
 
     def grow(self, seq: CachedSequence, length: int) -> bool:
-        """Makes room for the KV of `length` tokens."""
+        """Makes room for the KV of `length` tokens. Returns False if there is none."""
         missing = self.layout.pages_for(length) - len(seq.pages)
         if missing <= 0:
             return True
@@ -117,8 +120,10 @@ class LinearStatePrefixCache:
             self.slots.release(seq.linear_state_id)
         self._drop_sources(seq)
         self.pages.release(seq.pages)
-        seq.pages, seq.last_checkpoint = [], None
-        seq.linear_state_id, seq.linear_state_initialized = NO_SLOT, False
+        seq.pages = []
+        seq.last_checkpoint = None
+        seq.linear_state_id = NO_SLOT
+        seq.linear_state_initialized = False
         seq.num_computed = seq.num_scheduled = 0
 
     def reset(self) -> None:
@@ -127,9 +132,19 @@ class LinearStatePrefixCache:
         for promotion in self._saving.values():
             promotion.void = True
 
-    # A step: build, reclaim, resolve, (forward), commit
+    # A step: bid, build, reclaim, resolve, (forward), commit
+
+    def bid(self, seq: CachedSequence, point: SavePoint) -> SkipReason | None:
+        """Puts a save to the policy before a chunk is cut for it. Returns why it would be skipped, if so."""
+        if self.checkpoints.get(point.key.hash):
+            return SkipReason.ALREADY_CACHED
+        with self._sparing_last_checkpoint(seq):
+            if self.slots.num_free or self._outbids(seq, point):
+                return None
+        return SkipReason.NO_FREE_SLOT
 
     def build_cache_op(self, seq: CachedSequence, save: PrefixHash | None) -> LinearStateCacheOp:
+        """Writes a row's live slot, and the hashes that it restores and saves."""
         if promotion := self._latest.get(seq):
             return LinearStateCacheOp(promotion.replacement, promotion.hash, save_prefix_hash=save)
         # A row still in flight has done the restore already.
@@ -141,31 +156,13 @@ class LinearStatePrefixCache:
         """Frees a slot for each wanted save that is worth more than the cheapest thing held."""
         claimed = 0
         for seq, point in wanted:
-            if self._taken(point.key.hash):
+            if self._why_redundant(point.key.hash):
                 continue
-            with self.sparing_last_checkpoint(seq):
-                if self.slots.num_free > claimed or (self.outbids(seq, point) and self._evict()):
+            with self._sparing_last_checkpoint(seq):
+                if self.slots.num_free <= claimed and self._outbids(seq, point):
+                    self._evict()
+                if self.slots.num_free > claimed:
                     claimed += 1
-
-    def outbids(self, seq: CachedSequence, point: SavePoint) -> bool:
-        """Whether a save is worth evicting for. It would spare the tokens since the checkpoint before it."""
-        previous = self._latest.get(seq) or seq.last_checkpoint
-        gap_tokens = point.key.length - (previous.length if previous else 0)
-        return point.awaited or self.policy.outbids(point.key, gap_tokens)
-
-    @contextmanager
-    def sparing_last_checkpoint(self, seq: CachedSequence) -> Iterator[None]:
-        """Pins the sequence's last checkpoint while it bids for its next.
-
-        That one is still pinned for its restore if a single chunk reaches the next. Without this, the
-        size of a chunk would decide what a save bids against, and what it evicts.
-        """
-        checkpoint = self.match(seq.last_checkpoint.hash) if seq.last_checkpoint else None
-        try:
-            yield
-        finally:
-            if checkpoint:
-                self.checkpoints.unpin(checkpoint)
 
     def resolve_cache_ops(self, rows: Iterable[tuple[CachedSequence, LinearStateCacheOp]]) -> list[Promotion]:
         """Names each restore's pinned source and reserves a replacement for each save.
@@ -174,33 +171,36 @@ class LinearStatePrefixCache:
         """
         promotions = []
         for seq, op in rows:
-            if op.restore_prefix_hash and (previous := self._latest.get(seq)):
-                op.restore_src_slot_id = previous.live_slot
-            elif op.restore_prefix_hash and seq.source:
-                op.restore_src_slot_id = seq.source.slot
+            if op.restore_prefix_hash:
+                op.restore_src_slot_id = self._source_slot(seq)
             if op.save_prefix_hash is None:
                 continue
-            if reason := self._obstacle(seq, op, op.save_prefix_hash):
+            if reason := self._why_skipped(seq, op, op.save_prefix_hash):
                 self.stats.saves_skipped[reason] += 1
                 continue
             op.save_dst_slot_id = op.linear_state_id
             replacement = self.slots.allocate(seq)
             promotion = Promotion(op.save_prefix_hash, seq, op.linear_state_id, replacement, seq.num_scheduled)
-            self._saving[promotion.hash] = self._latest[seq] = promotion
+            self._saving[promotion.hash] = promotion
+            self._latest[seq] = promotion
             promotions.append(promotion)
         return promotions
 
     def can_promote(self, seq: CachedSequence, op: LinearStateCacheOp) -> bool:
-        """The sequence must own the slot, and the step end exactly on the hashed block boundary."""
+        """Whether the sequence owns the row's slot, and the step ends exactly on the hashed block boundary."""
+        if self.slots.owner(op.linear_state_id) is not seq:
+            return False
         blocks, tail = divmod(seq.num_scheduled, self.layout.block_size)
-        on_prefix = not tail and seq.tokens.hashes[blocks : blocks + 1] == [op.save_prefix_hash]
-        return on_prefix and self.slots.owner(op.linear_state_id) is seq
+        if tail or blocks >= len(seq.tokens.hashes):
+            return False
+        return seq.tokens.hashes[blocks] == op.save_prefix_hash
 
     def commit_row(self, seq: CachedSequence, op: LinearStateCacheOp, num_tokens: int) -> None:
-        """The row ran well: the live slot is valid, and its sources may go."""
+        """Takes a row that ran well: its live slot is now valid, and its sources may go."""
         seq.num_computed += num_tokens
         seq.linear_state_initialized = True
-        self.stats.restores += op.restore_prefix_hash is not None
+        if op.restore_prefix_hash is not None:
+            self.stats.restores += 1
         self._drop_sources(seq)
 
     def fail_restore(self, seq: CachedSequence) -> None:
@@ -227,11 +227,13 @@ class LinearStatePrefixCache:
             else:
                 seq.source = self.insert_checkpoint(promotion.hash, slot, seq, promotion.length)
             seq.last_checkpoint = seq.source.key
-            seq.linear_state_id, seq.linear_state_initialized = promotion.replacement, False
+            seq.linear_state_id = promotion.replacement
+            seq.linear_state_initialized = False
 
     def insert_checkpoint(self, prefix_hash: PrefixHash, slot: int, seq: CachedSequence, length: int) -> Checkpoint:
         """Publishes a live slot as the state after `length` tokens of `seq`, and returns it pinned."""
-        checkpoint = self.checkpoints.freeze(seq.tokens.key(length)._replace(hash=prefix_hash), slot)
+        key = seq.tokens.key(length)._replace(hash=prefix_hash)
+        checkpoint = self.checkpoints.freeze(key, slot)
         if self.checkpoints.add(checkpoint, seq.tokens, seq.pages):
             self.stats.promotions += 1
         else:
@@ -239,22 +241,9 @@ class LinearStatePrefixCache:
         return checkpoint
 
     def publish_kv(self, seq: CachedSequence, key: PrefixKey) -> None:
-        """A save in a model with no linear layers: it weighs nothing, and needs no cut."""
-        self.stats.promotions += self.checkpoints.add(Checkpoint(key, NO_SLOT), seq.tokens, seq.pages)
-
-    def report(self) -> dict[str, Any]:
-        slots, layout = self.slots, self.layout
-        return asdict(self.stats) | {
-            "slots": {
-                "live": slots.num_live,
-                "checkpoint": slots.num_checkpoints,
-                "pinned": self.slots.num_pinned,
-                "free": slots.num_free if layout.has_state else 0,
-            },
-            "kv_bytes": self.pages.num_allocated * layout.page_bytes,
-            "state_bytes": (slots.num_live + slots.num_checkpoints) * layout.slot_bytes,
-            "free_bytes": self.free_bytes,
-        }
+        """Saves a prefix of a model with no linear layers. That takes no slot, and needs no cut."""
+        if self.checkpoints.add(Checkpoint(key, NO_SLOT), seq.tokens, seq.pages):
+            self.stats.promotions += 1
 
     def _drop_sources(self, seq: CachedSequence) -> None:
         if seq.source:
@@ -264,18 +253,52 @@ class LinearStatePrefixCache:
         seq.source = seq.tail_source_page = None
 
     def _evict(self) -> bool:
+        """Evicts the cheapest checkpoint. Returns False if all are pinned."""
         victim = self.policy.cheapest()
-        if victim:
-            self.checkpoints.remove(victim)
-            self.stats.evictions += 1
-        return victim is not None
+        if victim is None:
+            return False
+        self.checkpoints.remove(victim)
+        self.stats.evictions += 1
+        return True
 
-    def _taken(self, prefix_hash: PrefixHash) -> SkipReason | None:
+    def _outbids(self, seq: CachedSequence, point: SavePoint) -> bool:
+        """Whether a save is worth evicting for. It would spare the tokens since the checkpoint before it."""
+        previous = self._latest.get(seq) or seq.last_checkpoint
+        gap_tokens = point.key.length - (previous.length if previous else 0)
+        return point.awaited or self.policy.outbids(point.key, gap_tokens)
+
+    @contextmanager
+    def _sparing_last_checkpoint(self, seq: CachedSequence) -> Iterator[None]:
+        """Pins the sequence's last checkpoint while it bids for its next.
+
+        That one is still pinned for its restore if a single chunk reaches the next. Without this, the
+        size of a chunk would decide what a save bids against, and what it evicts.
+        """
+        checkpoint = self.match(seq.last_checkpoint.hash) if seq.last_checkpoint else None
+        try:
+            yield
+        finally:
+            if checkpoint:
+                self.checkpoints.unpin(checkpoint)
+
+    def _source_slot(self, seq: CachedSequence) -> int:
+        """The slot to restore from: one that a step in flight will freeze, or else the pinned source."""
+        if promotion := self._latest.get(seq):
+            return promotion.live_slot
+        return seq.source.slot if seq.source else NO_SLOT
+
+    def _why_redundant(self, prefix_hash: PrefixHash) -> SkipReason | None:
         if prefix_hash in self._saving:
             return SkipReason.DUPLICATE
-        return SkipReason.ALREADY_CACHED if self.checkpoints.get(prefix_hash) else None
+        if self.checkpoints.get(prefix_hash):
+            return SkipReason.ALREADY_CACHED
+        return None
 
-    def _obstacle(self, seq: CachedSequence, op: LinearStateCacheOp, save: PrefixHash) -> SkipReason | None:
+    def _why_skipped(self, seq: CachedSequence, op: LinearStateCacheOp, save: PrefixHash) -> SkipReason | None:
         if not self.can_promote(seq, op):
             return SkipReason.CANNOT_PROMOTE
-        return self._taken(save) or (None if self.slots.num_free else SkipReason.NO_FREE_SLOT)
+        if reason := self._why_redundant(save):
+            return reason
+        if not self.slots.num_free:
+            return SkipReason.NO_FREE_SLOT
+        return None

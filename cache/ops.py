@@ -52,6 +52,8 @@ class Traits(NamedTuple):
 
 @dataclass(eq=False)
 class SavePoint:
+    """A position at which a sequence means to save."""
+
     key: PrefixKey
     kind: SaveKind
     awaited: bool = False  # a queued request waits for it
@@ -79,6 +81,11 @@ class CachedSequence:
     seen_length: int = 0  # how much of the prompt this rank had seen when it arrived
     out_of_reach: dict[MissCause, int] = field(default_factory=dict)  # how much another tier had, by why
     traits: Traits = field(default_factory=Traits)
+
+    @property
+    def is_following(self) -> bool:
+        """Whether it waits for another sequence's save."""
+        return self.awaits is not None and self.awaits.pending
 
 
 @dataclass(eq=False)

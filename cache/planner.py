@@ -1,13 +1,13 @@
 """Where each sequence stops to save, and who waits for whom."""
 
 from bisect import insort
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from warmstate.cache.arena import CacheLayout
 from warmstate.cache.hashing import PrefixKey
 from warmstate.cache.linear_state import LinearStatePrefixCache
 from warmstate.cache.ops import CachedSequence, SaveKind, SavePoint
-from warmstate.cache.stats import MissCause, SkipReason
+from warmstate.cache.stats import MissCause
 
 MIN_SHARED_TOKENS = 32  # a shorter shared run costs less to compute than a step of its own
 MIN_STRIDE_TOKENS = 2048
@@ -35,6 +35,7 @@ class SavePlanner:
         self._chunk = max(1, step_tokens // layout.block_size) * layout.block_size
 
     def arrive(self, seq: CachedSequence) -> None:
+        """Notes how much of a new prompt this rank has seen before, and remembers it."""
         seq.seen_length = self._history.seen_length(seq.tokens)
         self._history.remember(seq.tokens)
 
@@ -43,67 +44,75 @@ class SavePlanner:
         stats, done = self._cache.stats, seq.num_computed
         stats.prompt_tokens += len(seq.tokens)
         stats.cached_tokens += done
-        for cause, end in (
-            *((cause, seq.out_of_reach.get(cause, 0)) for cause in (MissCause.FETCH_FAILED, MissCause.NOT_FETCHED)),
-            (MissCause.OTHER_RANK, elsewhere),
-            (MissCause.EVICTED, self._history.evicted.deepest(seq.tokens)),
-            (MissCause.NO_CHECKPOINT, seq.seen_length),
-            (MissCause.NEVER_SEEN, len(seq.tokens)),
-        ):
-            stats.computed_tokens[cause] += max(0, end - done)
-            done = max(done, end)
+        reach = {
+            MissCause.FETCH_FAILED: seq.out_of_reach.get(MissCause.FETCH_FAILED, 0),
+            MissCause.NOT_FETCHED: seq.out_of_reach.get(MissCause.NOT_FETCHED, 0),
+            MissCause.OTHER_RANK: elsewhere,
+            MissCause.EVICTED: self._history.evicted.deepest(seq.tokens),
+            MissCause.NO_CHECKPOINT: seq.seen_length,
+            MissCause.NEVER_SEEN: len(seq.tokens),
+        }
+        for cause, end in reach.items():
+            if end > done:
+                stats.computed_tokens[cause] += end - done
+                done = end
         seq.traits = self._policy.observe(seq.tokens)
 
     def plan(self, seq: CachedSequence) -> None:
         """Lays out the saves of a sequence that has just been admitted."""
-        tokens, resume = seq.tokens, seq.num_computed
-        last = tokens.floor(len(tokens) - 1)
-        strides = range((resume // self._stride + 1) * self._stride, last, self._stride)
-        chunk_ends = range(tokens.floor(resume) + self._chunk, len(tokens), self._chunk)
-        proposals = [(position, SaveKind.STRIDE) for position in strides]
-        proposals += [(position, SaveKind.CHUNK_END) for position in chunk_ends]
-        if seq.seen_length >= resume + MIN_SHARED_TOKENS:
-            proposals.append((seq.seen_length, SaveKind.FORK))
-        proposals += [(last, SaveKind.PROMPT_END), *seq.hints]
-        # Where proposals coincide, the later one gives the kind.
-        kinds = {min(tokens.floor(at), last): kind for at, kind in proposals if kind in self._policy.kinds}
+        kinds = {}
+        for position, kind in self._proposals(seq):
+            if kind in self._policy.kinds:
+                boundary = min(seq.tokens.floor(position), seq.tokens.last_resumable)
+                kinds[boundary] = kind  # where proposals coincide, the later one gives the kind
         for position, kind in sorted(kinds.items()):
-            if position >= (MIN_SHARED_TOKENS if kind is SaveKind.SYSTEM else 1):
-                point = self._expect(seq, position, kind)
-                if position > resume:
-                    seq.saves.append(point)
+            least = MIN_SHARED_TOKENS if kind is SaveKind.SYSTEM else 1
+            if position < least:
+                continue
+            point = self._expect(seq, position, kind)
+            if position > seq.num_computed:
+                seq.saves.append(point)
 
-    def follow(self, seq: CachedSequence, leaders: Iterable[CachedSequence]) -> bool:
-        """Whether `seq` should wait for one of `leaders` to compute a prefix that they share."""
-        if seq.awaits and seq.awaits.pending:
-            return True
-        seq.awaits, resume = None, None
+    def follow(self, seq: CachedSequence, leaders: Iterable[CachedSequence]) -> None:
+        """Makes `seq` wait for the first of `leaders` that will save a prefix that they share, if any will."""
+        if seq.is_following:
+            return
+        seq.awaits = None
+        resume = None
         for leader in leaders:
-            shared = min(seq.tokens.common_length(leader.tokens), seq.tokens.floor(len(seq.tokens) - 1))
+            shared = seq.tokens.resumable_in_common(leader.tokens)
             if shared <= leader.num_computed:
                 continue
             if resume is None:  # the search is as long as the prompt, so it is made at most once
                 resume = self._cache.checkpoints.resumable.deepest(seq.tokens)
-            point = next((p for p in reversed(leader.saves) if resume < p.key.length <= shared), None)
-            gain = shared - (point.key.length if point else resume)
-            reachable = leader.num_scheduled < shared < len(leader.tokens)
-            if gain >= MIN_SHARED_TOKENS and reachable and SaveKind.FORK in self._policy.kinds:
-                point = self._add_save(leader, shared, SaveKind.FORK)
-            if point:
-                point.awaited, seq.awaits = True, point
-                return True
-        return False
+            if point := self._find_or_add_fork(leader, resume, shared):
+                point.awaited = True
+                seq.awaits = point
+                return
 
     def cut(self, seq: CachedSequence, end: int) -> tuple[int, SavePoint | None]:
-        """Where a chunk that could run to `end` should stop, and the save that it stops for."""
-        point = next(filter(lambda p: self._stops_for(seq, p, end), seq.saves), None)
-        is_last_chunk_whole = end == len(seq.tokens) == seq.tokens.floor(end)
-        if point is None and is_last_chunk_whole and SaveKind.CHUNK_END in self._policy.kinds:
-            point = self._add_save(seq, end, SaveKind.CHUNK_END)
-        return (point.key.length, point) if point and self._cache.layout.has_state else (end, None)
+        """Chooses where a chunk that could run to `end` stops, and the save that it stops for.
 
-    def settle(self, seq: CachedSequence) -> None:
-        """Closes the saves that `seq` has now computed past."""
+        A cut costs a step, so none is made for a save that would be skipped.
+        """
+        has_state = self._cache.layout.has_state
+        if has_state:
+            for point in seq.saves:
+                if not seq.num_scheduled < point.key.length <= end:
+                    continue
+                reason = self._cache.bid(seq, point)
+                if reason is None:
+                    return point.key.length, point
+                self._cache.stats.saves_skipped[reason] += 1
+        ends_prompt_on_a_block = end == len(seq.tokens) == seq.tokens.floor(end)
+        if ends_prompt_on_a_block and SaveKind.CHUNK_END in self._policy.kinds:
+            point = self._add_save(seq, end, SaveKind.CHUNK_END)
+            if has_state:
+                return end, point
+        return end, None
+
+    def close_passed_saves(self, seq: CachedSequence) -> None:
+        """Closes the saves that `seq` has now computed past. With no state to save, it makes them here."""
         while seq.saves and seq.saves[0].key.length <= seq.num_computed:
             point = seq.saves.pop(0)
             point.pending = False
@@ -120,19 +129,27 @@ class SavePlanner:
         self._history.remember(seq.tokens)
         return self._expect(seq, seq.num_computed, kind).key
 
-    def _stops_for(self, seq: CachedSequence, point: SavePoint, end: int) -> bool:
-        """A cut costs a step, so none is made for a save that would be skipped."""
-        cache = self._cache
-        if not (cache.layout.has_state and seq.num_scheduled < point.key.length <= end):
-            return False
-        if cache.checkpoints.get(point.key.hash):
-            cache.stats.saves_skipped[SkipReason.ALREADY_CACHED] += 1
-            return False
-        with cache.sparing_last_checkpoint(seq):
-            if cache.slots.num_free or cache.outbids(seq, point):
-                return True
-        cache.stats.saves_skipped[SkipReason.NO_FREE_SLOT] += 1
-        return False
+    def _proposals(self, seq: CachedSequence) -> Iterator[tuple[int, SaveKind]]:
+        """The positions that might be come back to, the vaguest guesses first."""
+        tokens, resume = seq.tokens, seq.num_computed
+        first_stride = (resume // self._stride + 1) * self._stride
+        for position in range(first_stride, tokens.last_resumable, self._stride):
+            yield position, SaveKind.STRIDE
+        for position in range(tokens.floor(resume) + self._chunk, len(tokens), self._chunk):
+            yield position, SaveKind.CHUNK_END
+        if seq.seen_length >= resume + MIN_SHARED_TOKENS:
+            yield seq.seen_length, SaveKind.FORK
+        yield tokens.last_resumable, SaveKind.PROMPT_END
+        yield from seq.hints
+
+    def _find_or_add_fork(self, leader: CachedSequence, resume: int, shared: int) -> SavePoint | None:
+        """Finds the leader's deepest save within (`resume`, `shared`], or adds one at `shared` if that gains enough."""
+        planned = next((point for point in reversed(leader.saves) if resume < point.key.length <= shared), None)
+        gain = shared - (planned.key.length if planned else resume)
+        is_reachable = leader.num_scheduled < shared < len(leader.tokens)
+        if gain >= MIN_SHARED_TOKENS and is_reachable and SaveKind.FORK in self._policy.kinds:
+            return self._add_save(leader, shared, SaveKind.FORK)
+        return planned
 
     def _add_save(self, seq: CachedSequence, position: int, kind: SaveKind) -> SavePoint:
         point = self._expect(seq, position, kind)

@@ -1,8 +1,8 @@
-"""What the cache counts."""
+"""What the cache counts, and the record in which it reports that."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import TypedDict
 
 
 class SkipReason(StrEnum):
@@ -24,6 +24,8 @@ class MissCause(StrEnum):
 
 @dataclass
 class CacheStats:
+    """The running counts of one `LinearStatePrefixCache`."""
+
     prompt_tokens: int = 0
     cached_tokens: int = 0
     promotions: int = 0
@@ -34,19 +36,48 @@ class CacheStats:
     computed_tokens: dict[str, int] = field(default_factory=lambda: {c.value: 0 for c in MissCause})
 
 
-@dataclass
-class MoveStats:
-    """Between the device and one other tier."""
-
-    fetches: int = 0
-    fetched_tokens: int = 0
-    fetched_bytes: int = 0
-    stores: int = 0
-    stored_bytes: int = 0
-    failures: int = 0
+class SlotCounts(TypedDict):
+    live: int
+    checkpoint: int
+    pinned: int  # a part of `checkpoint`
+    free: int
 
 
-def add_up(reports: list[dict[str, Any]]) -> dict[str, Any]:
-    """Sums several ranks' counts, nested ones too."""
-    columns = {key: [report[key] for report in reports] for key in (reports[0] if reports else ())}
-    return {key: add_up(values) if isinstance(values[0], dict) else sum(values) for key, values in columns.items()}
+class MoveCounts(TypedDict):
+    """The traffic between the device and one other tier."""
+
+    fetches: int
+    fetched_tokens: int
+    fetched_bytes: int
+    stores: int
+    stored_bytes: int
+    failures: int
+
+
+class TierSize(TypedDict):
+    checkpoints: int
+    bytes: int
+    limit_bytes: int
+
+
+class CacheCounts(TypedDict):
+    """The figures of a rank's caches that add up across ranks, under their keys in `/v1/cache/stats`."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    promotions: int
+    restores: int
+    restore_failures: int
+    evictions: int
+    saves_skipped: dict[str, int]  # by `SkipReason`
+    computed_tokens: dict[str, int]  # by `MissCause`
+    slots: SlotCounts
+    kv_bytes: int
+    state_bytes: int
+    free_bytes: int
+    moving: int
+    moves: dict[str, MoveCounts]  # by `Tier`
+
+
+class CacheReport(CacheCounts):
+    tiers: dict[str, TierSize]  # these do not add up, since a host's ranks share its disk

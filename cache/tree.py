@@ -19,25 +19,35 @@ class Checkpoint:
 
 
 @dataclass(eq=False, slots=True)
-class Block:
+class TreeBlock:
     """One page of KV with the tokens that made it. A partial block is always a leaf."""
 
     key: PrefixKey
-    parent: "Block | None"
+    parent: "TreeBlock | None"
     tokens: bytes
     page: int
     children: int = 0
     checkpoint: Checkpoint | None = None
 
-    def lineage(self) -> Iterator["Block"]:
+    def lineage(self) -> Iterator["TreeBlock"]:
         """This block and its ancestors, deepest first."""
-        block: Block | None = self
+        block: TreeBlock | None = self
         while block:
             yield block
             block = block.parent
 
-    def previous_checkpoint(self) -> "Block | None":
-        return next((block for block in self.lineage() if block.checkpoint and block is not self), None)
+    def path(self) -> list["TreeBlock"]:
+        """The blocks from the root to this one."""
+        blocks = list(self.lineage())
+        blocks.reverse()
+        return blocks
+
+    def previous_checkpoint(self) -> "TreeBlock | None":
+        """The nearest ancestor that has a checkpoint."""
+        block = self.parent
+        while block and not block.checkpoint:
+            block = block.parent
+        return block
 
     @property
     def gap_tokens(self) -> int:
@@ -46,13 +56,13 @@ class Block:
 
     def prefix(self, block_size: int) -> HashedTokens:
         """The tokens from the root to this block's end."""
-        blocks = list(self.lineage())[::-1]
+        blocks = self.path()
         tokens = HashedTokens(blocks[0].key.parent, block_size)
         tokens.ids.frombytes(b"".join(block.tokens for block in blocks))
         tokens.hashes += [block.key.hash for block in blocks[: self.key.length // block_size]]
         return tokens
 
-    def spells(self, tokens: HashedTokens) -> bool:
+    def is_prefix_of(self, tokens: HashedTokens) -> bool:
         """Whether `tokens` really starts with this prefix. XXH3 does not resist chosen collisions."""
         for block in self.lineage():
             if block.tokens != tokens.last_block(block.key.length):
@@ -63,34 +73,42 @@ class Block:
 class BlockTree:
     def __init__(self, pages: SlabPool) -> None:
         self._pages = pages
-        self.blocks: dict[PrefixHash, Block] = {}
+        self.blocks: dict[PrefixHash, TreeBlock] = {}
 
-    def deepest(self, tokens: HashedTokens) -> Block | None:
+    def deepest(self, tokens: HashedTokens) -> TreeBlock | None:
         """The last whole block of `tokens` whose KV is here, with or without a checkpoint."""
-        blocks = filter(None, map(self.blocks.get, reversed(tokens.hashes)))
-        return next((block for block in blocks if block.spells(tokens)), None)
+        for prefix_hash in reversed(tokens.hashes):
+            block = self.blocks.get(prefix_hash)
+            if block and block.is_prefix_of(tokens):
+                return block
+        return None
 
-    def graft(self, tokens: HashedTokens, pages: list[int], length: int) -> Block | None:
-        """The block that ends at `length`, keeping those of `pages` that the tree lacks.
+    def graft(self, tokens: HashedTokens, pages: list[int], length: int) -> TreeBlock | None:
+        """Adds the blocks up to `length` that the tree lacks, keeping their `pages`, and returns the last.
 
         Returns None, and changes nothing, if other tokens already go by one of these hashes.
         """
         missing: list[PrefixKey] = []
         tip = None
-        while length and not (tip := self.blocks.get((key := tokens.key(length)).hash)):
+        while length:
+            key = tokens.key(length)
+            tip = self.blocks.get(key.hash)
+            if tip:
+                break
             missing.append(key)
             length = tokens.floor(length - 1)
-        if tip and not (tip.key.length == length and tip.spells(tokens)):
+        if tip and not (tip.key.length == length and tip.is_prefix_of(tokens)):
             return None
         for key in reversed(missing):
             page = pages[(key.length - 1) // tokens.block_size]
             self._pages.keep(page)
             if tip:
                 tip.children += 1
-            tip = self.blocks[key.hash] = Block(key, tip, tokens.last_block(key.length), page)
+            tip = TreeBlock(key, tip, tokens.last_block(key.length), page)
+            self.blocks[key.hash] = tip
         return tip
 
-    def prune(self, tip: Block) -> list[Block]:
+    def prune(self, tip: TreeBlock) -> list[TreeBlock]:
         """Removes and returns the blocks, from `tip` up, that no checkpoint needs any more."""
         removed = []
         for block in tip.lineage():

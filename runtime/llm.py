@@ -88,16 +88,16 @@ class LLM:
         finally:
             for request in requests:
                 scheduler.abort(request.id)
-        self._engine.settle()
+        self._engine.run_until_idle()
         return list(completions.values())
 
     def cache_stats(self) -> dict[str, Any]:
-        return self._engine.scheduler.report()
+        return dict(self._engine.scheduler.report())
 
     def reset_cache(self) -> None:
         """Empties every tier. Raises OSError if entries are left on disk, which are then no longer used."""
-        tiers = self._engine.scheduler.tiers
-        tiers.reset()
-        self._engine.settle()
-        if tiers.clear_error:
-            raise OSError(describe_failed_reset(tiers.clear_error))
+        caches = self._engine.scheduler.caches
+        caches.reset()
+        self._engine.run_until_idle()
+        if caches.clear_error:
+            raise OSError(describe_failed_reset(caches.clear_error))

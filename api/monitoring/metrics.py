@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -11,45 +11,56 @@ from prometheus_client.registry import Collector
 from warmstate.api.monitoring.histogram import BOUNDS
 from warmstate.api.monitoring.monitor import Monitor
 from warmstate.api.monitoring.overview import memory_of
-from warmstate.runtime.json_types import Json
+from warmstate.cache.stats import MoveCounts, TierSize
+from warmstate.runtime.scheduling.stats import RankStats, ServerStats
 
-Reader = Callable[[Json], int | dict[str, int]]
-
-
-def _by_tier(section: str, field: str) -> Reader:
-    return lambda report: {tier: figures[field] for tier, figures in report[section].items()}
+Reader = Callable[[RankStats], int | Mapping[str, int]]
 
 
-def _slots(report: Json) -> dict[str, int]:
-    """Without the pinned ones, which are checkpoints too and would spoil a sum."""
-    return {state: count for state, count in report["slots"].items() if state != "pinned"}
+def _sizes(read: Callable[[TierSize], int]) -> Reader:
+    return lambda rank: {tier: read(size) for tier, size in rank["tiers"].items()}
+
+
+def _moves(read: Callable[[MoveCounts], int]) -> Reader:
+    return lambda rank: {tier: read(moves) for tier, moves in rank["moves"].items()}
+
+
+def _slots(rank: RankStats) -> dict[str, int]:
+    """The slots by state. Pinned ones are left out: they are checkpoints too, and would spoil a sum."""
+    slots = rank["slots"]
+    return {"live": slots["live"], "checkpoint": slots["checkpoint"], "free": slots["free"]}
 
 
 # What is read from a rank's stats: the name, the label beside `rank`, how to read it, and the help.
 FROM_REPORTS: list[tuple[str, str | None, Reader, str]] = [
-    ("sequences_running", None, itemgetter("running"), "Sequences in the batch."),
-    ("sequences_waiting", None, itemgetter("waiting"), "Sequences in the queue."),
-    ("preemptions_total", None, itemgetter("preemptions"), "Sequences sent back to the queue for lack of memory."),
-    ("prompt_tokens_total", None, itemgetter("prompt_tokens"), "Prompt tokens of admitted sequences."),
-    ("cache_hit_tokens_total", None, itemgetter("cached_tokens"), "Prompt tokens that were reused."),
-    ("cache_miss_tokens_total", "cause", itemgetter("computed_tokens"), "Prompt tokens that were computed."),
+    ("sequences_running", None, lambda rank: rank["running"], "Sequences in the batch."),
+    ("sequences_waiting", None, lambda rank: rank["waiting"], "Sequences in the queue."),
+    (
+        "preemptions_total",
+        None,
+        lambda rank: rank["preemptions"],
+        "Sequences sent back to the queue for lack of memory.",
+    ),
+    ("prompt_tokens_total", None, lambda rank: rank["prompt_tokens"], "Prompt tokens of admitted sequences."),
+    ("cache_hit_tokens_total", None, lambda rank: rank["cached_tokens"], "Prompt tokens that were reused."),
+    ("cache_miss_tokens_total", "cause", lambda rank: rank["computed_tokens"], "Prompt tokens that were computed."),
     ("cache_slots", "state", _slots, "State slots."),
-    ("cache_pinned_slots", None, lambda report: report["slots"]["pinned"], "Checkpoints that are in use."),
+    ("cache_pinned_slots", None, lambda rank: rank["slots"]["pinned"], "Checkpoints that are in use."),
     ("cache_bytes", "use", memory_of, "The cache's memory on the device."),
-    ("cache_promotions_total", None, itemgetter("promotions"), "Live states that became checkpoints."),
-    ("cache_restores_total", None, itemgetter("restores"), "Resumptions from a checkpoint."),
-    ("cache_restore_failures_total", None, itemgetter("restore_failures"), "Resumptions that failed."),
-    ("cache_evictions_total", None, itemgetter("evictions"), "Checkpoints evicted from the device."),
-    ("cache_saves_skipped_total", "reason", itemgetter("saves_skipped"), "Checkpoints that were not saved."),
-    ("tier_checkpoints", "tier", _by_tier("tiers", "checkpoints"), "Checkpoints in a tier."),
-    ("tier_bytes", "tier", _by_tier("tiers", "bytes"), "Bytes in a tier. A host's ranks share its disk."),
-    ("tier_limit_bytes", "tier", _by_tier("tiers", "limit_bytes"), "The most that a tier may hold."),
-    ("tier_fetches_total", "tier", _by_tier("moves", "fetches"), "Checkpoints fetched from a tier."),
-    ("tier_fetched_tokens_total", "tier", _by_tier("moves", "fetched_tokens"), "Tokens fetched from a tier."),
-    ("tier_fetched_bytes_total", "tier", _by_tier("moves", "fetched_bytes"), "Bytes fetched from a tier."),
-    ("tier_stores_total", "tier", _by_tier("moves", "stores"), "Checkpoints stored in a tier."),
-    ("tier_stored_bytes_total", "tier", _by_tier("moves", "stored_bytes"), "Bytes stored in a tier."),
-    ("tier_failures_total", "tier", _by_tier("moves", "failures"), "Fetches and stores that failed."),
+    ("cache_promotions_total", None, lambda rank: rank["promotions"], "Live states that became checkpoints."),
+    ("cache_restores_total", None, lambda rank: rank["restores"], "Resumptions from a checkpoint."),
+    ("cache_restore_failures_total", None, lambda rank: rank["restore_failures"], "Resumptions that failed."),
+    ("cache_evictions_total", None, lambda rank: rank["evictions"], "Checkpoints evicted from the device."),
+    ("cache_saves_skipped_total", "reason", lambda rank: rank["saves_skipped"], "Checkpoints that were not saved."),
+    ("tier_checkpoints", "tier", _sizes(lambda size: size["checkpoints"]), "Checkpoints in a tier."),
+    ("tier_bytes", "tier", _sizes(lambda size: size["bytes"]), "Bytes in a tier. A host's ranks share its disk."),
+    ("tier_limit_bytes", "tier", _sizes(lambda size: size["limit_bytes"]), "The most that a tier may hold."),
+    ("tier_fetches_total", "tier", _moves(lambda moves: moves["fetches"]), "Checkpoints fetched from a tier."),
+    ("tier_fetched_tokens_total", "tier", _moves(lambda moves: moves["fetched_tokens"]), "Tokens fetched from a tier."),
+    ("tier_fetched_bytes_total", "tier", _moves(lambda moves: moves["fetched_bytes"]), "Bytes fetched from a tier."),
+    ("tier_stores_total", "tier", _moves(lambda moves: moves["stores"]), "Checkpoints stored in a tier."),
+    ("tier_stored_bytes_total", "tier", _moves(lambda moves: moves["stored_bytes"]), "Bytes stored in a tier."),
+    ("tier_failures_total", "tier", _moves(lambda moves: moves["failures"]), "Fetches and stores that failed."),
 ]
 LATENCIES = [
     ("time_to_first_token_seconds", attrgetter("first_token"), "From a request's arrival to a sequence's first token."),
@@ -60,7 +71,7 @@ LATENCIES = [
 class Metrics(Collector):
     """One scrape."""
 
-    def __init__(self, stats: Json, monitor: Monitor) -> None:
+    def __init__(self, stats: ServerStats, monitor: Monitor) -> None:
         self._stats = stats
         self._monitor = monitor
 
@@ -71,7 +82,10 @@ class Metrics(Collector):
             values: dict[tuple[object, ...], int] = {}
             for report in self._stats["ranks"]:
                 rank, value = report["dp_rank"], read(report)
-                values |= {(rank, key): n for key, n in value.items()} if isinstance(value, dict) else {(rank,): value}
+                if isinstance(value, Mapping):
+                    values |= {(rank, key): count for key, count in value.items()}
+                else:
+                    values[(rank,)] = value
             yield _family(name, meaning, ["rank", label] if label else ["rank"], values)
 
     def _traffic(self) -> Iterator[Metric]:
@@ -87,19 +101,20 @@ class Metrics(Collector):
         yield _family("requests_total", "Generation requests that ended.", ["route", "status"], self._monitor.ended)
 
     def _supervision(self) -> Iterator[Metric]:
-        ranks, router = itemgetter("ranks", "router")(self._stats["supervisor"])
-        for name, key, meaning in [
-            ("serving", "serving", "Whether the {} is serving."),
-            ("restarts_total", "restarts", "Restarts of the {}."),
-        ]:
-            yield _family(f"rank_{name}", meaning.format("rank"), ["rank"], {(r["dp_rank"],): r[key] for r in ranks})
-            yield _family(f"router_{name}", meaning.format("router"), [], {(): router[key]})
+        ranks = self._stats["supervisor"]["ranks"]
+        router = self._stats["supervisor"]["router"]
+        serving = {(rank["dp_rank"],): rank["serving"] for rank in ranks}
+        restarts = {(rank["dp_rank"],): rank["restarts"] for rank in ranks}
+        yield _family("rank_serving", "Whether the rank is serving.", ["rank"], serving)
+        yield _family("router_serving", "Whether the router is serving.", [], {(): router["serving"]})
+        yield _family("rank_restarts_total", "Restarts of the rank.", ["rank"], restarts)
+        yield _family("router_restarts_total", "Restarts of the router.", [], {(): router["restarts"]})
         places = {(report["dp_rank"], report["host"], report["backend"]): 1 for report in self._stats["ranks"]}
         yield _family("rank_info", "Where a rank runs, and on what.", ["rank", "host", "backend"], places)
 
 
 def _family(name: str, meaning: str, labels: list[str], values: Mapping[Any, int]) -> Metric:
-    """A counter if its name says so, and otherwise a gauge. The keys of `values` are tuples that fill the labels."""
+    """Builds a counter if the name says so, and otherwise a gauge. The keys of `values` fill the labels."""
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     family = kind(f"warmstate_{name}", meaning, labels=labels)
     for key, value in values.items():

@@ -5,7 +5,7 @@ import time
 from collections import Counter, deque
 
 from warmstate.api.monitoring.activity import Activity
-from warmstate.api.monitoring.record import Record
+from warmstate.api.monitoring.request_record import RequestRecord
 
 NUM_LATEST = 20
 
@@ -16,10 +16,10 @@ class Monitor:
     def __init__(self, num_ranks: int) -> None:
         self.started = time.monotonic()
         self.ranks = [Activity() for _ in range(num_ranks)]
-        self.latest: deque[Record] = deque(maxlen=NUM_LATEST)  # the last to end comes first
+        self.latest: deque[RequestRecord] = deque(maxlen=NUM_LATEST)  # the last to end comes first
         self.ended: Counter[tuple[str, int | None]] = Counter()  # by route and status
 
-    def end(self, record: Record) -> None:
+    def end(self, record: RequestRecord) -> None:
         record.seconds = time.monotonic() - record.started
         self.latest.appendleft(record)
         self.ended[record.route, record.status] += 1

@@ -6,25 +6,22 @@ from dataclasses import asdict
 from warmstate.api.monitoring.activity import INTERVAL_SECONDS, Tally
 from warmstate.api.monitoring.histogram import Histogram
 from warmstate.api.monitoring.monitor import Monitor
-from warmstate.api.monitoring.record import Record
-from warmstate.cache.stats import add_up
+from warmstate.api.monitoring.request_record import RequestRecord
 from warmstate.runtime.json_types import Json
+from warmstate.runtime.scheduling.stats import RankStats, ServerStats, add_up
 
-COUNTS = ("running", "waiting", "prompt_tokens", "cached_tokens", "computed_tokens")
 
-
-def overview(model: str, stats: Json, monitor: Monitor) -> Json:
-    """A rank that is not serving has null for its `cache`."""
+def overview(model: str, stats: ServerStats, monitor: Monitor) -> Json:
+    """Builds the answer of `/dashboard/data`. A rank that is not serving has null for its `cache`."""
     now = time.monotonic()
     recent = [activity.recent(now) for activity in monitor.ranks]
     reports = {report["dp_rank"]: report for report in stats["ranks"]}
-    ranks = [
-        state
-        | {"cache": _cache(report) if (report := reports.get(state["dp_rank"])) else None}
-        | _latencies(intervals)
-        | {"history": [_point(tally) if tally else None for tally in intervals]}
-        for state, intervals in zip(stats["supervisor"]["ranks"], recent, strict=True)
-    ]
+    ranks = []
+    for status, intervals in zip(stats["supervisor"]["ranks"], recent, strict=True):
+        report = reports.get(status["dp_rank"])
+        cache = _cache(report) if report else None
+        history = [_point(tally) if tally else None for tally in intervals]
+        ranks.append({**status, "cache": cache, **_latencies(intervals), "history": history})
     total = add_up([_counts(report) for report in reports.values()])
     return {
         "model": model,
@@ -38,21 +35,32 @@ def overview(model: str, stats: Json, monitor: Monitor) -> Json:
     }
 
 
-def memory_of(report: Json) -> dict[str, int]:
+def memory_of(report: RankStats) -> dict[str, int]:
     """A rank's cache memory in bytes, by use."""
     live = report["slots"]["live"] * report["slot_bytes"]
     checkpoint = report["state_bytes"] - live
     return {"live": live, "checkpoint": checkpoint, "kv": report["kv_bytes"], "free": report["free_bytes"]}
 
 
-def _counts(report: Json) -> Json:
-    return {key: report[key] for key in COUNTS} | {"memory": memory_of(report)}
+def _counts(report: RankStats) -> Json:
+    return {
+        "running": report["running"],
+        "waiting": report["waiting"],
+        "prompt_tokens": report["prompt_tokens"],
+        "cached_tokens": report["cached_tokens"],
+        "computed_tokens": report["computed_tokens"],
+        "memory": memory_of(report),
+    }
 
 
-def _cache(report: Json) -> Json:
-    """Its tiers are those that are configured or have been used, each with its size and its traffic."""
-    sizes, moves = report["tiers"], report["moves"]
-    tiers = {name: sizes.get(name, {}) | moved for name, moved in moves.items() if name in sizes or any(moved.values())}
+def _cache(report: RankStats) -> Json:
+    """A rank's counts, with the size and traffic of each tier that is configured or has been used."""
+    tiers: Json = {}
+    for name, moved in report["moves"].items():
+        if name in report["tiers"]:
+            tiers[name] = {**report["tiers"][name], **moved}
+        elif any(moved.values()):
+            tiers[name] = moved
     return _counts(report) | {"host": report["host"], "backend": report["backend"], "tiers": tiers}
 
 
@@ -72,7 +80,7 @@ def _point(tally: Tally) -> Json:
     }
 
 
-def _request(record: Record, now: float) -> Json:
+def _request(record: RequestRecord, now: float) -> Json:
     fields = asdict(record)
     ended = fields.pop("started") + record.seconds
     return fields | {"seconds_ago": now - ended}

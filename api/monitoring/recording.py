@@ -3,7 +3,7 @@
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warmstate.api.monitoring.monitor import Monitor
-from warmstate.api.monitoring.record import CLIENT_LEFT, Record
+from warmstate.api.monitoring.request_record import CLIENT_LEFT, RequestRecord
 
 ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
 
@@ -18,7 +18,7 @@ class Recording:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST" or scope["path"] not in ROUTES:
             return await self._app(scope, receive, send)
-        record = scope["record"] = Record(scope["request_id"], scope["path"])
+        record = scope["record"] = RequestRecord(scope["request_id"], scope["path"])
         status = None
 
         async def watch(message: Message) -> None:

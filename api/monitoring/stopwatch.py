@@ -1,12 +1,12 @@
 """Times the outputs of one request."""
 
 from warmstate.api.monitoring.monitor import Monitor
-from warmstate.api.monitoring.record import Record
+from warmstate.api.monitoring.request_record import RequestRecord
 from warmstate.runtime.request import Output, Request
 
 
 class Stopwatch:
-    def __init__(self, monitor: Monitor, record: Record) -> None:
+    def __init__(self, monitor: Monitor, record: RequestRecord) -> None:
         self._ranks = monitor.ranks
         self._record = record
         self._previous: dict[str, float] = {}  # when each sequence's last output came

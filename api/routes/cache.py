@@ -6,7 +6,6 @@ from fastapi import APIRouter, Body, Response
 from pydantic import Tag
 from starlette.exceptions import HTTPException
 
-from warmstate.actors.cluster import Cluster
 from warmstate.actors.subscription import UnavailableError
 from warmstate.api.dialects.openai_chat import BY_FORM, ChatBody, ChatForm
 from warmstate.api.dialects.openai_completions import CompletionBody
@@ -14,25 +13,15 @@ from warmstate.api.errors import json_response
 from warmstate.api.service import Served, Service
 from warmstate.api.serving.bodies import StrictRoute
 from warmstate.cache.hashing import HashedTokens
-from warmstate.cache.stats import add_up
 from warmstate.runtime.errors import RequestError
-from warmstate.runtime.json_types import Json
 
 router = APIRouter(prefix="/v1/cache", route_class=StrictRoute)
-NOT_COUNTS = ("dp_rank", "host", "pid", "worker_pid", "backend", "slot_bytes", "kernel_faults", "tiers")
 MatchBody = Annotated[ChatForm | Annotated[CompletionBody, Tag("[text]")], BY_FORM]
-
-
-async def stats_of(cluster: Cluster) -> Json:
-    ranks = list((await cluster.rank_stats()).values())
-    total = add_up([{key: value for key, value in rank.items() if key not in NOT_COUNTS} for rank in ranks])
-    routing = await cluster.router_stats() | {"actual_cached_tokens": total.get("cached_tokens", 0)}
-    return {"ranks": ranks, "total": total, "router": routing, "supervisor": cluster.status()}
 
 
 @router.get("/stats")
 async def stats(service: Served) -> Response:
-    return json_response(await stats_of(service.cluster))
+    return json_response(await service.cluster.stats())
 
 
 @router.get("/stats/{dp_rank}")

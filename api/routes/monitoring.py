@@ -8,7 +8,6 @@ from warmstate.api.errors import json_response
 from warmstate.api.monitoring import page
 from warmstate.api.monitoring.metrics import Metrics
 from warmstate.api.monitoring.overview import overview
-from warmstate.api.routes.cache import stats_of
 from warmstate.api.service import Served
 from warmstate.api.serving.bodies import StrictRoute
 
@@ -18,7 +17,7 @@ router = APIRouter(route_class=StrictRoute)
 @router.get("/metrics", response_class=Response)
 async def metrics(request: Request, service: Served) -> Response:
     encode, content_type = choose_encoder(request.headers.get("accept", ""))
-    scrape = Metrics(await stats_of(service.cluster), service.monitor)
+    scrape = Metrics(await service.cluster.stats(), service.monitor)
     return Response(encode(scrape), headers={"content-type": content_type})
 
 
@@ -30,5 +29,5 @@ async def dashboard() -> Response:
 
 @router.get("/dashboard/data")
 async def dashboard_data(service: Served) -> Response:
-    figures = overview(service.name, await stats_of(service.cluster), service.monitor)
+    figures = overview(service.name, await service.cluster.stats(), service.monitor)
     return json_response(figures, headers={"cache-control": "no-store"})

@@ -18,11 +18,11 @@ class CachePolicy(ABC):
 
     @abstractmethod
     def offer(self, checkpoint: Checkpoint) -> None:
-        """The checkpoint may be evicted. It is offered again when its place in the tree changes."""
+        """Takes a checkpoint that may be evicted. It is offered again when its place in the tree changes."""
 
     @abstractmethod
     def withdraw(self, checkpoint: Checkpoint) -> None:
-        """The checkpoint, if on offer, is now pinned or gone."""
+        """Takes a checkpoint off offer, if it is on offer: it is now pinned or gone."""
 
     @abstractmethod
     def cheapest(self) -> Checkpoint | None:
@@ -30,7 +30,7 @@ class CachePolicy(ABC):
 
     @abstractmethod
     def outbids(self, key: PrefixKey, gap_tokens: int) -> bool:
-        """Whether a save, this far past where its sequence resumed, is worth evicting the cheapest."""
+        """Whether a save, this far past its sequence's last checkpoint, is worth evicting the cheapest."""
 
     def is_spare(self, prefix_hash: PrefixHash) -> bool:
         """Whether a position is worth memory that is to spare, but not a write to disk."""

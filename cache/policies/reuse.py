@@ -1,13 +1,12 @@
 """Learns how likely each kind of position is to be come back to, and when.
 
-Time is counted in admitted requests, and ages are binned by octave. A position is watched whether
+Time is counted in admitted requests, and ages are binned by octave. A position has a record whether
 or not it was saved, so what the policy declines or evicts still teaches it.
 """
 
-import math
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass
-from operator import mul, truediv
+from operator import mul
 
 from warmstate.cache.hashing import PrefixKey
 from warmstate.cache.ops import SaveKind, Traits
@@ -23,12 +22,14 @@ HALF_LIFE = 4096  # requests, after which what was learnt counts half
 PRIOR_CHANCE = defaultdict(
     lambda: 0.05, {SaveKind.PREEMPTED: 0.5, SaveKind.BREAKPOINT: 0.2, SaveKind.PASSED: 0.002, SaveKind.STRIDE: 0.001}
 )
-PRIOR_WATCHES = 16  # how many watches the prior chance counts for
+PRIOR_RECORDS = 16  # how many records the prior chance counts for
 PRIOR_HITS = 2.0  # and how many hits the prior for a position's traits counts for
 
 
 @dataclass(eq=False, slots=True)
-class Watch:
+class ReuseRecord:
+    """A position that may be come back to, from when it was last wanted."""
+
     key: PrefixKey
     kind: SaveKind
     traits: Traits
@@ -36,34 +37,56 @@ class Watch:
     octave: int = 0
 
 
-class _Tally:
-    """What became of the watches of one kind and traits, by octave."""
+class _Outcomes:
+    """What became of the records of one kind and traits, by octave."""
 
     def __init__(self) -> None:
-        self.exposure = [0.0] * OCTAVES  # half a watch on entering an octave, half on leaving it
+        self.exposure = [0.0] * OCTAVES  # half a record on entering an octave, half on leaving it
         self.hits = [0.0] * OCTAVES
+
+    def halve(self) -> None:
+        self.exposure = [count / 2 for count in self.exposure]
+        self.hits = [count / 2 for count in self.hits]
+
+
+@dataclass
+class _Ratio:
+    """Hits seen over hits expected."""
+
+    hits: float = PRIOR_HITS
+    expected: float = PRIOR_HITS
+
+    @property
+    def value(self) -> float:
+        return self.hits / self.expected
 
 
 class _Scales:
-    """Hits seen over hits expected: by returns, and then what novelty explains of the rest."""
+    """How traits scale a kind's chances: by returns, and then by what novelty explains of the rest."""
 
-    def __init__(self, tallies: dict[Traits, _Tally], chances: list[float]) -> None:
-        cells = [(traits, sum(t.hits), sum(map(mul, t.exposure, chances))) for traits, t in tallies.items()]
+    def __init__(self, by_traits: dict[Traits, _Outcomes], chances: list[float]) -> None:
+        cells = []
+        for traits, outcomes in by_traits.items():
+            expected = sum(map(mul, outcomes.exposure, chances))
+            cells.append((traits, sum(outcomes.hits), expected))
         # The prior is that what has come back will come back again.
-        self._by_returns = {returns: [PRIOR_HITS * (1 + returns), PRIOR_HITS] for returns in range(MAX_RETURNS + 1)}
-        self._by_novelty: defaultdict[tuple[bool, int], list[float]] = defaultdict(lambda: [PRIOR_HITS, PRIOR_HITS])
+        self._by_returns = [_Ratio(hits=PRIOR_HITS * (1 + returns)) for returns in range(MAX_RETURNS + 1)]
+        self._by_novelty: dict[tuple[bool, int], _Ratio] = defaultdict(_Ratio)
         for traits, hits, expected in cells:
-            self._by_returns[traits.returns][0] += hits
-            self._by_returns[traits.returns][1] += expected
+            ratio = self._by_returns[traits.returns]
+            ratio.hits += hits
+            ratio.expected += expected
         for traits, hits, expected in cells:
             for neighbour, share in ((-1, 0.5), (0, 1), (1, 0.5)):
                 ratio = self._by_novelty[traits.returns > 0, traits.novelty + neighbour]
-                ratio[0] += share * hits
-                ratio[1] += share * expected * truediv(*self._by_returns[traits.returns])
+                ratio.hits += share * hits
+                ratio.expected += share * expected * self._by_returns[traits.returns].value
 
     def of(self, traits: Traits) -> float:
-        ratios = self._by_returns[traits.returns], self._by_novelty[traits.returns > 0, traits.novelty]
-        return math.prod(hits / expected for hits, expected in ratios)
+        scale = self._by_returns[traits.returns].value
+        if by_novelty := self._by_novelty.get((traits.returns > 0, traits.novelty)):
+            scale *= by_novelty.value
+        return scale
 
 
 class ReuseModel:
@@ -71,41 +94,42 @@ class ReuseModel:
 
     def __init__(self) -> None:
         self.now = 0
-        self._by_octave: list[OrderedDict[Watch, None]] = [OrderedDict() for _ in range(OCTAVES)]
-        self._tallies = {kind: defaultdict[Traits, _Tally](_Tally) for kind in SaveKind}
+        self._by_octave: list[OrderedDict[ReuseRecord, None]] = [OrderedDict() for _ in range(OCTAVES)]
+        self._outcomes = {kind: defaultdict[Traits, _Outcomes](_Outcomes) for kind in SaveKind}
         self._curves: dict[SaveKind, list[float]] = {}
         self._scales: dict[SaveKind, _Scales] = {}
         self._stale = set(SaveKind)
         self._refit()
 
-    def open(self, key: PrefixKey, kind: SaveKind, traits: Traits) -> Watch:
-        watch = Watch(key, kind, traits._replace(returns=min(traits.returns, MAX_RETURNS)), self.now)
-        self._enter(watch)
-        return watch
+    def open(self, key: PrefixKey, kind: SaveKind, traits: Traits) -> ReuseRecord:
+        record = ReuseRecord(key, kind, traits._replace(returns=min(traits.returns, MAX_RETURNS)), self.now)
+        self._enter(record)
+        return record
 
-    def close(self, watch: Watch, hit: bool = False) -> None:
-        del self._by_octave[watch.octave][watch]
+    def close(self, record: ReuseRecord, hit: bool = False) -> None:
+        del self._by_octave[record.octave][record]
         if hit:
-            self._leave(watch).hits[watch.octave] += 1
+            self._leave(record).hits[record.octave] += 1
 
     def tick(self) -> None:
+        """Counts one request: ages the records, and now and then refits the curves."""
         self.now += 1
-        for octave, watches in enumerate(self._by_octave[:-1]):
-            while watches and self.now - next(iter(watches)).born >= 2 << octave:
-                watch, _ = watches.popitem(last=False)
-                self._leave(watch)
-                watch.octave += 1
-                self._enter(watch)
+        for octave, records in enumerate(self._by_octave[:-1]):
+            while records and self.now - next(iter(records)).born >= 2 << octave:
+                record, _ = records.popitem(last=False)
+                self._leave(record)
+                record.octave += 1
+                self._enter(record)
         if self.now % HALF_LIFE == 0:
-            for tally in (tally for tallies in self._tallies.values() for tally in tallies.values()):
-                tally.exposure = [count / 2 for count in tally.exposure]
-                tally.hits = [count / 2 for count in tally.hits]
+            for by_traits in self._outcomes.values():
+                for outcomes in by_traits.values():
+                    outcomes.halve()
         if self.now % REFIT_EVERY == 0:
             self._refit()
 
-    def scale(self, watch: Watch) -> float:
+    def scale(self, record: ReuseRecord) -> float:
         """How much likelier a hit is for this position than for others of its kind."""
-        return self._scales[watch.kind].of(watch.traits)
+        return self._scales[record.kind].of(record.traits)
 
     def hit_rate(self, kind: SaveKind, born: int) -> float:
         """Expected hits for each request's time that a position of this kind is kept from now on."""
@@ -114,29 +138,29 @@ class ReuseModel:
         start, end = self._curves[kind][octave : octave + 2]
         return start + (end - start) * min(age / (1 << octave) - 1, 1)
 
-    def _tally(self, watch: Watch) -> _Tally:
-        return self._tallies[watch.kind][Traits(watch.traits.returns, watch.traits.novelty)]
+    def _outcomes_of(self, record: ReuseRecord) -> _Outcomes:
+        return self._outcomes[record.kind][Traits(record.traits.returns, record.traits.novelty)]
 
-    def _enter(self, watch: Watch) -> None:
-        self._by_octave[watch.octave][watch] = None
-        self._tally(watch).exposure[watch.octave] += 0.5
+    def _enter(self, record: ReuseRecord) -> None:
+        self._by_octave[record.octave][record] = None
+        self._outcomes_of(record).exposure[record.octave] += 0.5
 
-    def _leave(self, watch: Watch) -> _Tally:
-        self._stale.add(watch.kind)
-        tally = self._tally(watch)
-        tally.exposure[watch.octave] += 0.5
-        return tally
+    def _leave(self, record: ReuseRecord) -> _Outcomes:
+        self._stale.add(record.kind)
+        outcomes = self._outcomes_of(record)
+        outcomes.exposure[record.octave] += 0.5
+        return outcomes
 
     def _refit(self) -> None:
         for kind in self._stale:
-            tallies = self._tallies[kind].values()
-            hits = [sum(tally.hits[octave] for tally in tallies) for octave in range(OCTAVES)]
-            exposure = [sum(tally.exposure[octave] for tally in tallies) for octave in range(OCTAVES)]
-            # An octave with little evidence leans on the kind's record over all of them.
+            cells = self._outcomes[kind].values()
+            hits = [sum(outcomes.hits[octave] for outcomes in cells) for octave in range(OCTAVES)]
+            exposure = [sum(outcomes.exposure[octave] for outcomes in cells) for octave in range(OCTAVES)]
+            # An octave with little evidence leans on the kind's average over all of them.
             overall = (sum(hits) + 1) / (sum(exposure) + 1 / PRIOR_CHANCE[kind])
-            chances = [(h + overall * PRIOR_WATCHES) / (n + PRIOR_WATCHES) for h, n in zip(hits, exposure, strict=True)]
+            chances = [(h + overall * PRIOR_RECORDS) / (n + PRIOR_RECORDS) for h, n in zip(hits, exposure, strict=True)]
             self._curves[kind] = [_best_rate(chances, octave) for octave in range(OCTAVES)]
-            self._scales[kind] = _Scales(self._tallies[kind], chances)
+            self._scales[kind] = _Scales(self._outcomes[kind], chances)
         self._stale.clear()
 
 

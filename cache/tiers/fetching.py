@@ -7,108 +7,132 @@ from enum import Enum, auto
 from warmstate.cache.events import Tier
 from warmstate.cache.ops import CachedSequence
 from warmstate.cache.stats import MissCause
-from warmstate.cache.tiers.carriers import Carrier
-from warmstate.cache.tiers.messages import Answer, Inquiry, Place
-from warmstate.cache.tiers.tiers import MIN_MOVED_TOKENS, Tiers, Transit
+from warmstate.cache.tiers.holding import Holding
+from warmstate.cache.tiers.messages import Answer, Inquiry, Location
+from warmstate.cache.tiers.tiers import MIN_MOVED_TOKENS, MoveInFlight, Tiers
 
 MAX_FETCHES = 2  # for a sequence from one tier: what was fetched can be evicted before it is used
 
 
-class Verdict(Enum):
+class Decision(Enum):
+    """Whether a queued sequence can start."""
+
     GO = auto()  # with what the device has
     WAIT = auto()  # for a move or an answer; others may pass
     NO_ROOM = auto()
 
 
 @dataclass
-class _Quest:
-    """One queued sequence's search for its prefix."""
+class FetchState:
+    """How far one queued sequence has come in getting its prefix."""
 
     donor: int = -1
     donor_length: int | None = 0  # None until the donor has answered
-    transit: Transit | None = None
+    flight: MoveInFlight | None = None
     fetches: Counter[Tier] = field(default_factory=Counter)
 
 
 class Fetcher:
     def __init__(self, tiers: Tiers) -> None:
         self._tiers = tiers
-        self._quests: dict[CachedSequence, _Quest] = {}
-        self._inquiries: dict[int, _Quest] = {}
-        self._delivered: dict[CachedSequence, Carrier] = {}  # pinned until the sequence is admitted
+        self._states: dict[CachedSequence, FetchState] = {}
+        self._inquiries: dict[int, FetchState] = {}
+        self._delivered: dict[CachedSequence, Holding] = {}  # pinned until the sequence is admitted
 
-    def inquire(self, seq: CachedSequence, donor: int) -> None:
-        quest = self._quests[seq] = _Quest(donor, None)
-        self._inquiries[inquiry := next(self._tiers.ids)] = quest
-        self._tiers.orders.append(Inquiry(inquiry, donor, seq.tokens.copy()))
+    def ask_donor(self, seq: CachedSequence, donor: int) -> None:
+        state = FetchState(donor, donor_length=None)
+        inquiry = Inquiry(next(self._tiers.ids), donor, seq.tokens.copy())
+        self._states[seq] = state
+        self._inquiries[inquiry.id] = state
+        self._tiers.orders.append(inquiry)
 
-    def hear(self, answer: Answer) -> None:
+    def on_answer(self, answer: Answer) -> None:
         self._inquiries.pop(answer.id).donor_length = answer.length
         if answer.error:
-            self._tiers.fault(Tier.PEER, answer.error)
+            self._tiers.count_fault(Tier.PEER, answer.error)
 
-    def is_waiting(self, seq: CachedSequence) -> bool:
-        quest = self._quests.get(seq)
-        return quest is not None and (quest.donor_length is None or quest.transit is not None)
+    def is_fetching(self, seq: CachedSequence) -> bool:
+        state = self._states.get(seq)
+        if state is None:
+            return False
+        return state.donor_length is None or state.flight is not None
 
-    def consider(self, seq: CachedSequence, spare_pages: int) -> Verdict:
+    def fetch_if_quicker(self, seq: CachedSequence, spare_pages: int) -> Decision:
         """Starts or joins the fetch that saves the most time, if any does."""
         tiers = self._tiers
-        if not (tiers.host or tiers.has_disk or seq in self._quests):
-            return Verdict.GO
-        quest, depths = self._quests.setdefault(seq, _Quest()), tiers.depths(seq.tokens)
+        if not (tiers.host or tiers.has_disk or seq in self._states):
+            return Decision.GO
+        state = self._states.setdefault(seq, FetchState())
+        depths = tiers.depths(seq.tokens)
         here = depths.pop(Tier.DEVICE)
-        depths[Tier.PEER] = quest.donor_length or 0
-        offers = {t: n for t, n in depths.items() if n - here >= MIN_MOVED_TOKENS and quest.fetches[t] < MAX_FETCHES}
-        gains = {tier: length - here - tiers.speeds.price(tier).of(length - here) for tier, length in offers.items()}
-        best = max(gains, key=gains.__getitem__, default=None)
+        depths[Tier.PEER] = state.donor_length or 0
+        offers = {
+            tier: length
+            for tier, length in depths.items()
+            if length - here >= MIN_MOVED_TOKENS and state.fetches[tier] < MAX_FETCHES
+        }
         seq.out_of_reach[MissCause.NOT_FETCHED] = max(offers.values(), default=0)
-        if best is None:
-            return Verdict.GO
-        if gains[best] <= 0:
+        if not offers:
+            return Decision.GO
+        best = max(offers, key=lambda tier: self._gain(tier, offers[tier] - here))
+        if self._gain(best, offers[best] - here) <= 0:
             tiers.speeds.pass_over(best)
-            return Verdict.GO
-        quest.transit = self._join(seq, here) or self._start(seq, quest, best, offers[best], spare_pages)
-        return Verdict.WAIT if quest.transit else Verdict.NO_ROOM
+            return Decision.GO
+        state.flight = self._fetch_under_way(seq, here) or self._start(seq, best, offers[best], spare_pages)
+        return Decision.WAIT if state.flight else Decision.NO_ROOM
 
-    def finish(self, transit: Transit) -> None:
-        move, failed = transit.move, bool(transit.result and transit.result.error)
-        for seq, quest in self._quests.items():
-            if quest.transit is not transit:
+    def on_move_ended(self, flight: MoveInFlight, failed: bool) -> None:
+        """Pins what a fetch has brought, for each sequence that waited for it."""
+        move = flight.move
+        for seq, state in self._states.items():
+            if state.flight is not flight:
                 continue
-            quest.transit = None
-            quest.fetches[move.source.tier] += MAX_FETCHES if failed or transit.void else 1
+            state.flight = None
+            state.fetches[move.source.tier] += MAX_FETCHES if failed or flight.void else 1
             if failed:
                 seq.out_of_reach[MissCause.FETCH_FAILED] = len(move.tokens)
-            elif seq not in self._delivered and (carrier := self._tiers.pin(self._tiers.device, move.tokens)):
-                self._delivered[seq] = carrier
+            elif seq not in self._delivered:
+                holding = Holding.pin_if_cached(self._tiers.device, move.tokens)
+                if holding:
+                    self._delivered[seq] = holding
 
     def forget(self, seq: CachedSequence) -> None:
-        """The sequence has left the queue. A move for it runs on."""
-        self._quests.pop(seq, None)
-        if carrier := self._delivered.pop(seq, None):
-            carrier.release()
+        """Drops what was kept for a sequence that has left the queue. A move for it runs on."""
+        self._states.pop(seq, None)
+        if holding := self._delivered.pop(seq, None):
+            holding.release()
 
-    def make_way(self) -> bool:
-        """Unpins all that has been delivered, for an older sequence. Whether there was any."""
+    def release_deliveries(self) -> bool:
+        """Unpins all that has been delivered, for an older sequence's sake. Returns whether there was any."""
         delivered, self._delivered = self._delivered, {}
-        for carrier in delivered.values():
-            carrier.release()
+        for holding in delivered.values():
+            holding.release()
         return bool(delivered)
 
-    def _join(self, seq: CachedSequence, here: int) -> Transit | None:
-        for transit in self._tiers.moving_to(Tier.DEVICE):
-            length = len(transit.move.tokens)
-            if here < length < len(seq.tokens) and seq.tokens.key(length).hash == transit.hash and not transit.void:
-                return transit
+    def _gain(self, tier: Tier, tokens: int) -> float:
+        """The time that fetching these tokens saves, in tokens."""
+        return tokens - self._tiers.speeds.price(tier).of(tokens)
+
+    def _fetch_under_way(self, seq: CachedSequence, here: int) -> MoveInFlight | None:
+        """A fetch of more of this sequence than the `here` tokens that the device has."""
+        for flight in self._tiers.moving_to(Tier.DEVICE):
+            key = flight.key
+            if flight.void or not here < key.length < len(seq.tokens):
+                continue
+            if seq.tokens.key(key.length).hash == key.hash:
+                return flight
         return None
 
-    def _start(self, seq: CachedSequence, quest: _Quest, tier: Tier, length: int, spare_pages: int) -> Transit | None:
-        """Only if the whole sequence would fit beside what is fetched."""
-        tiers, layout, tokens = self._tiers, self._tiers.device.layout, seq.tokens.prefix(length)
-        rest = layout.pages_for(len(seq.tokens)) - length // layout.block_size + layout.pages_per_slot
-        if not (target := Carrier.empty(tiers.device, tokens, rest + spare_pages)):
+    def _start(self, seq: CachedSequence, tier: Tier, length: int, spare_pages: int) -> MoveInFlight | None:
+        """Starts a fetch, if the whole sequence would fit beside what it brings."""
+        tiers, layout = self._tiers, self._tiers.device.layout
+        tokens = seq.tokens.prefix(length)
+        own_pages = layout.pages_for(len(seq.tokens)) - length // layout.block_size
+        target = Holding.allocate(tiers.device, tokens, own_pages + layout.pages_per_slot + spare_pages)
+        if target is None:
             return None
-        source = tiers.pin(tiers.host, tokens) if tiers.host and tier is Tier.HOST else Place(tier, rank=quest.donor)
-        assert source, "the host's pool has not changed since it was searched"
-        return tiers.start(tokens, source, target)
+        if tiers.host and tier is Tier.HOST:
+            source = Holding.pin_if_cached(tiers.host, tokens)
+            assert source, "host memory has not changed since it was searched"
+            return tiers.start(tokens, source, target)
+        return tiers.start(tokens, Location(tier, rank=self._states[seq].donor), target)

@@ -1,4 +1,4 @@
-"""What the scheduler orders to be done beside the steps, and what it hears back."""
+"""What the scheduler orders to be done beside the steps, and the notices that come back."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from warmstate.cache.hashing import HashedTokens, PrefixHash, PrefixKey
 from warmstate.cache.slots import NO_SLOT
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where a checkpoint and all its KV lie. The disk finds them by their tokens, and a peer by its number."""
 
     tier: Tier
@@ -17,14 +17,21 @@ class Place(NamedTuple):
     rank: int = -1
 
 
+class Loan(NamedTuple):
+    """A checkpoint that stays pinned while another rank reads it."""
+
+    id: int
+    location: Location
+
+
 class Move(NamedTuple):
     """Copies the state after `tokens`, and the pages from `first_page` on: the target has the others."""
 
     id: int
     tokens: HashedTokens
     first_page: int
-    source: Place
-    target: Place
+    source: Location
+    target: Location
 
 
 class MoveResult(NamedTuple):

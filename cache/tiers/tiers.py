@@ -2,16 +2,15 @@
 
 import itertools
 import logging
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from warmstate.cache.events import CacheEvent, Tier
-from warmstate.cache.hashing import HashedTokens, PrefixHash
+from warmstate.cache.hashing import HashedTokens, PrefixKey
 from warmstate.cache.index import PrefixIndex
 from warmstate.cache.linear_state import LinearStatePrefixCache
-from warmstate.cache.stats import MoveStats
-from warmstate.cache.tiers.carriers import Carrier
-from warmstate.cache.tiers.messages import DiskNews, Move, MoveResult, Order, Place, Rescan
+from warmstate.cache.stats import MoveCounts, TierSize
+from warmstate.cache.tiers.holding import Holding
+from warmstate.cache.tiers.messages import DiskNews, Loan, Location, Move, MoveResult, Order, Rescan
 from warmstate.cache.tiers.speeds import Speeds
 
 log = logging.getLogger(__name__)
@@ -21,175 +20,210 @@ MAX_WARNINGS = 64
 
 
 @dataclass(eq=False)
-class Transit:
-    """A move under way, and the memory that is held at its ends."""
+class MoveInFlight:
+    """A move under way, and the memory that is held at its ends. A disk or a peer needs none held."""
 
     move: Move
-    carriers: tuple[Carrier | None, Carrier | None]
+    source: Holding | None
+    target: Holding | None
     void: bool = False  # after a reset, nothing is published
-    result: MoveResult | None = None
 
     @property
-    def hash(self) -> PrefixHash:
-        return self.move.tokens.key(len(self.move.tokens)).hash
+    def key(self) -> PrefixKey:
+        return self.move.tokens.key(len(self.move.tokens))
 
 
 class Tiers:
     def __init__(self, device: LinearStatePrefixCache, host: LinearStatePrefixCache | None, has_disk: bool) -> None:
-        self.device, self.host, self.has_disk = device, host, has_disk
-        self.pools = [device, host] if host else [device]
+        self.device = device
+        self.host = host
+        self.has_disk = has_disk
+        self.caches = [device, host] if host else [device]
         self.on_disk = PrefixIndex[bool](device.layout.block_size)
         self.speeds = Speeds(device.layout)
-        self.transits: dict[int, Transit] = {}
+        self.in_flight: dict[int, MoveInFlight] = {}
         self.orders: list[Order] = []  # for the owner to drain
         self.ids = itertools.count()
-        self.num_finished = self.clears_pending = 0
+        self.num_ended = 0  # moves and loans
+        self.clears_pending = 0
         self.clear_error: str | None = None  # why the latest reset left entries on disk
-        self._loans: dict[int, Carrier] = {}
-        self._stats = {tier: MoveStats() for tier in (Tier.HOST, Tier.DISK, Tier.PEER)}
-        self._disk_bytes = self._disk_limit = 0
+        self.move_counts = {tier: _no_moves() for tier in (Tier.HOST, Tier.DISK, Tier.PEER)}
+        self._loans: dict[int, Holding] = {}
+        self._disk_bytes = 0
+        self._disk_limit = 0
         self._warned: set[str] = set()
 
-    @property
-    def holds_device_memory(self) -> bool:
-        """Beyond loans, which can be called in."""
-        return any(Tier.DEVICE in (t.move.source.tier, t.move.target.tier) for t in self.transits.values())
+    # What is held
 
     def listen(self, events: list[CacheEvent]) -> None:
-        for pool in self.pools:
-            pool.checkpoints.events = events
+        for cache in self.caches:
+            cache.checkpoints.events = events
 
     def snapshot(self) -> list[CacheEvent]:
-        stores = [pool.checkpoints for pool in self.pools]
-        held = [CacheEvent(key, True, store.tier) for store in stores for key, _ in store.resumable.items()]
-        return held + [CacheEvent(key, True, Tier.DISK) for key, _ in self.on_disk.items()]
+        events = []
+        for cache in self.caches:
+            store = cache.checkpoints
+            events += [CacheEvent(key, True, store.tier) for key, _ in store.resumable.items()]
+        events += [CacheEvent(key, True, Tier.DISK) for key, _ in self.on_disk.items()]
+        return events
 
     def depths(self, tokens: HashedTokens) -> dict[Tier, int]:
         """How deep each of this rank's own tiers can resume."""
-        hits = {pool.checkpoints.tier: pool.checkpoints.find(tokens) for pool in self.pools}
-        depths = {tier: hit.key.length if hit else 0 for tier, hit in hits.items()}
-        return depths | ({Tier.DISK: self.on_disk.deepest(tokens)} if self.on_disk and not self.clears_pending else {})
+        depths = {}
+        for cache in self.caches:
+            hit = cache.checkpoints.find(tokens)
+            depths[cache.checkpoints.tier] = hit.key.length if hit else 0
+        if self.on_disk and not self.clears_pending:
+            depths[Tier.DISK] = self.on_disk.deepest(tokens)
+        return depths
 
-    def pin(self, pool: LinearStatePrefixCache, tokens: HashedTokens) -> Carrier | None:
-        """Pins the checkpoint that stands exactly at the end of `tokens`."""
-        tip = pool.checkpoints.resumable.get(tokens.key(len(tokens)).hash)
-        return Carrier.of(pool, tip, tokens) if tip and tip.spells(tokens) else None
-
-    # Moves
-
-    def start(self, tokens: HashedTokens, source: Carrier | Place, target: Carrier | Place) -> Transit:
-        first_page = target.first_empty_page if isinstance(target, Carrier) else 0
-        (origin, from_carrier), (goal, to_carrier) = (
-            (end.place, end) if isinstance(end, Carrier) else (end, None) for end in (source, target)
-        )
-        move = Move(next(self.ids), tokens, first_page, origin, goal)
-        transit = self.transits[move.id] = Transit(move, (from_carrier, to_carrier))
-        self.orders.append(move)
-        return transit
-
-    def finish(self, result: MoveResult) -> Transit:
-        """A move that failed publishes nothing. Either way, all that it held is let go."""
-        transit = self.transits.pop(result.id)
-        (source, target), move = transit.carriers, transit.move
-        transit.result, self.num_finished = result, self.num_finished + 1
-        if source:
-            source.release()
-        if target and (result.error or transit.void):
-            target.release()
-        elif target:
-            target.publish()
-        is_fetch = move.target.tier is Tier.DEVICE
-        tier = move.source.tier if is_fetch else move.target.tier
-        stats = self._stats[tier]
-        if result.error:
-            self.fault(tier, result.error)
-            if is_fetch and tier is Tier.DISK:
-                self._note_on_disk(CacheEvent(move.tokens.key(len(move.tokens)), False, tier))
-        elif is_fetch:
-            stats.fetches += 1
-            stats.fetched_tokens += len(move.tokens)
-            stats.fetched_bytes += result.num_bytes
-            self.speeds.record(tier, result.num_bytes, result.seconds)
-        elif result.num_bytes:
-            stats.stores += 1
-            stats.stored_bytes += result.num_bytes
-        return transit
-
-    def moving_to(self, tier: Tier) -> list[Transit]:
-        return [transit for transit in self.transits.values() if transit.move.target.tier is tier]
-
-    # Loans to other ranks
-
-    def lendable(self, tokens: HashedTokens) -> int:
-        return max(depth for tier, depth in self.depths(tokens).items() if tier is not Tier.DISK)
-
-    def lend(self, tokens: HashedTokens) -> tuple[int, Place] | None:
-        """Pins the checkpoint at the end of `tokens` until it is given back."""
-        for pool in self.pools:
-            if carrier := self.pin(pool, tokens):
-                self._loans[loan := next(self.ids)] = carrier
-                return loan, carrier.place
-        return None
-
-    def give_back(self, loan: int) -> bool:
-        """False if it had been called in already, so that what was read may be anything."""
-        if carrier := self._loans.pop(loan, None):
-            carrier.release()
-            self.num_finished += 1
-        return carrier is not None
-
-    def call_in_loans(self) -> bool:
-        """Those that pin the device's memory. Whether there was any."""
-        loans = [loan for loan, carrier in self._loans.items() if carrier.pool is self.device]
-        return sum(map(self.give_back, loans)) > 0
-
-    # The disk
-
-    def hear(self, news: DiskNews) -> None:
-        for keys, resumable in ((news.removed, False), (news.added, True)):
-            for key in keys:
-                self._note_on_disk(CacheEvent(key, resumable, Tier.DISK))
-        for fault in news.faults:
-            self.fault(Tier.DISK, fault)
-        self._disk_bytes, self._disk_limit = news.num_bytes, news.limit_bytes
-        if news.cleared:
-            self.clears_pending -= 1
-            self.clear_error = news.clear_error
+    def sizes(self) -> dict[str, TierSize]:
+        """What the tiers under the device hold."""
+        sizes = {}
+        if host := self.host:
+            limit = host.layout.num_slabs * host.layout.slab_bytes
+            count = len(host.checkpoints.resumable)
+            sizes[Tier.HOST.value] = TierSize(checkpoints=count, bytes=limit - host.free_bytes, limit_bytes=limit)
+        if self.has_disk:
+            count = len(self.on_disk)
+            sizes[Tier.DISK.value] = TierSize(checkpoints=count, bytes=self._disk_bytes, limit_bytes=self._disk_limit)
+        return sizes
 
     def reset(self) -> None:
-        for pool in self.pools:
-            pool.reset()
-        for transit in self.transits.values():
-            transit.void = True
+        for cache in self.caches:
+            cache.reset()
+        for flight in self.in_flight.values():
+            flight.void = True
         if self.has_disk:
             self.clears_pending += 1
             self.orders.append(Rescan(clear=True))
 
-    def report(self) -> dict[str, Any]:
-        held = {}
-        if self.host:
-            limit = self.host.layout.num_slabs * self.host.layout.slab_bytes
-            used = limit - self.host.free_bytes
-            held[Tier.HOST] = len(self.host.checkpoints.resumable), used, limit
-        if self.has_disk:
-            held[Tier.DISK] = len(self.on_disk), self._disk_bytes, self._disk_limit
-        fields = "checkpoints", "bytes", "limit_bytes"
-        return {
-            "moving": len(self.transits) + len(self._loans),
-            "moves": {tier.value: asdict(stats) for tier, stats in self._stats.items()},
-            "tiers": {tier.value: dict(zip(fields, counts, strict=True)) for tier, counts in held.items()},
-        }
+    # Moves
 
-    def _note_on_disk(self, event: CacheEvent) -> None:
-        if event.resumable:
-            self.on_disk.put(event.key, True)
+    @property
+    def num_moving(self) -> int:
+        return len(self.in_flight) + len(self._loans)
+
+    @property
+    def is_moving_on_device(self) -> bool:
+        moves = (flight.move for flight in self.in_flight.values())
+        return any(Tier.DEVICE in (move.source.tier, move.target.tier) for move in moves)
+
+    def moving_to(self, tier: Tier) -> list[MoveInFlight]:
+        return [flight for flight in self.in_flight.values() if flight.move.target.tier is tier]
+
+    def start(self, tokens: HashedTokens, source: Holding | Location, target: Holding | Location) -> MoveInFlight:
+        """Orders a move. What is held at its ends stays held until `finish`."""
+        origin, held_source = _end_of_move(source)
+        goal, held_target = _end_of_move(target)
+        first_page = held_target.first_empty_page if held_target else 0
+        move = Move(next(self.ids), tokens, first_page, origin, goal)
+        flight = MoveInFlight(move, held_source, held_target)
+        self.in_flight[move.id] = flight
+        self.orders.append(move)
+        return flight
+
+    def finish(self, result: MoveResult) -> MoveInFlight:
+        """Lets go of all that a move held, and publishes its target unless it failed or is void."""
+        flight = self.in_flight.pop(result.id)
+        self.num_ended += 1
+        if flight.source:
+            flight.source.release()
+        if flight.target and (result.error or flight.void):
+            flight.target.release()
+        elif flight.target:
+            flight.target.publish()
+        if flight.move.target.tier is Tier.DEVICE:
+            self._count_fetch(flight, result)
         else:
-            self.on_disk.pop(event.key.hash)
-        if (events := self.device.checkpoints.events) is not None:
-            events.append(event)
+            self._count_store(flight, result)
+        return flight
 
-    def fault(self, tier: Tier, cause: str) -> None:
-        self._stats[tier].failures += 1
+    def count_fault(self, tier: Tier, cause: str) -> None:
+        """Counts a failure, and warns of its cause the first time."""
+        self.move_counts[tier]["failures"] += 1
         if cause not in self._warned and len(self._warned) < MAX_WARNINGS:
             self._warned.add(cause)
             log.warning("warning: %s cache: %s; more of these are only counted", tier, cause)
+
+    def _count_fetch(self, flight: MoveInFlight, result: MoveResult) -> None:
+        tier = flight.move.source.tier
+        if result.error:
+            self.count_fault(tier, result.error)
+            if tier is Tier.DISK:
+                self._set_on_disk(flight.key, False)
+            return
+        counts = self.move_counts[tier]
+        counts["fetches"] += 1
+        counts["fetched_tokens"] += len(flight.move.tokens)
+        counts["fetched_bytes"] += result.num_bytes
+        self.speeds.record(tier, result.num_bytes, result.seconds)
+
+    def _count_store(self, flight: MoveInFlight, result: MoveResult) -> None:
+        tier = flight.move.target.tier
+        if result.error:
+            self.count_fault(tier, result.error)
+        elif result.num_bytes:
+            counts = self.move_counts[tier]
+            counts["stores"] += 1
+            counts["stored_bytes"] += result.num_bytes
+
+    # Loans to other ranks
+
+    def lend(self, tokens: HashedTokens) -> Loan | None:
+        for cache in self.caches:
+            if holding := Holding.pin_if_cached(cache, tokens):
+                loan = Loan(next(self.ids), holding.location)
+                self._loans[loan.id] = holding
+                return loan
+        return None
+
+    def give_back(self, loan_id: int) -> bool:
+        """Ends a loan. Returns whether it was still out."""
+        holding = self._loans.pop(loan_id, None)
+        if holding is None:
+            return False
+        holding.release()
+        self.num_ended += 1
+        return True
+
+    def call_in_loans(self) -> bool:
+        """Ends the loans that pin the device's memory. Returns whether there was any."""
+        loan_ids = [loan_id for loan_id, holding in self._loans.items() if holding.cache is self.device]
+        for loan_id in loan_ids:
+            self.give_back(loan_id)
+        return bool(loan_ids)
+
+    # The disk
+
+    def on_disk_news(self, news: DiskNews) -> None:
+        for key in news.removed:
+            self._set_on_disk(key, False)
+        for key in news.added:
+            self._set_on_disk(key, True)
+        for fault in news.faults:
+            self.count_fault(Tier.DISK, fault)
+        self._disk_bytes = news.num_bytes
+        self._disk_limit = news.limit_bytes
+        if news.cleared:
+            self.clears_pending -= 1
+            self.clear_error = news.clear_error
+
+    def _set_on_disk(self, key: PrefixKey, is_there: bool) -> None:
+        if is_there:
+            self.on_disk.put(key, True)
+        else:
+            self.on_disk.pop(key.hash)
+        events = self.device.checkpoints.events
+        if events is not None:
+            events.append(CacheEvent(key, is_there, Tier.DISK))
+
+
+def _end_of_move(end: Holding | Location) -> tuple[Location, Holding | None]:
+    if isinstance(end, Holding):
+        return end.location, end
+    return end, None
+
+
+def _no_moves() -> MoveCounts:
+    return MoveCounts(fetches=0, fetched_tokens=0, fetched_bytes=0, stores=0, stored_bytes=0, failures=0)

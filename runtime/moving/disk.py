@@ -131,8 +131,8 @@ class DiskCache:
             self._folder.remove_all(self._identity)
         self._owes_clear = False
 
-    def news(self) -> DiskNews:
-        """What has changed since the last call."""
+    def take_news(self) -> DiskNews:
+        """Returns what has changed since the last call."""
         folder = self._folder
         if self._owes_clear:
             changes = [(entry, False) for entry in self._listed.values()]

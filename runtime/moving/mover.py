@@ -32,7 +32,7 @@ class Mover:
         """With a disk, the first notice is what it holds. Later ones come from other threads."""
         self._report = report
         if self._disk:
-            report(self._disk.news())
+            report(self._disk.take_news())
 
     def submit(self, order: Move | Touch | Rescan) -> None:
         match order:
@@ -53,7 +53,7 @@ class Mover:
                 name = error.name
                 self._tend_disk(lambda disk: disk.discard(name))
         if self._disk and move.target.tier is Tier.DISK:
-            self._report(self._disk.news())
+            self._report(self._disk.take_news())
         self._report(result)
 
     def _carry(self, move: Move) -> int:
@@ -74,7 +74,7 @@ class Mover:
                 work(disk)
             except Exception as error:
                 cause = _cause(error)
-            news = disk.news()
+            news = disk.take_news()
             if cause:
                 news.faults.append(cause)
             if clears:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from warmstate.cache.arena import CacheLayout
-from warmstate.cache.tiers.messages import Place
+from warmstate.cache.tiers.messages import Location
 
 Bytes = NDArray[np.uint8]
 
@@ -19,7 +19,7 @@ class Span(NamedTuple):
     size: int
 
 
-def spans_of(layout: CacheLayout, place: Place, first_page: int = 0) -> list[Span]:
+def spans_of(layout: CacheLayout, place: Location, first_page: int = 0) -> list[Span]:
     """The state, which is empty in a model with no linear layers, and then each page."""
     state = Span(max(place.slot, 0) * layout.slot_bytes, layout.state_bytes)
     return [state, *(Span(page * layout.page_bytes, layout.page_bytes) for page in place.pages[first_page:])]

@@ -7,20 +7,25 @@ from typing import Any
 
 from warmstate.cache.arena import CacheLayout
 from warmstate.cache.hashing import HashedTokens, root_hash
-from warmstate.cache.stats import add_up
+from warmstate.cache.tiers.messages import Order
 from warmstate.kernels.dims import Dims
 from warmstate.runtime.config import Capacity, EngineConfig
 from warmstate.runtime.errors import StartupError
 from warmstate.runtime.replay.cost import ITEMSIZE, CostModel
 from warmstate.runtime.replay.movers import Links, Movers
-from warmstate.runtime.replay.trace import BLOCK_TOKENS, Record, ceiling
-from warmstate.runtime.request import Request, SamplingParams
+from warmstate.runtime.replay.trace import BLOCK_TOKENS, TraceRecord, ceiling
+from warmstate.runtime.request import Output, Request, SamplingParams
+from warmstate.runtime.scheduling.driver import InlineDriver
 from warmstate.runtime.scheduling.reporter import Reporter
 from warmstate.runtime.scheduling.router import Router, Routing
 from warmstate.runtime.scheduling.scheduler import Scheduler
+from warmstate.runtime.scheduling.stats import COUNT_KEYS, add_up
 from warmstate.runtime.sizes import format_size
+from warmstate.runtime.step import Step, StepResult
 
-MAX_NUM_SEQS, MAX_NUM_BATCHED_TOKENS = 256, 8192  # a GPU worker's defaults
+# A GPU worker's defaults.
+MAX_NUM_SEQS = 256
+MAX_NUM_BATCHED_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -48,8 +53,10 @@ class Scenario:
         return CacheLayout(self.cache_bytes, state, kv, BLOCK_TOKENS)
 
     def check(self, dims: Dims) -> None:
+        """Raises StartupError for an unknown policy, or a cache too small for one request."""
         EngineConfig(cache_policy=self.policy)
-        if self.cache_bytes < (least := self.layout(dims).min_budget_bytes):
+        least = self.layout(dims).min_budget_bytes
+        if self.cache_bytes < least:
             raise StartupError(
                 f"a cache of {format_size(self.cache_bytes)} is below the {format_size(least)} of one request"
             )
@@ -74,11 +81,72 @@ class Result:
 
 
 class _Rank:
-    def __init__(self, number: int, capacity: Capacity, policy: str) -> None:
-        self.scheduler = Scheduler(capacity, EngineConfig(cache_policy=policy).policy(capacity.layout))
-        self.reporter = Reporter(number, self.scheduler)
-        self.number, self.clock = number, 0.0
-        self.is_blocked = False  # the last step admitted nobody, and nothing has changed since
+    """One simulated rank. It has a clock of its own, and one step in flight at a time."""
+
+    def __init__(self, number: int, scheduler: Scheduler, cost: CostModel, movers: Movers) -> None:
+        self.scheduler = scheduler
+        self.reporter = Reporter(number, scheduler)
+        self.clock = 0.0
+        self.first_token_seconds: list[float] = []
+        self._number = number
+        self._cost = cost
+        self._movers = movers
+        self._driver = InlineDriver(scheduler, self._execute, self._submit_order, max_in_flight=1)
+        self._arrivals: dict[str, float] = {}  # of requests that have no token yet
+        self._is_stalled = False  # the last step admitted nobody, and nothing has changed since
+
+    def add(self, request: Request, arrived: float) -> None:
+        self.clock = max(self.clock, arrived)
+        self._arrivals[request.id] = arrived
+        self.scheduler.add(request)
+        self.reporter.requests_received += 1
+        self._is_stalled = False
+
+    def run_until(self, seconds: float) -> None:
+        """Runs steps and waits for moves, until that time or until nothing is left."""
+        while self.clock < seconds:
+            for notice in self._movers.take_due(self._number, self.clock):
+                self._driver.receive(notice)
+                self._is_stalled = False
+            outputs = self._driver.run_step(self._decodes_at_once(seconds))
+            if outputs is not None:
+                self._note_outputs(outputs)
+            elif self._next_notice < seconds:
+                self.clock = max(self.clock, self._next_notice)
+            else:
+                return
+
+    @property
+    def _next_notice(self) -> float:
+        return self._movers.next_due(self._number)
+
+    def _execute(self, step: Step) -> StepResult:
+        result = self._cost.execute(step)
+        self.clock += result.seconds
+        self._is_stalled = all(row.num_tokens == row.samples for row in step.rows)
+        return result
+
+    def _submit_order(self, order: Order) -> None:
+        self._movers.submit(self._number, self.clock, order)
+
+    def _note_outputs(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            if output.finish_reason:
+                self._is_stalled = False
+            if output.request_id in self._arrivals:
+                self.first_token_seconds.append(self.clock - self._arrivals.pop(output.request_id))
+
+    def _decodes_at_once(self, until: float) -> int:
+        """How many decodes can pass as one: up to the next finish, arrival, notice or chance of admission."""
+        running = self.scheduler.running
+        if not running or any(seq.is_prefilling for seq in running):
+            return 1
+        if self.scheduler.waiting and not self._is_stalled:
+            return 1
+        seconds = min(until, self._next_notice) - self.clock
+        forward = self._cost.forward_seconds([(seq.num_computed, 1) for seq in running])
+        to_first_finish = min(seq.decodes_left for seq in running)
+        return max(1, int(min(seconds / forward, to_first_finish)))
 
 
 class Simulation:
@@ -93,16 +161,17 @@ class Simulation:
             scenario.host_bytes,
             scenario.disk_bytes > 0,
         )
-        self._cost = CostModel(dims, scenario.tflops, scenario.gigabytes_per_second)
+        config = EngineConfig(cache_policy=scenario.policy)
+        schedulers = [Scheduler(self._capacity, config.policy(layout)) for _ in range(scenario.ranks)]
+        cost = CostModel(dims, scenario.tflops, scenario.gigabytes_per_second)
+        movers = Movers(layout, schedulers, scenario.links, scenario.disk_bytes)
+        self._ranks = [_Rank(number, scheduler, cost, movers) for number, scheduler in enumerate(schedulers)]
         self._router = Router(scenario.ranks, BLOCK_TOKENS, scenario.routing)
-        self._ranks = [_Rank(i, self._capacity, scenario.policy) for i in range(scenario.ranks)]
-        schedulers = [rank.scheduler for rank in self._ranks]
-        self._movers = Movers(layout, schedulers, scenario.links, scenario.disk_bytes)
-        self._arrivals: dict[str, float] = {}  # of requests that have no token yet
-        self._first_token_seconds: list[float] = []
 
-    def run(self, records: list[Record], advance: Callable[[], None] = lambda: None) -> Result:
-        refused, root, params = 0, root_hash("replay"), SamplingParams()
+    def run(self, records: list[TraceRecord], on_request: Callable[[], None] = lambda: None) -> Result:
+        root = root_hash("replay")
+        params = SamplingParams()
+        refused = 0
         for number, record in enumerate(records):
             self._run_until(math.inf if self._scenario.serial else record.seconds)
             max_tokens = max(1, record.output_length)
@@ -111,7 +180,7 @@ class Simulation:
             else:
                 prompt = HashedTokens(root, BLOCK_TOKENS, record.token_ids())
                 self._submit(Request(str(number), prompt, params, max_tokens), record.seconds)
-            advance()
+            on_request()
         self._run_until(math.inf)
         return self._result(records, refused)
 
@@ -119,61 +188,22 @@ class Simulation:
         route = self._router.route(request.prompt)
         assert route, "simulated ranks do not die"
         rank = self._ranks[route.rank]
-        rank.clock = max(rank.clock, seconds)
-        self._arrivals[request.id] = rank.clock if self._scenario.serial else seconds
-        rank.scheduler.add(replace(request, route=route))
-        rank.reporter.requests_received += 1
-        rank.is_blocked = False
+        arrived = max(rank.clock, seconds) if self._scenario.serial else seconds
+        rank.add(replace(request, route=route), arrived)
 
     def _run_until(self, seconds: float) -> None:
         for rank in self._ranks:
-            while rank.clock < seconds and (self._step(rank, seconds) or self._wait_for_move(rank, seconds)):
-                pass
+            rank.run_until(seconds)
         for rank in self._ranks:
-            if report := rank.reporter.news():
+            if report := rank.reporter.take_report():
                 self._router.update(report)
 
-    def _step(self, rank: _Rank, until: float) -> bool:
-        rank.is_blocked &= not self._movers.deliver(rank.number, rank.clock)
-        step = rank.scheduler.schedule(self._bulk(rank, min(until, self._movers.next_due(rank.number))))
-        self._movers.start(rank.number, rank.clock)
-        if not step:
-            return False
-        result = self._cost.execute(step)
-        rank.clock += result.seconds
-        outputs = rank.scheduler.commit(result)
-        self._movers.start(rank.number, rank.clock)
-        decoded = all(row.num_tokens == row.samples for row in step.rows)
-        rank.is_blocked = decoded and not any(output.finish_reason for output in outputs)
-        for output in outputs:
-            if output.request_id in self._arrivals:
-                self._first_token_seconds.append(rank.clock - self._arrivals.pop(output.request_id))
-        return True
-
-    def _wait_for_move(self, rank: _Rank, until: float) -> bool:
-        if (due := self._movers.next_due(rank.number)) < until:
-            rank.clock = max(rank.clock, due)
-        return due < until
-
-    def _bulk(self, rank: _Rank, until: float) -> int:
-        """How many decodes can pass as one: up to the next finish, arrival or chance of admission."""
-        scheduler = rank.scheduler
-        if not scheduler.running or any(seq.is_prefilling for seq in scheduler.running):
-            return 1
-        if scheduler.waiting and not rank.is_blocked:
-            return 1
-        forward = self._cost.forward_seconds([(seq.num_computed, 1) for seq in scheduler.running])
-        return max(1, int(min((until - rank.clock) / forward, *(seq.decodes_left for seq in scheduler.running))))
-
-    def _result(self, records: list[Record], refused: int) -> Result:
+    def _result(self, records: list[TraceRecord], refused: int) -> Result:
         reports = [rank.scheduler.report() for rank in self._ranks]
         computed = [report["prompt_tokens"] - report["cached_tokens"] for report in reports]
-        total, prompt_tokens = (
-            add_up([report | {"tiers": {}} for report in reports]),
-            sum(record.input_length for record in records),
-        )
-        del total["tiers"]
-        waits = sorted(self._first_token_seconds) or [0.0]
+        total = add_up(reports, COUNT_KEYS)
+        prompt_tokens = sum(record.input_length for record in records)
+        waits = sorted(wait for rank in self._ranks for wait in rank.first_token_seconds) or [0.0]
         return Result(
             ranks=self._scenario.ranks,
             cache_bytes=self._scenario.cache_bytes,

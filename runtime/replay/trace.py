@@ -13,7 +13,7 @@ from warmstate.runtime.errors import StartupError
 BLOCK_TOKENS = 512
 
 
-class Record(NamedTuple):
+class TraceRecord(NamedTuple):
     seconds: float
     input_length: int
     output_length: int
@@ -27,7 +27,7 @@ class Record(NamedTuple):
         return ids[: self.input_length]
 
 
-def read_trace(path: Path) -> list[Record]:
+def read_trace(path: Path) -> list[TraceRecord]:
     """In order of arrival."""
     try:
         content = path.read_bytes()
@@ -49,7 +49,7 @@ def read_trace(path: Path) -> list[Record]:
     return sorted(records, key=lambda record: record.seconds)
 
 
-def ceiling(records: list[Record]) -> int:
+def ceiling(records: list[TraceRecord]) -> int:
     """The prompt tokens that one cache with endless memory could reuse."""
     seen: set[int] = set()
     total = 0
@@ -59,7 +59,7 @@ def ceiling(records: list[Record]) -> int:
     return total
 
 
-def _record(fields: Any, numbers: dict[Hashable, int]) -> Record:
+def _record(fields: Any, numbers: dict[Hashable, int]) -> TraceRecord:
     if not isinstance(fields, dict):
         raise ValueError("not a JSON object")
     milliseconds = _number(fields, "timestamp", 0, whole=False)
@@ -74,7 +74,7 @@ def _record(fields: Any, numbers: dict[Hashable, int]) -> Record:
     blocks = [-1]
     for block in ids:
         blocks.append(numbers.setdefault((blocks[-1], block), len(numbers)))
-    return Record(milliseconds / 1000, input_length, output_length, blocks[1:])
+    return TraceRecord(milliseconds / 1000, input_length, output_length, blocks[1:])
 
 
 def _number(fields: dict[str, Any], name: str, least: int, whole: bool = True) -> float:

@@ -6,10 +6,10 @@ from bisect import insort
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from warmstate.cache.hierarchy import CacheHierarchy
 from warmstate.cache.ops import CachedSequence
-from warmstate.cache.planner import MIN_SHARED_TOKENS, SavePlanner
-from warmstate.cache.tiers.fetching import Verdict
-from warmstate.cache.tiers.hierarchy import Hierarchy
+from warmstate.cache.planner import MIN_SHARED_TOKENS
+from warmstate.cache.tiers.fetching import Decision
 from warmstate.runtime.scheduling.allocation import Allocator
 from warmstate.runtime.scheduling.preemption import enough_for, fits_beside, spare_sequences
 from warmstate.runtime.scheduling.queue import WaitQueue
@@ -38,19 +38,20 @@ class Admission:
 
     def __init__(
         self,
-        caches: Hierarchy,
-        planner: SavePlanner,
+        caches: CacheHierarchy,
         max_running: int,
         on_admitted: Callable[[Sequence], None],
         preempt: Callable[[Sequence], None],
     ) -> None:
-        self._caches, self._layout = caches, caches.device.layout
-        self._planner = planner
+        self._caches = caches
+        self._layout = caches.device.layout
+        self._planner = caches.planner
         self._max_running = max_running
-        self._on_admitted, self._preempt = on_admitted, preempt
+        self._on_admitted = on_admitted
+        self._preempt = preempt
         self.waiting = WaitQueue()
         self.running: list[Sequence] = []  # in order of arrival
-        self._allocator = Allocator(caches, planner, self.running)
+        self._allocator = Allocator(caches, self.running)
         self._claimant: Sequence | None = None  # a large group has given up a seat for it
         self._round = _Round()
 
@@ -71,13 +72,13 @@ class Admission:
         for seq in sequences[1:]:
             seq.seen_length = seq.tokens.floor(seq.prompt_length)
         if route.donor is not None and not first.scores_prompt:
-            self._caches.fetcher.inquire(first, route.donor)
+            self._caches.ask_donor(first, route.donor)
         self.waiting.add(sequences)
-        self._estimate(first.group)
+        self._estimate_hit(first.group)
 
     def requeue(self, seq: Sequence) -> None:
         self.waiting.add([seq])
-        self._estimate(seq.group)
+        self._estimate_hit(seq.group)
 
     def dequeue(self, seq: Sequence) -> None:
         self.waiting.remove(seq)
@@ -100,35 +101,49 @@ class Admission:
         if any(other.is_prefilling for other in older) or self._is_waiting(seq):
             return
         # While older sequences hold the memory that it needs, stopping the queue would gain it nothing.
-        if self._try(seq) is Verdict.NO_ROOM and fits_beside(seq, older, self._layout):
+        if self._try_to_admit(seq) is Decision.NO_ROOM and fits_beside(seq, older, self._layout):
             self._round.is_open = False
 
     def in_turn(self, prefilling: list[Sequence]) -> Iterator[Sequence]:
         """Yields these running sequences and queued ones, best first. A queued one is admitted as it is yielded."""
-        queued = itertools.takewhile(lambda _: self._can_admit, self.waiting.turns() if self._can_admit else ())
-        for turn in heapq.merge(sorted(seq.turn for seq in prefilling), queued):
+        running = sorted(seq.turn for seq in prefilling)
+        queued = self.waiting.turns() if self._can_admit else []
+        queued_while_open = itertools.takewhile(lambda _: self._can_admit, queued)
+        for turn in heapq.merge(running, queued_while_open):
             if turn.sequence.pages:
                 yield turn.sequence
             else:
                 yield from self._admit_group(turn.sequence.group)
 
-    def will_save(self, asker: CachedSequence, held: int) -> bool:
-        """Whether another rank's sequence should wait for more than the `held` tokens of it to be saved here.
+    def save_for(self, asker: CachedSequence, held: int) -> None:
+        """Makes another rank's sequence follow the first running prompt that will save more than `held` of it."""
+        for seq in self._about_to_compute(asker, held):
+            if not seq.pages:
+                return  # it has yet to be admitted, and the other rank will ask again
+            self._planner.follow(asker, _leaders([seq]))
+            if asker.is_following:
+                return
 
-        It should if that takes at most two computations of them: the first may be past the fork already.
-        A sequence that itself waits for another rank is not waited for, so no ring can form.
+    def will_save(self, asker: CachedSequence, held: int) -> bool:
+        """Whether another rank's sequence should wait for more than the `held` tokens of it to be saved here."""
+        return any(asker.is_following or not seq.pages for seq in self._about_to_compute(asker, held))
+
+    def _about_to_compute(self, asker: CachedSequence, held: int) -> Iterator[Sequence]:
+        """The sequences here that will soon have computed more of `asker` than `held`, in turn.
+
+        Soon is within two computations of the difference: the first may be past the fork already.
+        A sequence that itself waits for another rank is left out, so no ring can form.
         """
         queued = [] if self.is_full else self.waiting.turns(FORK_LOOKAHEAD)
         turns = [seq.turn for seq in self.running]
         turns += [turn for turn in queued if turn.sequence.request.route.donor is None]
         ahead = 0
-        for *_, seq in sorted(turns):
-            shared = min(asker.tokens.common_length(seq.tokens), asker.tokens.floor(len(asker.tokens) - 1))
-            is_near = shared - held >= MIN_SHARED_TOKENS and ahead <= 2 * (shared - held)
-            if is_near and (not seq.pages or self._planner.follow(asker, _leaders([seq]))):
-                return True
+        for turn in sorted(turns):
+            seq = turn.sequence
+            gain = asker.tokens.resumable_in_common(seq.tokens) - held
+            if gain >= MIN_SHARED_TOKENS and ahead <= 2 * gain:
+                yield seq
             ahead += seq.tokens_to_prefill if seq.pages else seq.group.turn.tokens
-        return False
 
     @property
     def _has_seat(self) -> bool:
@@ -146,13 +161,13 @@ class Admission:
             if self._must_stand_back(seq):
                 self._round.refusals += 1
                 return
-            if self._try(seq) is not Verdict.GO:
+            if self._try_to_admit(seq) is not Decision.GO:
                 return
             yield seq
 
     def _is_waiting(self, seq: Sequence) -> bool:
         """Whether it waits for a fetch, or for a prefix that is known to be on its way."""
-        return self._caches.fetcher.is_waiting(seq) or (seq.awaits is not None and seq.awaits.pending)
+        return self._caches.is_fetching(seq) or seq.is_following
 
     def _must_stand_back(self, seq: Sequence) -> bool:
         """Whether it would take a seat or memory that another is owed, or needs more than one that was refused."""
@@ -165,28 +180,28 @@ class Admission:
             return True
         if seq.priority <= refused.priority:
             return False
-        return fits_beside(refused, (s for s in self.running if s.priority <= refused.priority), self._layout)
+        as_urgent = [other for other in self.running if other.priority <= refused.priority]
+        return fits_beside(refused, as_urgent, self._layout)
 
-    def _try(self, seq: Sequence) -> Verdict:
+    def _try_to_admit(self, seq: Sequence) -> Decision:
         """Admits the sequence if it can start now."""
         if not self._has_seat:
             self._refuse(seq)
             if not self._round.spares:
                 self._round.is_open = False
-            return Verdict.NO_ROOM
+            return Decision.NO_ROOM
         if self._allocator.would_refuse(seq):
-            verdict = Verdict.NO_ROOM
-        elif self._follows(seq, self.running):
-            verdict = Verdict.WAIT
+            decision = Decision.NO_ROOM
         else:
-            verdict = self._allocator.allocate(seq)
-        if verdict is Verdict.GO:
+            self._follow(seq, self.running)
+            decision = Decision.WAIT if seq.is_following else self._allocator.allocate(seq)
+        if decision is Decision.GO:
             self._seat(seq)
-        elif verdict is Verdict.NO_ROOM:
+        elif decision is Decision.NO_ROOM:
             if not seq.group.seats:
                 self._round.shortest_refused = seq
             self._refuse(seq)
-        return verdict
+        return decision
 
     def _refuse(self, seq: Sequence) -> None:
         """Notes that it lacks a seat or memory, and preempts sequences of a large group if that helps it."""
@@ -198,47 +213,51 @@ class Admission:
             return
         if self._has_seat and not fits_beside(seq, set(self.running).difference(spares), self._layout):
             return
-        self._claimant, self._round.is_open = seq, False
+        self._claimant = seq
+        self._round.is_open = False
         if not any(spare.exit for spare in spares):  # those that are leaving already may be enough
             for victim in enough_for(seq, spares[seq.group.seats :], self._caches.device, len(self.running)):
                 self._preempt(victim)
 
     def _seat(self, seq: Sequence) -> None:
+        """Moves a sequence that has its memory from the queue to the running set, and plans its saves."""
         group, oldest = seq.group, self.waiting.oldest_without_a_seat()
         if oldest and oldest.arrival < group.arrival:
             oldest.passes += 1
         self.dequeue(seq)
         insort(self.running, seq, key=lambda s: s.arrival)
-        group.seats, group.passes = group.seats + 1, 0
+        group.seats += 1
+        group.passes = 0
         self._round.spares = None
         self._on_admitted(seq)
         if not seq.setbacks:
             self._planner.plan(seq)
         if group.waiting:
-            self._estimate(group)
+            self._estimate_hit(group)
         neighbours = [turn.sequence for turn in self.waiting.turns(FORK_LOOKAHEAD)]
         neighbours += [other.waiting[0] for other in self.waiting.eldest(FORK_LOOKAHEAD)]
         for other in dict.fromkeys(neighbours):
-            self._follows(other, [seq])
+            self._follow(other, [seq])
 
-    def _estimate(self, group: Group) -> None:
+    def _estimate_hit(self, group: Group) -> None:
         """Places a group in the queue by the hit that its first waiting sequence can expect."""
         seq, hit = group.waiting[0], 0
         if not seq.scores_prompt:
             promised = seq.request.route.expected_hit if seq.cached_tokens is None else 0
-            hit = max(promised, *self._caches.tiers.depths(seq.tokens).values())
+            hit = max(promised, *self._caches.depths(seq.tokens).values())
         self.waiting.expect_hit(group, hit)
-        self._follows(seq, self.running)  # now, before a running prompt passes their fork
+        self._follow(seq, self.running)  # now, before a running prompt passes their fork
 
-    def _follows(self, seq: Sequence, others: list[Sequence]) -> bool:
+    def _follow(self, seq: Sequence, others: list[Sequence]) -> None:
         """Makes a queued sequence wait, if one of `others` is about to compute a prefix of it."""
-        if seq.scores_prompt or not self._planner.follow(seq, _leaders(others)):
-            return False
-        assert seq.awaits
-        seq.awaits.priority = min(seq.awaits.priority, seq.priority)
-        self.waiting.expect_hit(seq.group, max(seq.group.expected_hit, seq.awaits.key.length))
-        return True
+        if seq.scores_prompt:
+            return
+        self._planner.follow(seq, _leaders(others))
+        if point := seq.awaits:
+            point.priority = min(point.priority, seq.priority)
+            self.waiting.expect_hit(seq.group, max(seq.group.expected_hit, point.key.length))
 
 
 def _leaders(others: Iterable[Sequence]) -> Iterator[Sequence]:
-    return (s for s in others if not (s.exit or s.setbacks) and s.num_computed < s.prompt_length)
+    """Those that are still computing their prompt, and will make their saves."""
+    return (seq for seq in others if seq.tokens_to_prefill and not seq.exit and not seq.setbacks)

@@ -1,19 +1,17 @@
 """Gives a queued sequence its hit and its memory, or starts the fetch that it should wait for."""
 
-from warmstate.cache.planner import SavePlanner
+from warmstate.cache.hierarchy import CacheHierarchy
 from warmstate.cache.stats import MissCause
-from warmstate.cache.tiers.fetching import Verdict
-from warmstate.cache.tiers.hierarchy import Hierarchy
+from warmstate.cache.tiers.fetching import Decision
 from warmstate.runtime.scheduling.sequence import Sequence
 
 
 class Allocator:
-    def __init__(self, caches: Hierarchy, planner: SavePlanner, running: list[Sequence]) -> None:
-        self._caches, self._cache, self._fetcher = caches, caches.device, caches.fetcher
-        self._planner = planner
+    def __init__(self, caches: CacheHierarchy, running: list[Sequence]) -> None:
+        self._caches = caches
         self._running = running
         self._refusals: dict[Sequence, tuple[int, ...]] = {}  # with the circumstances of each
-        self._departures = 0
+        self._num_dequeued = 0
 
     @property
     def has_refused(self) -> bool:
@@ -24,52 +22,69 @@ class Allocator:
         """Whether nothing has changed since it was refused. This is cheap, and a try costs as much as its hit."""
         return self._refusals.get(seq) == self._circumstances() and not self._is_alone
 
-    def allocate(self, seq: Sequence) -> Verdict:
-        """After GO the sequence holds all that its prompt needs, and is counted in the stats."""
+    def allocate(self, seq: Sequence) -> Decision:
+        """Tries to give a sequence all that its prompt needs. After GO it is counted in the stats."""
         is_alone = self._is_alone
-        verdict = Verdict.GO if seq.scores_prompt else self._fetcher.consider(seq, len(self._running))
-        if is_alone and verdict is not Verdict.WAIT:
-            verdict = self._place_alone(seq)
-        elif verdict is Verdict.GO and not self._place(seq):
-            verdict = Verdict.NO_ROOM
+        decision = Decision.GO
+        if not seq.scores_prompt:
+            decision = self._caches.fetch_if_quicker(seq, spare_pages=len(self._running))
+        if is_alone and decision is not Decision.WAIT:
+            decision = Decision.GO if self._admit_alone(seq) else Decision.NO_ROOM
+        elif decision is Decision.GO and not self._admit(seq):
+            decision = Decision.NO_ROOM
         self._refusals.pop(seq, None)
-        if verdict is Verdict.NO_ROOM:
+        if decision is Decision.NO_ROOM:
             self._refusals[seq] = self._circumstances()
-        elif verdict is Verdict.GO:
+        elif decision is Decision.GO:
             self._account(seq)
-        return verdict
+        return decision
 
     def forget(self, seq: Sequence) -> None:
-        """The sequence has left the queue."""
-        self._fetcher.forget(seq)
+        """Drops what was kept for a sequence that has left the queue."""
+        self._caches.forget(seq)
         self._refusals.pop(seq, None)
-        self._departures += 1
+        self._num_dequeued += 1
 
     @property
     def _is_alone(self) -> bool:
-        return not (self._running or self._caches.tiers.holds_device_memory)
+        """Whether nothing holds memory that waiting would free."""
+        return not self._running and not self._caches.is_moving_on_device
 
     def _circumstances(self) -> tuple[int, ...]:
-        cache, moves = self._cache, self._caches.tiers.num_finished
-        return len(self._running), self._departures, cache.slots.num_pinned, cache.stats.promotions, moves
+        """Figures of which at least one changes whenever memory may have come free."""
+        device = self._caches.device
+        return (
+            len(self._running),
+            self._num_dequeued,
+            device.slots.num_pinned,
+            device.stats.promotions,
+            self._caches.num_moves_ended,
+        )
 
-    def _place(self, seq: Sequence) -> bool:
-        hit = None if seq.scores_prompt else self._cache.checkpoints.find(seq.tokens)
-        return self._cache.admit(seq, hit, spare_pages=len(self._running))
+    def _admit(self, seq: Sequence) -> bool:
+        device = self._caches.device
+        hit = None if seq.scores_prompt else device.checkpoints.find(seq.tokens)
+        return device.admit(seq, hit, spare_pages=len(self._running))
 
-    def _place_alone(self, seq: Sequence) -> Verdict:
-        if self._place(seq) or (self._caches.make_way() and self._place(seq)):
-            return Verdict.GO
+    def _admit_alone(self, seq: Sequence) -> bool:
+        if self._admit(seq):
+            return True
+        if self._caches.release_soft_pins() and self._admit(seq):
+            return True
         # A hit's pages may be scattered over every slab. Cold, a request always fits.
-        return Verdict.GO if self._cache.admit(seq, None) else Verdict.NO_ROOM
+        return self._caches.device.admit(seq, None)
 
     def _account(self, seq: Sequence) -> None:
+        """Counts a first admission's hit, or takes back what a prompt that starts again has lost of it."""
         if seq.cached_tokens is None:
             seq.cached_tokens = seq.num_computed
-            self._planner.account(seq, seq.request.route.best_hit_elsewhere)
+            self._caches.planner.account(seq, seq.request.route.best_hit_elsewhere)
             if seq.num_computed:
-                self._caches.storer.note(seq.tokens.key(seq.num_computed))
-        elif len(seq.tokens) == seq.prompt_length and (lost := seq.cached_tokens - seq.num_computed) > 0:
+                self._caches.note_hit(seq.tokens.key(seq.num_computed))
+            return
+        lost = seq.cached_tokens - seq.num_computed
+        if lost > 0 and len(seq.tokens) == seq.prompt_length:
+            stats = self._caches.device.stats
             seq.cached_tokens -= lost
-            self._cache.stats.cached_tokens -= lost
-            self._cache.stats.computed_tokens[MissCause.EVICTED] += lost
+            stats.cached_tokens -= lost
+            stats.computed_tokens[MissCause.EVICTED] += lost

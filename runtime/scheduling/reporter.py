@@ -16,20 +16,32 @@ class Reporter:
         self._load: tuple[int, Backlog, int, bool] = 0, {}, 0, False
         self.requests_received = 0
         self.owes_snapshot = True
-        scheduler.tiers.listen(self._events)
+        scheduler.caches.listen(self._events)
 
-    def news(self) -> RankReport | None:
-        """What has changed since the last call. A step of decodes changes nothing."""
+    def take_report(self) -> RankReport | None:
+        """Returns what has changed since the last call, if anything has. A step of decodes changes nothing."""
         scheduler = self._scheduler
+        backlog = scheduler.backlog
         streams = len(scheduler.running) + len(scheduler.waiting)
-        load = self.requests_received, scheduler.backlog, streams, scheduler.is_full
+        is_full = scheduler.is_full
+        load = self.requests_received, backlog, streams, is_full
         if not (self._events or self.owes_snapshot or load != self._load):
             return None
-        events = scheduler.tiers.snapshot() if self.owes_snapshot else self._events[:]
-        prices = scheduler.tiers.speeds.prices()
-        header = self._rank, self._epoch, self._next_event, events, self.owes_snapshot
-        report = RankReport(*header, *load, prices, MAX_STEPS_IN_FLIGHT * scheduler.step_tokens)
+        report = RankReport(
+            rank=self._rank,
+            epoch=self._epoch,
+            first_event=self._next_event,
+            events=scheduler.caches.snapshot() if self.owes_snapshot else list(self._events),
+            is_snapshot=self.owes_snapshot,
+            requests_received=self.requests_received,
+            backlog=backlog,
+            streams=streams,
+            is_full=is_full,
+            prices=scheduler.caches.prices(),
+            flight_tokens=MAX_STEPS_IN_FLIGHT * scheduler.step_tokens,
+        )
         self._events.clear()
-        self._next_event += len(events)
-        self._load, self.owes_snapshot = load, False
+        self._next_event += len(report.events)
+        self._load = load
+        self.owes_snapshot = False
         return report

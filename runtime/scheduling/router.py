@@ -65,7 +65,7 @@ class Router:
             chosen = min(alive, key=lambda i: loads[i] - pulls[i])
             if chosen == offer.rank:
                 waits = {i: self._ranks[i].wait(priority, len(prompt) - depths[chosen]) for i in alive}
-                chosen = self._relieve(offer, waits, loads, savings)
+                chosen = self._offload_target(offer, waits, loads, savings)
             if chosen != offer.rank and self._gain(chosen, offer, savings) > 0:
                 donor, best_hit = offer.rank, offer.length
             # Those who wait for a cold prefix are all sent to the rank that computes it.
@@ -143,7 +143,7 @@ class Router:
         missing = int(offer.length - savings[rank])
         return missing - self._ranks[rank].price(Tier.PEER, missing) if missing >= MIN_MOVED_TOKENS else 0
 
-    def _relieve(self, offer: _Offer, waits: dict[int, float], loads: list[float], savings: list[float]) -> int:
+    def _offload_target(self, offer: _Offer, waits: dict[int, float], loads: list[float], savings: list[float]) -> int:
         """A free rank, if a fetch gives an earlier first token there than the holder's queue does."""
         holder, wait = self._ranks[offer.rank], waits[offer.rank]
         # It may take a second request to show a rank where a cold prefix ends.

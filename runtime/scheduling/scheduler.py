@@ -7,12 +7,10 @@ that must go is marked with an `Exit`, and leaves when its last row has been com
 import itertools
 from collections import Counter, deque
 from dataclasses import dataclass, field
-from typing import Any
 
+from warmstate.cache.hierarchy import CacheHierarchy
 from warmstate.cache.ops import CachedSequence, Promotion, SaveKind, SavePoint
-from warmstate.cache.planner import SavePlanner
 from warmstate.cache.policies import CachePolicy
-from warmstate.cache.tiers.hierarchy import Hierarchy
 from warmstate.cache.tiers.messages import Order
 from warmstate.runtime.config import Capacity
 from warmstate.runtime.request import Output, Request
@@ -22,6 +20,7 @@ from warmstate.runtime.scheduling.budget import PrefillBudget
 from warmstate.runtime.scheduling.pacing import Pacer
 from warmstate.runtime.scheduling.preemption import victim_for_memory
 from warmstate.runtime.scheduling.sequence import Exit, Group, Sequence
+from warmstate.runtime.scheduling.stats import QueueCounts, SchedulerStats
 from warmstate.runtime.scheduling.suspects import Suspects
 from warmstate.runtime.step import Join, Row, RowResult, RowStatus, Step, StepResult
 
@@ -31,7 +30,7 @@ PARTING_SAVES = {Exit.FINISHED: SaveKind.REPLY_END, Exit.PREEMPTED: SaveKind.PRE
 
 
 @dataclass
-class _Flight:
+class _StepInFlight:
     """A step, from when it is built until it is committed."""
 
     decode_tokens: int
@@ -44,26 +43,28 @@ class _Flight:
 
 class Scheduler:
     def __init__(self, capacity: Capacity, policy: CachePolicy) -> None:
-        self.caches = Hierarchy(policy, capacity.host_cache_bytes, capacity.has_disk_cache)
-        self.cache, self.tiers = self.caches.device, self.caches.tiers
-        self._planner = SavePlanner(self.cache, capacity.max_num_batched_tokens)
-        self._admission = Admission(
-            self.caches, self._planner, capacity.max_num_seqs, self._open_session, self._preempt
-        )
-        self._pacer = Pacer(capacity.max_num_batched_tokens)
-        self._suspects = Suspects()
         self.step_tokens = capacity.max_num_batched_tokens
-        self.waiting, self.running = self._admission.waiting, self._admission.running
+        self.caches = CacheHierarchy(policy, capacity.host_cache_bytes, capacity.has_disk_cache, self.step_tokens)
+        self._admission = Admission(self.caches, capacity.max_num_seqs, self._open_session, self._preempt)
+        self._pacer = Pacer(self.step_tokens)
+        self._suspects = Suspects()
+        self.waiting = self._admission.waiting
+        self.running = self._admission.running
         self._sequences: dict[str, Sequence] = {}
-        self._flights: deque[_Flight] = deque()
+        self._flights: deque[_StepInFlight] = deque()
         self._joins: dict[Sequence, Join] = {}  # each goes out with its sequence's first row
         self._leaves: list[int] = []
-        self._serials, self._step_numbers = itertools.count(), itertools.count()
+        self._serials = itertools.count()
+        self._step_numbers = itertools.count()
         self._preemptions = 0
 
     @property
     def is_idle(self) -> bool:
         return not (self.waiting or self.running)
+
+    @property
+    def num_in_flight(self) -> int:
+        return len(self._flights)
 
     @property
     def backlog(self) -> Backlog:
@@ -89,7 +90,7 @@ class Scheduler:
         self._admission.arrive(sequences)
 
     def abort(self, request_id: str) -> None:
-        """The request gets no more outputs. An unknown or finished id is ignored."""
+        """Ends a request, which gets no more outputs. An unknown or finished id is ignored."""
         seq = self._sequences.pop(request_id, None)
         if seq and seq.pages:
             self._exit(seq, Exit.DROPPED)
@@ -97,22 +98,26 @@ class Scheduler:
             self._admission.dequeue(seq)
 
     def schedule(self, decode_tokens: int = 1) -> Step | None:
-        """The next step, or None if there is nothing to do before a commit or an arrival.
+        """Builds the next step. Returns None if there is nothing to do before a commit or an arrival.
 
         A simulated worker can advance each decoding row by several `decode_tokens` at once.
         """
         if not self._may_schedule or not self._make_room(decode_tokens):
             return None
-        flight = _Flight(decode_tokens)
-        if not self._suspects.is_trial_due or not self._add_trial(flight):
+        flight = _StepInFlight(decode_tokens)
+        if self._suspects.is_trial_due:
+            self._add_trial(flight)
+        if not flight.is_trial:
             self._add_decodes(flight)
             self._add_prefills(flight)
-        if not flight.rows and not self._add_trial(flight):
+        if not flight.rows:
+            self._add_trial(flight)
+        if not flight.rows:
             return None
         self._suspects.is_trial_due = not flight.is_trial
 
-        self.cache.reclaim(flight.saves)
-        flight.promotions = self.cache.resolve_cache_ops([(seq, row.op) for seq, row in flight.rows])
+        self.caches.device.reclaim(flight.saves)
+        flight.promotions = self.caches.device.resolve_cache_ops([(seq, row.op) for seq, row in flight.rows])
         self._flights.append(flight)
         joins = [self._joins.pop(seq) for seq, _ in flight.rows if seq in self._joins]
         leaves, self._leaves = self._leaves, []
@@ -121,63 +126,61 @@ class Scheduler:
     def commit(self, result: StepResult) -> list[Output]:
         """Takes the result of the oldest step in flight."""
         flight = self._flights.popleft()
-        if result.error is None:
-            self._pacer.record(flight.chunks, flight.decode_tokens, result.seconds)
-            self.tiers.speeds.seconds_per_token = self._pacer.seconds_per_token
-            rows = zip(flight.rows, result.rows, strict=True)
-            outputs = [self._commit_row(seq, row, outcome) for (seq, row), outcome in rows]
-        else:
-            outputs = [self._fail_row(seq, row, flight.is_trial, result.error) for seq, row in flight.rows]
-            for seq, _ in self._flights[0].rows if self._flights else ():
-                self._taint(seq)
-
+        outputs = self._commit_rows(flight, result) if result.error is None else self._fail_rows(flight, result.error)
         for promotion in flight.promotions:
-            promotion.void |= promotion.sequence.num_computed != promotion.length
-        self.cache.commit_reservations(flight.promotions)
+            if promotion.sequence.num_computed != promotion.length:
+                promotion.void = True  # its row did not run well
+        self.caches.device.commit_reservations(flight.promotions)
         for seq, _ in flight.rows:
             seq.rows_in_flight -= 1
-            self._planner.settle(seq)
+            self.caches.planner.close_passed_saves(seq)
             if seq.exit:
                 self._exit(seq, seq.exit)
-        self._store()
+        self._start_stores()  # now, before an admission can evict what has just been saved
         return [output for output in outputs if output]
 
     def take_orders(self) -> list[Order]:
-        """What is to be done beside the steps. `caches.hear` takes the outcomes."""
-        self._store()
-        orders, self.tiers.orders = self.tiers.orders, []
-        return orders
+        """Starts the stores that can start, and returns all that is to be done beside the steps."""
+        self._start_stores()
+        return self.caches.take_orders()
+
+    def prepare_loan(self, asker: CachedSequence) -> None:
+        """Has a running prompt save what it shares with another rank's sequence, if that is worth waiting for."""
+        self._admission.save_for(asker, self.caches.lendable(asker.tokens))
 
     def lendable(self, asker: CachedSequence) -> int | None:
         """How much of another rank's prompt can be lent; None while more of it is about to be saved here."""
-        length = self.tiers.lendable(asker.tokens)
+        length = self.caches.lendable(asker.tokens)
         return None if self._admission.will_save(asker, length) else length
 
-    def report(self) -> dict[str, Any]:
-        counts = {"running": len(self.running), "waiting": len(self.waiting), "preemptions": self._preemptions}
-        return counts | self.cache.report() | self.tiers.report()
+    def report(self) -> SchedulerStats:
+        queue = QueueCounts(running=len(self.running), waiting=len(self.waiting), preemptions=self._preemptions)
+        return {**queue, **self.caches.report()}
 
-    def _store(self) -> None:
-        """It follows each commit too, before an admission can evict what has just been saved."""
-        if not self.caches.storer.has_backlog:
+    def _start_stores(self) -> None:
+        """Starts copying checkpoints down, as far as that leaves the running sequences room to grow."""
+        if not self.caches.has_stores_waiting:
             return
         if self._admission.is_blocked and not self.running:
             return  # one store after another would keep the oldest request out
-        growth = (min(seq.max_length - len(seq.tokens), SPARE_TOKENS) + 1 for seq in self.running)
-        self.caches.storer.advance(sum(map(self.cache.layout.pages_for, growth)))
+        spare_pages = 0
+        for seq in self.running:
+            growth = min(seq.max_length - len(seq.tokens), SPARE_TOKENS)
+            spare_pages += self.caches.device.layout.pages_for(growth + 1)
+        self.caches.start_stores(spare_pages)
 
     @property
     def _may_schedule(self) -> bool:
-        """Nothing follows a trial until it is back, because a failed step voids its successor."""
+        """Whether another step may go out. None follows a trial, because a failed step voids its successor."""
         return len(self._flights) < MAX_STEPS_IN_FLIGHT and not any(flight.is_trial for flight in self._flights)
 
     def _make_room(self, decode_tokens: int) -> bool:
-        """Finds pages for every decode, oldest first, by preemption if need be."""
+        """Finds pages for every decode, oldest first, by preemption if need be. Returns False if it must wait."""
         for seq in self.running[:]:
-            while not self.cache.grow(seq, seq.num_scheduled + min(seq.decodes_left, decode_tokens)):
-                if self.caches.make_way():
+            while not self.caches.device.grow(seq, seq.num_scheduled + min(seq.decodes_left, decode_tokens)):
+                if self.caches.release_soft_pins():
                     continue
-                if self._flights or (len(self.running) == 1 and self.tiers.holds_device_memory):
+                if self._flights or (len(self.running) == 1 and self.caches.is_moving_on_device):
                     return False
                 self._preempt(victim_for_memory(self.running))
         return True
@@ -186,12 +189,12 @@ class Scheduler:
         self._preemptions += 1
         self._exit(seq, Exit.PREEMPTED)
 
-    def _add_decodes(self, flight: _Flight) -> None:
+    def _add_decodes(self, flight: _StepInFlight) -> None:
         for seq in self.running:
             if count := min(seq.decodes_left, flight.decode_tokens):
                 flight.rows.append((seq, self._build_row(seq, count, count, None)))
 
-    def _add_prefills(self, flight: _Flight) -> None:
+    def _add_prefills(self, flight: _StepInFlight) -> None:
         """Gives each prompt in turn all that it can use, and the oldest its share at least."""
         decodes = len(flight.rows)
         if decodes >= self.step_tokens:
@@ -201,27 +204,30 @@ class Scheduler:
         oldest = prefilling[0] if prefilling else None
         budget = PrefillBudget(self._pacer, decodes, oldest)
         turns = filter(_wants_chunk, self._admission.in_turn(prefilling))
-        while not budget.is_spent and (seq := next(turns, None)):
+        while not budget.is_spent:  # checked first, because taking a turn admits a sequence
+            seq = next(turns, None)
+            if seq is None:
+                break
             self._add_chunk(flight, seq, budget)
         if budget.is_owed and oldest and _wants_chunk(oldest):
             self._add_chunk(flight, oldest, budget)
 
-    def _add_trial(self, flight: _Flight) -> bool:
+    def _add_trial(self, flight: _StepInFlight) -> None:
         """Makes the step a trial, if a suspect is running."""
         if suspect := self._suspects.pick(self.running):
             flight.is_trial = True
-            held_up = sum(seq.decodes_left > 0 for seq in self.running)
+            held_up = sum(1 for seq in self.running if seq.decodes_left)
             self._add_chunk(flight, suspect, PrefillBudget(self._pacer, held_up, suspect))
-        return flight.is_trial
 
-    def _add_chunk(self, flight: _Flight, seq: Sequence, budget: PrefillBudget) -> None:
+    def _add_chunk(self, flight: _StepInFlight, seq: Sequence, budget: PrefillBudget) -> None:
         start = seq.num_scheduled
-        end, save = min(len(seq.tokens), start + budget.grant(seq)), None
+        end = min(len(seq.tokens), start + budget.grant(seq))
+        save = None
         if not seq.setbacks:  # after one, a sequence takes no more chances with restores of its own
-            end, save = self._planner.cut(seq, end)
+            end, save = self.caches.planner.cut(seq, end)
         budget.spend(seq, end - start)
         seq.decoding = end == len(seq.tokens)
-        samples = int(seq.decoding and end < seq.max_length)
+        samples = 1 if seq.decoding and end < seq.max_length else 0
         row = self._build_row(seq, end - start, samples, save)
         row.scores_prompt = seq.scores_prompt
         flight.rows.append((seq, row))
@@ -233,7 +239,7 @@ class Scheduler:
         self._joins[seq] = seq.join(next(self._serials))
 
     def _build_row(self, seq: Sequence, num_tokens: int, samples: int, save: SavePoint | None) -> Row:
-        op = self.cache.build_cache_op(seq, save.key.hash if save else None)
+        op = self.caches.device.build_cache_op(seq, save.key.hash if save else None)
         page_copy = None
         if seq.tail_source_page is not None and not seq.rows_in_flight:
             page_copy = seq.tail_source_page, seq.pages[seq.num_scheduled // seq.tokens.block_size]
@@ -243,16 +249,30 @@ class Scheduler:
         seq.rows_in_flight += 1
         return row
 
+    def _commit_rows(self, flight: _StepInFlight, result: StepResult) -> list[Output | None]:
+        self._pacer.record(flight.chunks, flight.decode_tokens, result.seconds)
+        self.caches.set_prefill_speed(self._pacer.seconds_per_token)
+        rows = zip(flight.rows, result.rows, strict=True)
+        return [self._commit_row(seq, row, outcome) for (seq, row), outcome in rows]
+
+    def _fail_rows(self, flight: _StepInFlight, error: str) -> list[Output | None]:
+        """Fails a step's rows, and voids those of the step after it."""
+        outputs = [self._fail_row(seq, row, flight.is_trial, error) for seq, row in flight.rows]
+        for successor in self._flights:
+            for seq, _ in successor.rows:
+                self._taint(seq)
+        return outputs
+
     def _commit_row(self, seq: Sequence, row: Row, result: RowResult) -> Output | None:
         if seq.tainted or result.status is RowStatus.SKIPPED:
             return None
         if result.status is RowStatus.RESTORE_FAILED:
-            self.cache.fail_restore(seq)
+            self.caches.device.fail_restore(seq)
             self._taint(seq)
             return None
         if result.status is RowStatus.FAILED:
             return self._give_up(seq, result.error)
-        self.cache.commit_row(seq, row.op, row.num_tokens)
+        self.caches.device.commit_row(seq, row.op, row.num_tokens)
         output = seq.accept(result) if seq.exit in (None, Exit.PREEMPTED) else None
         if output and output.finish_reason:
             seq.exit = Exit.FINISHED
@@ -260,8 +280,8 @@ class Scheduler:
         return output
 
     def _fail_row(self, seq: Sequence, row: Row, is_trial: bool, error: str) -> Output | None:
-        """Only a sequence that fails again, alone, is blamed. A tainted row was void before its step failed."""
-        if not seq.tainted:
+        """Restarts the row's sequence as a suspect, or blames it if it has now failed alone."""
+        if not seq.tainted:  # a tainted row was void before its step failed
             if is_trial:
                 return self._give_up(seq, error)
             self._suspects.accuse(seq, row)
@@ -269,20 +289,27 @@ class Scheduler:
         return None
 
     def _give_up(self, seq: Sequence, error: str | None) -> Output | None:
-        seq.tainted, seq.exit = True, Exit.DROPPED
-        return seq.failure(error) if self._sequences.pop(seq.request.id, None) else None
+        """Drops a sequence. Returns its error, unless its request has already ended."""
+        seq.tainted = True
+        seq.exit = Exit.DROPPED
+        if self._sequences.pop(seq.request.id, None):
+            return seq.failure(error)
+        return None
 
     def _taint(self, seq: Sequence) -> None:
         """Starts the sequence again from a position where state and KV agree, unless it has ended."""
-        seq.setbacks += not seq.tainted
+        if not seq.tainted:
+            seq.setbacks += 1
         seq.tainted = True
         seq.exit = Exit.RESTART if seq.request.id in self._sequences else Exit.DROPPED
 
     def _exit(self, seq: Sequence, why: Exit) -> None:
+        """Marks a running sequence to leave, and takes back its memory if no step in flight names it."""
         seq.exit = why
         if seq.rows_in_flight:
             return
-        self.cache.release(seq, self._planner.leave(seq, PARTING_SAVES.get(why)))
+        parting_save = self.caches.planner.leave(seq, PARTING_SAVES.get(why))
+        self.caches.device.release(seq, parting_save)
         self._admission.unseat(seq)
         if not self._joins.pop(seq, None):
             self._leaves.append(seq.session)
@@ -291,5 +318,5 @@ class Scheduler:
 
 
 def _wants_chunk(seq: Sequence) -> bool:
-    """In an ordinary step, that is: a suspect waits for its trial."""
+    """Whether it has prompt tokens for an ordinary step. A suspect waits for its trial."""
     return seq.is_prefilling and not seq.is_suspect

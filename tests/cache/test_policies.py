@@ -135,5 +135,5 @@ def test_ghosts_are_bounded(monkeypatch):
     for _ in range(600):
         rig.run(fresh(30), 2)
     limit = history.ghost_capacity(rig.layout)
-    assert len(rig.cache.policy._watches) == sum(map(len, rig.cache.policy._model._by_octave)) == limit
+    assert len(rig.cache.policy._records) == sum(map(len, rig.cache.policy._model._by_octave)) == limit
     assert len(rig.cache.checkpoints.history) <= limit + history.REACH * rig.layout.max_tokens // 4 + 20

@@ -62,5 +62,5 @@ def test_adaptive_prices_a_state_by_its_slot():
     rig, prompt = rig_of(24), fresh(5)
     rig.run(prompt)
     policy, checkpoint = rig.cache.policy, rig.cache.checkpoints.get(rig.hashed(prompt).key(4).hash)
-    watch = policy._watches.get(checkpoint.key.hash)
-    assert policy._value(watch, 4, is_leaf=False) == pytest.approx(5 * policy._value(watch, 4, is_leaf=True))
+    record = policy._records.get(checkpoint.key.hash)
+    assert policy._value(record, 4, is_leaf=False) == pytest.approx(5 * policy._value(record, 4, is_leaf=True))

@@ -110,7 +110,7 @@ class RankMachine(RuleBasedStateMachine):
     @rule(what=st.sampled_from(["reset", "restore", "step", "move"]))
     def disturb(self, what):
         if what == "reset":
-            self.rig.scheduler.tiers.reset()
+            self.rig.scheduler.caches.reset()
         self.rig.worker.restores_to_fail += what == "restore"
         self.rig.worker.steps_to_fail += what == "step"
         self.rig.mover.moves_to_fail += what == "move"
@@ -123,11 +123,11 @@ class RankMachine(RuleBasedStateMachine):
 
     @invariant()
     def the_router_knows_what_the_rank_can_resume(self):
-        if report := self.reporter.news():
+        if report := self.reporter.take_report():
             assert self.router.update(report)
         for request in list(self.rig.requests.values())[-3:]:
             known = self.router._directory.search(request.prompt)
-            for tier, depth in self.rig.scheduler.tiers.depths(request.prompt).items():
+            for tier, depth in self.rig.scheduler.caches.depths(request.prompt).items():
                 assert known.get(tier, [0]) == [depth]
 
     def nothing_starves(self):
@@ -157,7 +157,7 @@ class RankMachine(RuleBasedStateMachine):
                 assert output.finish_reason and rig.tokens[request_id] == rig.expected(request_id)
         stats = rig.cache.stats
         assert stats.cached_tokens + sum(stats.computed_tokens.values()) == stats.prompt_tokens
-        for pool in rig.scheduler.tiers.pools:
+        for pool in rig.scheduler.caches._tiers.caches:
             assert pool.slots.num_live == pool.slots.num_pinned == 0
             while victim := pool.policy.cheapest():
                 pool.checkpoints.remove(victim)

@@ -38,7 +38,7 @@ def test_the_cache_is_sized_from_the_allowed_share_and_its_far_end_works(model):
     llm = LLM(model(), device="cuda", dtype="float32", gpu_memory_utilization=0.6, max_num_seqs=8)
     free, total = torch.cuda.mem_get_info()
     assert 0.4 < 1 - free / total <= 0.6
-    llm._engine.scheduler.cache.pages._arena._free.reverse()
+    llm._engine.scheduler.caches.device.pages._arena._free.reverse()
     assert completion_error(model(), llm.generate([token_ids(100)], GREEDY)[0]) < 2e-3
 
 
@@ -47,7 +47,7 @@ def test_a_checkpoint_comes_back_to_the_gpu_from_a_lower_tier(model, tmp_path, t
     options = {"host_cache_memory": "64MiB"} if tier == "host" else {"disk_cache": tmp_path}
     llm, prompt = LLM(model(), device="cuda", dtype="float32", cache_memory="64MiB", **options), token_ids(3000)
     llm.generate([prompt], GREEDY)
-    llm._engine.scheduler.cache.reset()
+    llm._engine.scheduler.caches.device.reset()
     llm._engine.worker.memory.bytes.fill_(0xFF)
     torch.cuda.synchronize()
     [fetched] = llm.generate([prompt], GREEDY)

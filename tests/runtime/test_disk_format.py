@@ -25,7 +25,7 @@ CONTENT = torch.arange(184, dtype=torch.uint8)
 def test_version_1_opens(tmp_path):
     shutil.copytree(Path(__file__).with_name("data") / "disk-v1", tmp_path / "cache")
     disk, memory = DiskCache(private_folder(tmp_path / "cache"), "an identity", None), torch.zeros_like(CONTENT)
-    assert disk.news().added == [TOKENS.key(70)]
+    assert disk.take_news().added == [TOKENS.key(70)]
     disk.load(TOKENS, 0, Pool(memory), SPANS)
     assert memory.equal(CONTENT)
 
@@ -45,8 +45,8 @@ def test_an_entry_that_is_being_read_is_not_evicted(tmp_path):
     [entry] = tmp_path.rglob("*.state")
     with entry.open("rb") as reader:
         fcntl.flock(reader, fcntl.LOCK_SH)
-        assert DiskCache(private_folder(tmp_path), "an identity", 1).news().added
-    assert not DiskCache(private_folder(tmp_path), "an identity", 1).news().added
+        assert DiskCache(private_folder(tmp_path), "an identity", 1).take_news().added
+    assert not DiskCache(private_folder(tmp_path), "an identity", 1).take_news().added
 
 
 def test_parcels_carry_every_byte_to_its_place():
@@ -68,7 +68,7 @@ def test_a_strangers_entry_under_our_name_is_dropped_and_takes_nothing_with_it(t
     )
     header = usual | json.loads(json.dumps(fields).replace("OUTSIDE", str(outside)))
     files.write_file(entries / name, files.frame(name, header, []))
-    news = DiskCache(private_folder(tmp_path / "cache"), "an identity", 1).news()
+    news = DiskCache(private_folder(tmp_path / "cache"), "an identity", 1).take_news()
     assert (news.added, len(news.faults), outside.read_text()) == ([], 1, "mine")
 
 

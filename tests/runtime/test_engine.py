@@ -94,7 +94,7 @@ def test_a_promotion_moves_no_bytes(model):
     before = worker.memory.bytes.clone()
     scheduler.commit(result)
     assert torch.equal(worker.memory.bytes, before)
-    assert written == [scheduler.cache.match(step.rows[0].op.save_prefix_hash).slot]
+    assert written == [scheduler.caches.device.match(step.rows[0].op.save_prefix_hash).slot]
 
 
 @pytest.mark.parametrize("failures", [1, 1000])

@@ -51,7 +51,7 @@ def test_a_gap_or_a_new_epoch_is_mended_by_a_snapshot(fault):
     fleet, old, new = Fleet(1), fresh(40), fresh(40)
     fleet.send(old)
     fleet.rigs[0].cache.reset()
-    fleet.reporters[0].news()  # lost
+    fleet.reporters[0].take_report()  # lost
     if fault == "restart":
         fleet.reporters[0] = Reporter(0, fleet.rigs[0].scheduler)
         fleet.reporters[0].owes_snapshot = False

@@ -24,7 +24,7 @@ class Fleet:
         self.report()
 
     def report(self):
-        return [self.router.update(news) for reporter in self.reporters if (news := reporter.news())]
+        return [self.router.update(news) for reporter in self.reporters if (news := reporter.take_report())]
 
     def submit(self, prompt, *arguments, **fields):
         route = self.router.route(self.hashed(prompt), priority=fields.get("priority", 0))

@@ -111,7 +111,7 @@ class Rig:
             Capacity(self.layout, self.layout.max_tokens, seqs, chunk, host_slabs * self.layout.slab_bytes, disk),
             POLICIES[policy](self.layout),
         )
-        self.cache = self.scheduler.cache
+        self.cache = self.scheduler.caches.device
         self.worker = TokenWorker(self.layout)
         self.mover = TokenMover(self)
         self.in_flight = deque()
@@ -170,12 +170,14 @@ class Rig:
     def drain(self):
         for _ in range(100_000):
             if not self.advance():
-                assert self.scheduler.is_idle and self.scheduler.caches.is_settled, "work is left, but nothing can run"
+                assert self.scheduler.is_idle and self.scheduler.caches.is_flushed, "work is left, but nothing can run"
                 return
         raise AssertionError("no progress")
 
     def lendable(self, tokens):
-        return self.scheduler.lendable(CachedSequence(tokens=tokens))
+        asker = CachedSequence(tokens=tokens)
+        self.scheduler.prepare_loan(asker)
+        return self.scheduler.lendable(asker)
 
     def run(self, prompt, max_tokens=1, **fields):
         """Runs one request to its end, and returns its cached tokens."""
@@ -190,10 +192,10 @@ class Rig:
 
     def check_books(self):
         caches = self.scheduler.caches
-        carriers = [c for transit in caches.tiers.transits.values() for c in transit.carriers if c]
-        carriers += caches.fetcher._delivered.values()
-        for pool in caches.tiers.pools:
-            holders = [carrier.seq for carrier in carriers if carrier.pool is pool]
+        holdings = [c for flight in caches._tiers.in_flight.values() for c in (flight.source, flight.target) if c]
+        holdings += caches._fetcher._delivered.values()
+        for pool in caches._tiers.caches:
+            holders = [holding.seq for holding in holdings if holding.cache is pool]
             self._check_pool(pool, holders + self.scheduler.running * (pool is self.cache))
 
     def check_queue(self):

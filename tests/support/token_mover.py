@@ -51,7 +51,7 @@ class TokenMover:
             if (notices := self._carry_out(order)) is not None:
                 self.orders = [other for other in self.orders if other is not order]
                 for notice in notices:
-                    self.rig.scheduler.caches.hear(notice)
+                    self.rig.scheduler.caches.on_notice(notice)
                 return True
         return False
 
@@ -90,10 +90,10 @@ class TokenMover:
         if move.source.tier is not Tier.PEER:
             return self.memories[move.source.tier].read(move.source)
         peer = self.peers[move.source.rank]
-        if not (loan := peer.scheduler.tiers.lend(move.tokens)):
+        if not (loan := peer.scheduler.caches.lend(move.tokens)):
             return None
         content = peer.mover.memories[loan[1].tier].read(loan[1])
-        assert peer.scheduler.tiers.give_back(loan[0])
+        assert peer.scheduler.caches.give_back(loan[0])
         return content
 
 

@@ -7,7 +7,7 @@ CLIENT_LEFT = 499  # nginx's status for it
 
 
 @dataclass(slots=True)
-class Record:
+class RequestRecord:
     id: str
     route: str
     status: int | None = None  # that of its error, even if a stream had begun with 200

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 MAX_STEP_SECONDS = 600
 
 
-class Pulse:
+class StepWatchdog:
     def __init__(self) -> None:
         self._step: tuple[float, int] | None = None  # when it began, and its thread's clock
         self._last_seen: tuple[float, float] | None = None

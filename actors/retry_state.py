@@ -13,7 +13,7 @@ TOKENS_THAT_CLEAR = 32
 MAX_TRIES = 8  # however they ended
 
 
-class Errand:
+class RetryState:
     """Each try goes under ids of its own, since a rank may still be at work on an earlier one."""
 
     def __init__(self, requests: list[Request], subscription: Subscription) -> None:

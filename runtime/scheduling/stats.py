@@ -1,0 +1,67 @@
+"""The records that `/v1/cache/stats` serves. The metrics, the dashboard and the replay read them too."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+from warmstate.cache.stats import CacheCounts, CacheReport
+
+
+class QueueCounts(TypedDict):
+    running: int
+    waiting: int
+    preemptions: int
+
+
+class SchedulerStats(QueueCounts, CacheReport):
+    """All that one scheduler counts."""
+
+
+class RankIdentity(TypedDict):
+    dp_rank: int
+    host: str
+    pid: int
+    worker_pid: int
+    backend: str
+    slot_bytes: int
+    kernel_faults: dict[str, str]
+
+
+class RankStats(RankIdentity, SchedulerStats):
+    restarts: int  # filled in by the cluster, since a rank knows only its own life
+
+
+class RankStatus(TypedDict):
+    dp_rank: int
+    serving: bool
+    restarts: int
+
+
+class RouterStatus(TypedDict):
+    serving: bool
+    restarts: int
+
+
+class SupervisorStatus(TypedDict):
+    ranks: list[RankStatus]
+    router: RouterStatus
+
+
+class ServerStats(TypedDict):
+    ranks: list[RankStats]  # those that serve
+    total: dict[str, Any]  # the sums of their counts, if any serves
+    router: dict[str, Any]  # nearly empty while the router is being replaced
+    supervisor: SupervisorStatus
+
+
+COUNT_KEYS = (*QueueCounts.__annotations__, *CacheCounts.__annotations__)  # those that add up across ranks
+
+
+def add_up(reports: Sequence[Mapping[str, Any]], keys: Sequence[str] | None = None) -> dict[str, Any]:
+    """Sums several ranks' counts, nested ones too: those under `keys`, or all."""
+    if not reports:
+        return {}
+    total = {}
+    for key in keys or reports[0]:
+        values = [report[key] for report in reports]
+        total[key] = add_up(values) if isinstance(values[0], dict) else sum(values)
+    return total
