@@ -3,7 +3,8 @@
 import math
 from time import monotonic
 
-FIRST_SECONDS, LAST_SECONDS = 0.25, 60
+FIRST_SECONDS = 0.25
+LAST_SECONDS = 60
 
 
 class Backoff:
@@ -17,6 +18,8 @@ class Backoff:
         self._born = monotonic()
 
     def next_delay(self) -> float:
-        was_steady, self._born = monotonic() - self._born >= LAST_SECONDS, math.inf
+        """Counts a death, and returns how long to pause."""
+        was_steady = monotonic() - self._born >= LAST_SECONDS
+        self._born = math.inf  # a restart that fails has had no life at all
         self._delay = FIRST_SECONDS if was_steady else min(2 * self._delay, LAST_SECONDS)
         return self._delay

@@ -30,7 +30,8 @@ class Listener:
     """Waits for one peer, and then stops listening."""
 
     def __init__(self, host: str) -> None:
-        self._socket = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._socket = socket.create_server((host, 0), family=family)
         self.address = Address(host, self._socket.getsockname()[1], secrets.token_bytes(32))
 
     def accept(self) -> socket.socket:
@@ -39,9 +40,8 @@ class Listener:
                 peer, _ = self._socket.accept()
                 peer.settimeout(HANDSHAKE_SECONDS)
                 with contextlib.suppress(OSError):
-                    if hmac.compare_digest(
-                        peer.recv(len(self.address.secret), socket.MSG_WAITALL), self.address.secret
-                    ):
+                    shown = peer.recv(len(self.address.secret), socket.MSG_WAITALL)
+                    if hmac.compare_digest(shown, self.address.secret):
                         peer.settimeout(None)
                         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                         return peer
@@ -52,7 +52,8 @@ class Channel:
     """An end for an event loop. Sending never blocks."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+        self._reader = reader
+        self._writer = writer
 
     @classmethod
     async def connect(cls, address: Address) -> "Channel":
@@ -69,7 +70,7 @@ class Channel:
             self._writer.write(_frame(message))
 
     async def receive(self) -> Any:
-        """Raises EOFError or OSError once the peer has gone."""
+        """Returns the next message. Raises EOFError or OSError once the peer has gone."""
         size = int.from_bytes(await self._reader.readexactly(HEADER_BYTES))
         return pickle.loads(await self._reader.readexactly(size))
 

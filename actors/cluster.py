@@ -27,7 +27,7 @@ RESTART_PATIENCE_SECONDS = 300  # for which a request waits while nothing can se
 POLL_SECONDS = 0.1
 
 
-class _Miss(Enum):
+class _NotTaken(Enum):
     """Why a hand-over has left no rank at work."""
 
     NOBODY = auto()  # nothing was sent
@@ -36,7 +36,7 @@ class _Miss(Enum):
 
 
 class Cluster:
-    """Needs a Ray session, and is used on one event loop from `start` on."""
+    """Sees requests through to their end. It needs a Ray session, and one event loop from `start` on."""
 
     def __init__(self, plan: Plan) -> None:
         self.num_ranks = plan.num_ranks
@@ -59,9 +59,10 @@ class Cluster:
 
     @contextlib.asynccontextmanager
     async def submit(self, groups: list[list[Request]], max_queued: int) -> AsyncIterator[Subscription]:
-        """Each group shares a prompt, and goes to one rank. Leaving aborts whatever is unfinished."""
+        """Sends each group, which shares a prompt, to one rank. Leaving the block aborts what is unfinished."""
         self._supervisor.raise_if_given_up()
-        ids, room = [request.id for group in groups for request in group], self.room(max_queued)
+        ids = [request.id for group in groups for request in group]
+        room = self.room(max_queued)
         if len(ids) > room:
             raise RequestError(f"{len(ids)} sequences can never fit: the limit, with the queue, is {room}", "n")
         if len(self._retry_states) + len(ids) > room:
@@ -83,7 +84,9 @@ class Cluster:
     def abort(self, subscription: Subscription, request_ids: Iterable[str]) -> None:
         by_rank = defaultdict(list)
         for request_id in subscription.unfinished.intersection(request_ids):
-            by_rank[subscription.ranks.get(request_id, -1)].append(self._retry_states[request_id].alias(request_id))
+            if request_id in subscription.ranks:
+                alias = self._retry_states[request_id].alias(request_id)
+                by_rank[subscription.ranks[request_id]].append(alias)
             self._forget(request_id)
         for rank in by_rank.keys() & self._supervisor.replicas.keys():
             self._supervisor.replicas[rank].abort(by_rank[rank])
@@ -135,7 +138,7 @@ class Cluster:
         return {}
 
     async def _see_through(self, state: RetryState) -> None:
-        """Tries again each time that the errand's rank is lost, until it is cancelled."""
+        """Hands a group over, and again each time that its rank is lost, until this task is cancelled."""
         try:
             while state.unfinished:
                 on_probation = state.is_suspect
@@ -145,51 +148,62 @@ class Cluster:
                         await outcome.unless_lost(background(state.cleared.wait()))
                 if isinstance(outcome, Replica):
                     await asyncio.wait([outcome.lost])
-                if state.unfinished and (verdict := state.setback(outcome is not _Miss.ROUTER_LOST)):
-                    self._fail(state, verdict)
+                if state.unfinished:
+                    state.count_setback(rank_was_lost=outcome is not _NotTaken.ROUTER_LOST)
+                    if why := state.reason_to_give_up:
+                        self._fail(state, why)
         except UnavailableError as error:
             self._fail(state, str(error))
         except Exception as error:
             log.exception("a request could not be handed over")
             self._fail(state, f"no rank could take the request: {first_line(error)}")
 
-    async def _hand_over(self, state: RetryState) -> Replica | _Miss:
-        """Waits while nothing can serve. A hand-over runs on if the client leaves, so that it can be undone."""
-        started, requests = time.monotonic(), state.next_try()
-        while requests and (outcome := await asyncio.shield(background(self._send(state, requests)))) is _Miss.NOBODY:
+    async def _hand_over(self, state: RetryState) -> Replica | _NotTaken:
+        """Sends a new try, waiting while nothing can serve."""
+        started = time.monotonic()
+        requests = state.next_try()
+        if not requests:
+            return _NotTaken.NOBODY
+        while True:
+            # Sending runs on if the client leaves, so that it can be undone.
+            outcome = await asyncio.shield(background(self._send(state, requests)))
+            if outcome is not _NotTaken.NOBODY:
+                return outcome
             if time.monotonic() - min(started, self._supervisor.down_since) > RESTART_PATIENCE_SECONDS:
                 raise UnavailableError(f"no rank has been able to serve for {RESTART_PATIENCE_SECONDS} s")
             await asyncio.sleep(POLL_SECONDS)
-        return outcome if requests else _Miss.NOBODY
 
-    async def _send(self, state: RetryState, requests: list[Request]) -> Replica | _Miss:
-        router, replicas = self._supervisor.router, self._supervisor.replicas
+    async def _send(self, state: RetryState, requests: list[Request]) -> Replica | _NotTaken:
+        router = self._supervisor.router
+        replicas = self._supervisor.replicas
         if not (router and replicas) or router.lost.done():
-            return _Miss.NOBODY
+            return _NotTaken.NOBODY
         try:
             handover = await router.call("submit", requests)
         except LostError:  # any rank may have them, or none
             for other in replicas.values():
                 other.abort([request.id for request in requests])
-            return _Miss.ROUTER_LOST
+            return _NotTaken.ROUTER_LOST
         if handover is None:
-            return _Miss.NOBODY
+            return _NotTaken.NOBODY
         replica = replicas.get(handover.rank)
         if not replica or replica.epoch != handover.epoch:
-            return _Miss.RANK_LOST
+            return _NotTaken.RANK_LOST
         if not handover.taken:
             replica.lose("did not answer the router")
-        state.place(replica.number)
-        replica.abort([request.id for request in requests if not self._awaiting(request.id)])
+        state.set_rank(replica.number)
+        replica.abort([request.id for request in requests if not self._state_of_try(request.id)])
         return replica
 
     def _deliver(self, replica: Replica, outputs: list[Output]) -> None:
+        """Passes a step's outputs on to their clients, and aborts the tries that nobody waits for."""
         strays = []
         for output in outputs:
-            if not (state := self._awaiting(output.request_id)):
+            state = self._state_of_try(output.request_id)
+            if state is None:
                 strays.append(output.request_id)
                 continue
-            state.place(replica.number)  # the router's word may come later, or never
+            state.set_rank(replica.number)  # the router's word may come later, or never
             state.accept(output)
             if output.finish_reason:
                 self._forget(output.request_id)
@@ -197,9 +211,13 @@ class Cluster:
                 self.abort(state.subscription, state.subscription.unfinished)
         replica.abort(strays)
 
-    def _awaiting(self, alias: str) -> RetryState | None:
-        state = self._retry_states.get(request_id := original_id(alias))
-        return state if state and state.alias(request_id) == alias else None
+    def _state_of_try(self, alias: str) -> RetryState | None:
+        """The state of the request that goes by this id, unless it has ended or moved on to another try."""
+        request_id = original_id(alias)
+        state = self._retry_states.get(request_id)
+        if state and state.alias(request_id) == alias:
+            return state
+        return None
 
     def _forget(self, request_id: str) -> None:
         state = self._retry_states.pop(request_id)

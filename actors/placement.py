@@ -18,7 +18,8 @@ from warmstate.runtime.errors import StartupError
 log = logging.getLogger(__name__)
 
 # The emptiest nodes are asked one by one, briefly: others' work may fill one.
-PREFERRED_NODES, PREFERENCE_SECONDS = 3, 3
+PREFERRED_NODES = 3
+PREFERENCE_SECONDS = 3
 NOTICE_SECONDS = 30
 
 
@@ -35,6 +36,7 @@ class Placer:
         self.ranks_on: Counter[str] = Counter()
 
     async def place(self, rank: int) -> Placement:
+        """Reserves a bundle on one of the emptiest nodes, or else waits for room anywhere."""
         async with self._one_at_a_time:
             for node in await asyncio.to_thread(self._emptiest_nodes):
                 group = await asyncio.to_thread(self._reserve, {"ray.io/node-id": node})
@@ -53,11 +55,11 @@ class Placer:
             wait = NOTICE_SECONDS
         return await self._take(group)
 
-    async def release(self, place: Placement) -> None:
-        """Ray kills what still runs there, even if it is stopped."""
-        self.ranks_on[place.node] -= 1
+    async def release(self, placement: Placement) -> None:
+        """Gives a rank's bundle back. Ray kills what still runs there, even if it is stopped."""
+        self.ranks_on[placement.node] -= 1
         with contextlib.suppress(RayError):  # a successor will say what it lacks
-            await asyncio.to_thread(remove_placement_group, place.group)
+            await asyncio.to_thread(remove_placement_group, placement.group)
 
     def _emptiest_nodes(self) -> list[str]:
         def fits(node: str, resources: dict[str, float]) -> bool:
@@ -84,7 +86,8 @@ class Placer:
         return Placement(group, node)
 
     def _lack(self) -> str:
-        free, total = ray.available_resources(), ray.cluster_resources()
+        free = ray.available_resources()
+        total = ray.cluster_resources()
         needs = {name: count for name, count in self._bundle.items() if count}
         wanted = " and ".join(f"{count:g} {name}" for name, count in needs.items())
         there = ", ".join(f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in needs)
@@ -92,7 +95,7 @@ class Placer:
 
 
 def _answers(node: dict[str, Any]) -> bool:
-    """Ray takes a minute to give up on a node that is cut off, and a reservation there waits as long."""
+    """Whether a node takes a connection. Ray needs a minute to give up on one, and a reservation waits as long."""
     with (
         contextlib.suppress(OSError),
         socket.create_connection((node["NodeManagerAddress"], node["NodeManagerPort"]), 1),

@@ -40,7 +40,10 @@ OBJECT_STORE_BYTES = 256 << 20
 
 @contextlib.contextmanager
 def ray_session(address: str | None, num_cpus: int, num_gpus: int, patience: float = 10) -> Iterator[RayWatchdog]:
-    """If Ray dies within the block, or hangs for `patience` seconds, the watchdog ends this process."""
+    """Joins the Ray at `address`, or starts a private one, for the length of the block.
+
+    If Ray dies meanwhile, or hangs for `patience` seconds, the watchdog ends this process.
+    """
     if address is None and "ray" in sys.modules:
         raise StartupError("ray was imported before it could be confined to loopback")
     os.environ.update(QUIET)
@@ -49,14 +52,16 @@ def ray_session(address: str | None, num_cpus: int, num_gpus: int, patience: flo
         _confine()
     import ray
 
-    children, folder = Children(), None if address else _make_folder()
+    children = Children()
+    folder = None if address else _make_folder()
 
     def clean_up() -> None:
         children.kill()
         if folder:
             shutil.rmtree(folder, ignore_errors=True)
 
-    watchdog, disconnect = RayWatchdog(clean_up), contextlib.ExitStack()
+    watchdog = RayWatchdog(clean_up)
+    disconnect = contextlib.ExitStack()
     disconnect.callback(ray.shutdown)
     try:
         if folder:
@@ -88,7 +93,7 @@ def _confine() -> None:
 
 
 def _make_folder() -> str:
-    """Ray's sockets live here, and a socket's path is limited to about 100 bytes."""
+    """Makes a folder for Ray. Its path is short, because a socket's is limited to about 100 bytes."""
     short = None if len(tempfile.gettempdir()) < 24 else "/tmp"
     return tempfile.mkdtemp(prefix="ws", dir=short)
 

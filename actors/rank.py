@@ -62,7 +62,8 @@ class RankActor:
 
         The channel at the returned address takes aborts, and gives each step's outputs until the rank fails.
         """
-        self._spec, self._config = spec, config
+        self._spec = spec
+        self._config = config
         self._info: WorkerInfo
         self._info, address = await self._worker.start.remote(spec, config, is_restart)
         self._steps = await Channel.connect(address)

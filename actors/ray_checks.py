@@ -22,7 +22,8 @@ class ProcessCheck:
     """Watches the vital processes of a private Ray, from the moment that each is started."""
 
     def __init__(self, children: Children, patience: float) -> None:
-        self._children, self._patience = children, patience
+        self._children = children
+        self._patience = patience
         self._processes: dict[str, psutil.Process] = {}
         self._stopped_polls: Counter[str] = Counter()
 
@@ -85,7 +86,8 @@ class ControlStoreCheck:
             self._is_asking = True
             with contextlib.suppress(Exception):  # an error is no answer, so the silence goes on
                 self._is_node_alive = any(node["NodeID"] == self._node and node["Alive"] for node in ray.nodes())
-                self._is_asking, self._silent_polls = False, 0
+                self._is_asking = False
+                self._silent_polls = 0
 
 
 def _status_of(process: psutil.Process) -> str:

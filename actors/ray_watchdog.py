@@ -21,7 +21,10 @@ Check = Callable[[], str | None]
 
 
 class RayWatchdog:
-    """`clean_up` ends the processes and removes the files that would be left behind, without calling Ray."""
+    """Polls its checks on a thread of its own.
+
+    `clean_up` ends the processes and removes the files that would be left behind, without calling Ray.
+    """
 
     def __init__(self, clean_up: Callable[[], None]) -> None:
         self._clean_up = clean_up

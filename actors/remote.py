@@ -19,10 +19,10 @@ class LostError(Exception):
     """The actor has been given up. A call may or may not have reached it."""
 
 
-def spawn_actor(cls: type, placement: object, *arguments: object, num_gpus: int = 0) -> Any:
-    """Its placement group, if any, has reserved its cores."""
+def spawn_actor(cls: type, strategy: object, *arguments: object, num_gpus: int = 0) -> Any:
+    """Starts an actor. It asks for no cores, since its placement group, if any, has reserved them."""
     remote: Any = ray.remote(cls)
-    options = {"num_cpus": 0, "num_gpus": num_gpus, "scheduling_strategy": placement, "max_concurrency": MAX_CALLS}
+    options = {"num_cpus": 0, "num_gpus": num_gpus, "scheduling_strategy": strategy, "max_concurrency": MAX_CALLS}
     return remote.options(**options).remote(*arguments)
 
 
@@ -36,7 +36,7 @@ class Remote:
             self.lost.set_result(why)
 
     async def call(self, method: str, *arguments: object) -> Any:
-        """Raises what the method raised, or LostError."""
+        """Calls one of the actor's methods. Raises what that raised, or LostError."""
         if not self.lost.done():
             answer = asyncio.wrap_future(getattr(self.handle, method).remote(*arguments).future())
             try:

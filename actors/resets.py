@@ -50,7 +50,7 @@ class Resets:
 
 
 async def _reset_rank(replica: Replica) -> str | None:
-    """Returns the cause if the rank may have left entries on disk."""
+    """Resets one rank. Returns the cause if it may have left entries on disk."""
     try:
         cause: str | None = await replica.call("reset")
     except LostError as error:

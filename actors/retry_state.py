@@ -14,7 +14,7 @@ MAX_TRIES = 8  # however they ended
 
 
 class RetryState:
-    """Each try goes under ids of its own, since a rank may still be at work on an earlier one."""
+    """Tracks the tries of one group. Each goes under ids of its own, since a rank may still be at an earlier one."""
 
     def __init__(self, requests: list[Request], subscription: Subscription) -> None:
         self.subscription = subscription
@@ -23,7 +23,9 @@ class RetryState:
         self._requests = {request.id: request for request in requests}
         self._replies: dict[str, list[int]] = {request.id: [] for request in requests}
         self._cached_tokens: dict[str, int] = {}
-        self._tries = self._strikes = self._tokens_this_try = 0
+        self._tries = 0
+        self._strikes = 0
+        self._tokens_this_try = 0
 
     @property
     def unfinished(self) -> list[str]:
@@ -37,17 +39,21 @@ class RetryState:
         return f"{request_id}/{self._tries}"
 
     def next_try(self) -> list[Request]:
-        self._tries, self._tokens_this_try = self._tries + 1, 0
+        """Begins a try. Returns the unfinished requests, each with its reply so far."""
+        self._tries += 1
+        self._tokens_this_try = 0
         self.cleared.clear()
         return [replace(self._requests[i], id=self.alias(i), reply=tuple(self._replies[i])) for i in self.unfinished]
 
-    def place(self, rank: int) -> None:
+    def set_rank(self, rank: int) -> None:
         if self.subscription.ranks.get(next(iter(self._requests))) != rank:
             self.subscription.ranks.update(dict.fromkeys(self._requests, rank))
         self.placed.set()
 
     def accept(self, output: Output) -> None:
-        request_id = output.request_id = original_id(output.request_id)
+        """Notes an output, and passes it on under its request's own id."""
+        request_id = original_id(output.request_id)
+        output.request_id = request_id
         output.cached_tokens = self._cached_tokens.setdefault(request_id, output.cached_tokens)
         self._replies[request_id] += output.token_ids
         self._tokens_this_try += len(output.token_ids)
@@ -56,9 +62,13 @@ class RetryState:
             self.cleared.set()
         self.subscription.put(output)
 
-    def setback(self, rank_was_lost: bool) -> str | None:
-        """Counts a try that came to nothing. Returns why there will be no other, if so."""
-        self._strikes += rank_was_lost
+    def count_setback(self, rank_was_lost: bool) -> None:
+        """Counts a try that came to nothing."""
+        if rank_was_lost:
+            self._strikes += 1
+
+    @property
+    def reason_to_give_up(self) -> str | None:
         if self._strikes > STRIKES_OF_A_SUSPECT or self._tries >= MAX_TRIES:
             return f"gave up after {self._tries} tries, each of which ended with the loss of a rank or the router"
         return None

@@ -45,8 +45,9 @@ class RouterActor:
             self._router.mark_dead(rank)
 
     async def submit(self, requests: list[Request]) -> Handover | None:
-        """These requests share a prompt. None if there is no rank to send them to."""
-        if not (route := self._router.route(requests[0].prompt, len(requests), requests[0].priority)):
+        """Sends requests that share a prompt to one rank. Returns None if there is no rank."""
+        route = self._router.route(requests[0].prompt, len(requests), requests[0].priority)
+        if route is None:
             return None
         epoch, rank = self._ranks[route.rank]
         donor = None if route.donor is None else self._ranks[route.donor].actor.handle
@@ -58,8 +59,10 @@ class RouterActor:
         return Handover(route.rank, epoch, taken=True)
 
     async def update(self, report: RankReport) -> bool:
-        """The last words of a rank that has been given up are ignored."""
-        return not self._is_attached(report.rank, report.epoch) or self._router.update(report)
+        """Applies a rank's report. Returns False if the rank must send a snapshot."""
+        if not self._is_attached(report.rank, report.epoch):
+            return True  # the rank has been given up
+        return self._router.update(report)
 
     async def stats(self) -> dict[str, Any]:
         return {"pid": os.getpid()} | self._router.report()

@@ -25,10 +25,12 @@ class StepWatchdog:
         finally:
             self._step = None
 
-    def has_moved(self) -> bool:
-        """Since the last call. A worker with nothing to do is well, too."""
-        if not (step := self._step):
+    def poll(self) -> bool:
+        """Takes a reading. Returns whether the step has advanced since the last one, or there is no step."""
+        step = self._step
+        if step is None:
             return True
         began, clock = step
-        previous, self._last_seen = self._last_seen, (began, time.clock_gettime(clock))
+        previous = self._last_seen
+        self._last_seen = began, time.clock_gettime(clock)
         return self._last_seen != previous and time.monotonic() - began < MAX_STEP_SECONDS

@@ -52,7 +52,7 @@ class Supervisor:
         self.replicas: dict[int, Replica] = {}  # those that serve
 
     async def start(self, progress: Callable[[float], object]) -> None:
-        """Returns once every rank serves. A first start that fails is not tried again."""
+        """Starts the router and the ranks, and returns once all serve. A failure here is final."""
         plan = self._plan
         try:
             placements = await asyncio.gather(*(self._placer.place(number) for number in range(plan.num_ranks)))
@@ -65,9 +65,7 @@ class Supervisor:
                 *(r.call("settle", plan.spec, plan.config, sharing[r.placement.node]) for r in replicas)
             )
             starts = asyncio.gather(*map(self._start_replica, replicas, configs))
-            while not (await asyncio.wait([starts], timeout=0.2))[0]:
-                with contextlib.suppress(LostError):
-                    progress(sum(await asyncio.gather(*(r.call("progress") for r in replicas))) / plan.num_ranks)
+            await _show_progress(starts, replicas, progress)
             starts.result()
         except LostError as error:
             raise StartupError(f"a rank {error} while starting; the usual cause is too little memory") from error
@@ -182,8 +180,9 @@ class Supervisor:
             backoff.born()
 
     async def _start_router(self) -> Remote:
-        """It runs on this host, and builds its index from the ranks' snapshots."""
-        plan, here = self._plan, NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        """Starts a router on this host. It builds its index from the ranks' snapshots."""
+        plan = self._plan
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         router = self._router = Remote(spawn_actor(RouterActor, here, plan.num_ranks, plan.config, plan.routing))
         watching = background(router.watch(STARTING_PATIENCE_SECONDS))
         await asyncio.gather(*map(self._introduce, self.replicas.values()))
@@ -192,7 +191,7 @@ class Supervisor:
         return router
 
     async def _introduce(self, replica: Replica) -> None:
-        """If either is lost meanwhile, its successor will be introduced."""
+        """Attaches a rank to the router. If either is lost meanwhile, its successor will be introduced."""
 
         async def attach(router: Remote) -> None:
             with contextlib.suppress(LostError):
@@ -200,3 +199,16 @@ class Supervisor:
 
         if self._router:
             await replica.unless_lost(background(attach(self._router)))
+
+
+async def _show_progress(
+    starts: asyncio.Future[Any], replicas: list[Replica], progress: Callable[[float], object]
+) -> None:
+    """Reports the ranks' mean share of their loading, until `starts` is done."""
+    while True:
+        await asyncio.wait([starts], timeout=0.2)
+        if starts.done():
+            return
+        with contextlib.suppress(LostError):
+            shares = await asyncio.gather(*(replica.call("progress") for replica in replicas))
+            progress(sum(shares) / len(shares))

@@ -24,7 +24,10 @@ PARCEL_BYTES = 16 << 20  # what one object in Ray's store holds of a checkpoint
 
 
 class WorkerActor:
-    """It imports torch only when called, because the rank that creates it imports this module."""
+    """Runs a worker's steps and moves.
+
+    It imports torch only when called, because the rank that creates it imports this module.
+    """
 
     def __init__(self) -> None:
         self._progress = 0.0
@@ -58,8 +61,8 @@ class WorkerActor:
         return self._progress
 
     async def beat(self) -> None:
-        """Gives no answer while a step is stuck."""
-        while not self._watchdog.has_moved():
+        """Answers the supervisor's heartbeat, but not while a step is stuck."""
+        while not self._watchdog.poll():
             await asyncio.sleep(0.2)
 
     async def compile(self, grammar: Grammar) -> None:
@@ -75,7 +78,8 @@ class WorkerActor:
         from warmstate.runtime.moving.pool import parcels, spans_of
 
         mover = self._worker.mover
-        sources, targets = (spans_of(mover.layout, place, move.first_page) for place in (move.source, move.target))
+        sources = spans_of(mover.layout, move.source, move.first_page)
+        targets = spans_of(mover.layout, move.target, move.first_page)
         with contextlib.suppress(RayError, TimeoutError):
             for theirs, ours in parcels(sources, targets, PARCEL_BYTES):
                 data = await asyncio.wait_for(lender.parcel.remote(move.source.tier, theirs), seconds)
@@ -86,12 +90,16 @@ class WorkerActor:
     def _load(self, spec: ModelSpec, config: EngineConfig, is_restart: bool) -> WorkerInfo:
         from warmstate.runtime.worker.startup import start_worker
 
-        self._worker = start_worker(spec, config, lambda share: setattr(self, "_progress", share), is_restart)
+        self._worker = start_worker(spec, config, self._set_progress, is_restart)
         return self._worker.info
 
+    def _set_progress(self, share: float) -> None:
+        self._progress = share
+
     def _take_orders(self, listener: Listener) -> None:
-        """The next step is read while the last one runs, and a move waits for neither."""
-        channel, steps = ThreadChannel(listener.accept()), SimpleQueue[Step]()
+        """Hands steps and moves to their threads, so that the next is read while the last one runs."""
+        channel = ThreadChannel(listener.accept())
+        steps = SimpleQueue[Step]()
         self._worker.mover.report_to(channel.send)
         threading.Thread(target=self._run_steps, args=(steps, channel), name="steps", daemon=True).start()
         with contextlib.closing(channel):

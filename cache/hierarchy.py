@@ -68,7 +68,9 @@ class CacheHierarchy:
 
     def report(self) -> CacheReport:
         device, tiers = self.device, self._tiers
-        layout, slots, stats = device.layout, device.slots, device.stats
+        layout = device.layout
+        slots = device.slots
+        stats = device.stats
         return CacheReport(
             prompt_tokens=stats.prompt_tokens,
             cached_tokens=stats.cached_tokens,

@@ -42,7 +42,7 @@ def chat(
 def _turn(
     client: Client, console: Console, history: list[dict[str, Any]], line: str, max_tokens: int | None
 ) -> list[dict[str, Any]]:
-    """The messages to add to the history: none if the turn failed or was dropped."""
+    """Asks one question, and prints the reply. Returns the messages to add: none if it failed or was dropped."""
     thinking = False
 
     def show(reasoning: str, content: str) -> None:

@@ -14,7 +14,7 @@ COMMAND = [sys.executable, "-m", "warmstate"]
 
 
 class ChildServer:
-    """It listens on a free port, and is ready once the constructor returns."""
+    """A server on a free port, which is ready once the constructor returns."""
 
     command: Sequence[str] = COMMAND
 
@@ -46,6 +46,7 @@ class ChildServer:
         for line in self.process.stdout or ():
             self.log.append(line)
             self._show(line.rstrip())
-            if until and (found := re.match(until, line)):
+            found = re.match(until, line) if until else None
+            if found:
                 return found[1]
         return ""

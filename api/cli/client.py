@@ -27,7 +27,7 @@ class Reply:
 
     @property
     def tokens_per_second(self) -> float:
-        """After the first token."""
+        """The speed of decoding, after the first token."""
         decoding = self.seconds - self.first_token_seconds
         return (self.completion_tokens - 1) / decoding if decoding > 0 else 0
 
@@ -43,32 +43,38 @@ class Client:
     def stream(self, body: dict[str, Any], show: Callable[[str, str], None] = lambda reasoning, content: None) -> Reply:
         """Sends a chat if the body has messages, and otherwise a completion."""
         route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-        reply, started = Reply(), time.perf_counter()
-        with self.http.stream(
-            "POST", route, json=body | {"stream": True, "stream_options": {"include_usage": True}}
-        ) as r:
-            if r.is_error:
-                r.read()
-                is_json = "json" in r.headers.get("content-type", "")
-                raise ServerError(
-                    r.json().get("error", {}).get("message", r.text) if is_json else f"HTTP {r.status_code}"
-                )
-            reply.rank = r.headers.get("x-warmstate-rank", "?")
-            for line in r.iter_lines():
+        body = body | {"stream": True, "stream_options": {"include_usage": True}}
+        reply = Reply()
+        started = time.perf_counter()
+        with self.http.stream("POST", route, json=body) as response:
+            if response.is_error:
+                raise ServerError(_read_error(response))
+            reply.rank = response.headers.get("x-warmstate-rank", "?")
+            for line in response.iter_lines():
                 if line.startswith("data: {"):
-                    _absorb(reply, json.loads(line.removeprefix("data: ")), time.perf_counter() - started, show)
+                    chunk = json.loads(line.removeprefix("data: "))
+                    _add_chunk(reply, chunk, time.perf_counter() - started, show)
         return reply
 
 
-def _absorb(reply: Reply, chunk: dict[str, Any], elapsed: float, show: Callable[[str, str], None]) -> None:
+def _read_error(response: httpx.Response) -> str:
+    response.read()
+    if "json" not in response.headers.get("content-type", ""):
+        return f"HTTP {response.status_code}"
+    return str(response.json().get("error", {}).get("message", response.text))
+
+
+def _add_chunk(reply: Reply, chunk: dict[str, Any], elapsed: float, show: Callable[[str, str], None]) -> None:
     if "error" in chunk:
         raise ServerError(chunk["error"]["message"])
     if usage := chunk.get("usage"):
-        reply.prompt_tokens, reply.completion_tokens = usage["prompt_tokens"], usage["completion_tokens"]
+        reply.prompt_tokens = usage["prompt_tokens"]
+        reply.completion_tokens = usage["completion_tokens"]
         reply.cached_tokens = usage["prompt_tokens_details"]["cached_tokens"]
     for choice in chunk["choices"]:
         delta = choice.get("delta", {"content": choice.get("text")})
-        reasoning, content = delta.get("reasoning_content") or "", delta.get("content") or ""
+        reasoning = delta.get("reasoning_content") or ""
+        content = delta.get("content") or ""
         reply.reasoning += reasoning
         reply.content += content
         reply.logprobs += [token["logprob"] for token in (choice.get("logprobs") or {}).get("content", ())]

@@ -6,8 +6,6 @@ import sys
 import tempfile
 import uuid
 import warnings
-from itertools import takewhile
-from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -44,21 +42,34 @@ def converse(client: Client) -> None:
         for topic, messages in chats.items():
             messages.append({"role": "user", "content": question})
             warm = client.stream(fixed | {"messages": messages})
-            timings, verdict = [f"{1000 * warm.first_token_seconds:.0f} ms", ""], ""
+            when_cold = comparison = ""
             if warm.cached_tokens:
                 cold = client.stream(fixed | {"messages": messages, "cache_salt": uuid.uuid4().hex})
-                timings[1], verdict = f"{1000 * cold.first_token_seconds:.0f} ms", compare(warm, cold)
+                when_cold = _first_token(cold)
+                comparison = compare(warm, cold)
             reused = f"{warm.cached_tokens}/{warm.prompt_tokens}"
-            print(ROW.format(f"{topic} {turn}", warm.rank, reused, *timings, verdict), flush=True)
+            print(
+                ROW.format(f"{topic} {turn}", warm.rank, reused, _first_token(warm), when_cold, comparison), flush=True
+            )
             messages.append({"role": "assistant", "content": warm.content})
 
 
 def compare(warm: Reply, cold: Reply) -> str:
     if warm.content != cold.content:
-        shared = sum(takewhile(bool, map(eq, warm.content, cold.content)))
-        return f"texts part after {shared} characters"
+        return f"texts part after {_common_length(warm.content, cold.content)} characters"
     gap = max(abs(a - b) for a, b in zip(warm.logprobs, cold.logprobs, strict=False))
     return f"same text, logprobs within {gap:.0e}" if gap else "same text, same logprobs"
+
+
+def _common_length(first: str, second: str) -> int:
+    for at, (ours, theirs) in enumerate(zip(first, second, strict=False)):
+        if ours != theirs:
+            return at
+    return min(len(first), len(second))
+
+
+def _first_token(reply: Reply) -> str:
+    return f"{1000 * reply.first_token_seconds:.0f} ms"
 
 
 def main() -> None:

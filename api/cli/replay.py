@@ -48,16 +48,16 @@ def replay(
     links = Links(host_bandwidth, disk_bandwidth, peer_bandwidth)
     scenarios = [
         Scenario(
-            _count(count),
-            parse_size(budget),
-            policy,
-            routing,
-            serial,
-            tflops,
-            bandwidth,
-            parse_size(host),
-            parse_size(disk),
-            links,
+            ranks=_count(count),
+            cache_bytes=parse_size(budget),
+            policy=policy,
+            routing=routing,
+            serial=serial,
+            tflops=tflops,
+            gigabytes_per_second=bandwidth,
+            host_bytes=parse_size(host),
+            disk_bytes=parse_size(disk),
+            links=links,
         )
         for count, policy, host, disk, budget in sweep
     ]

@@ -1,7 +1,7 @@
 """warmstate stats."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import httpx
 from rich import box
@@ -12,9 +12,9 @@ from typer import Option
 from warmstate.api.cli.client import Client
 from warmstate.api.cli.serve import API_KEY_VARIABLE
 from warmstate.runtime.errors import StartupError
+from warmstate.runtime.json_types import Json
 from warmstate.runtime.sizes import format_size
 
-Json = dict[str, Any]
 NOTHING = "-"
 UNBOUNDED_WIDTH = 10_000  # a figure is never cut short to fit a terminal
 
@@ -53,10 +53,18 @@ def _fetch(url: str, api_key: str | None) -> Json:
 def _table(title: str, headings: Sequence[object], rows: Sequence[Sequence[object]]) -> Table:
     columns = [Column(str(heading), justify="right" if i else "left") for i, heading in enumerate(headings)]
     table = Table(*columns, title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD)
-    table.show_edge, table.pad_edge, table.collapse_padding = False, False, True
+    table.show_edge = False
+    table.pad_edge = False
+    table.collapse_padding = True
     for row in rows:
-        table.add_row(*(NOTHING if cell is None else f"{cell:,}" if type(cell) is int else str(cell) for cell in row))
+        table.add_row(*map(_cell, row))
     return table
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return NOTHING
+    return f"{value:,}" if type(value) is int else str(value)
 
 
 def _ranks(figures: Json) -> Iterator[Sequence[object]]:
@@ -80,7 +88,9 @@ def _memory(figures: Json) -> Iterator[Sequence[object]]:
 def _misses(figures: Json) -> Iterator[Sequence[object]]:
     caches = {name: rank["cache"] for name, rank in _named(figures) if rank["cache"]}
     yield "tokens computed", *(name if name == "all" else f"rank {name}" for name in caches)
-    for cause in caches["all"]["computed_tokens"] if caches else ():
+    if not caches:
+        return
+    for cause in caches["all"]["computed_tokens"]:
         yield cause.replace("_", " "), *(cache["computed_tokens"][cause] for cache in caches.values())
 
 
@@ -89,7 +99,9 @@ def _tiers(figures: Json) -> Iterator[Sequence[object]]:
     keys = ["checkpoints", "bytes", "limit_bytes"]
     keys += ["fetches", "fetched_tokens", "fetched_bytes", "stores", "stored_bytes", "failures"]
     for rank in figures["ranks"]:
-        for name, tier in rank["cache"]["tiers"].items() if rank["cache"] else ():
+        if not rank["cache"]:
+            continue
+        for name, tier in rank["cache"]["tiers"].items():
             shown = {key: format_size(value) if key.endswith("bytes") else value for key, value in tier.items()}
             yield rank["dp_rank"], name, *map(shown.get, keys)
 
@@ -128,4 +140,8 @@ def _spread(quantiles: Json) -> str:
 def _duration(seconds: float | None) -> str:
     if seconds is None:
         return NOTHING
-    return f"{seconds:.1f}s" if seconds >= 1 else f"{1000 * seconds:.{int(seconds < 0.01)}f}ms"
+    if seconds >= 1:
+        return f"{seconds:.1f}s"
+    if seconds >= 0.01:
+        return f"{1000 * seconds:.0f}ms"
+    return f"{1000 * seconds:.1f}ms"

@@ -18,21 +18,20 @@ class Tally:
 
 
 class Activity:
-    """Times are those of `time.monotonic`."""
+    """Counts one rank's outputs, in all and by interval. Times are those of `time.monotonic`."""
 
     def __init__(self) -> None:
         self.total = Tally()
         self._intervals: dict[int, Tally] = {}
 
-    def began(self, at: float, waited: float, tokens: int, prompt_tokens: int, cached_tokens: int) -> None:
-        """A sequence's first output has come."""
+    def count_first_output(self, at: float, waited: float, tokens: int, prompt_tokens: int, cached_tokens: int) -> None:
         for tally in self.total, self._interval(at):
             tally.first_token.observe(waited)
             tally.generated_tokens += tokens
             tally.prompt_tokens += prompt_tokens
             tally.cached_tokens += cached_tokens
 
-    def went_on(self, at: float, waited: float, tokens: int) -> None:
+    def count_later_output(self, at: float, waited: float, tokens: int) -> None:
         for tally in self.total, self._interval(at):
             tally.between_tokens.observe(waited, tokens)
             tally.generated_tokens += tokens

@@ -10,7 +10,7 @@ BOUNDS = tuple(float(f"{step}e{power}") for power in range(-4, 2) for step in (5
 
 
 class Histogram:
-    """Unlike prometheus_client's, it takes no lock, counts a step's tokens at once, and can be merged."""
+    """Counts durations. Unlike prometheus_client's, it takes no lock, counts many at once, and can be merged."""
 
     __slots__ = "counts", "seconds"
 
@@ -27,14 +27,18 @@ class Histogram:
         self.seconds += seconds
 
     def mean(self) -> float | None:
-        return self.seconds / count if (count := sum(self.counts)) else None
+        count = sum(self.counts)
+        return self.seconds / count if count else None
 
     def quantile(self, share: float) -> float | None:
-        """Interpolated within its bucket, as Prometheus would."""
+        """The duration below which this share lies, interpolated within its bucket as Prometheus would."""
         running = list(accumulate(self.counts))
-        if not (wanted := share * running[-1]):
+        wanted = share * running[-1]
+        if not wanted:
             return None
-        if (bucket := bisect_left(running, wanted)) == len(BOUNDS):
+        bucket = bisect_left(running, wanted)
+        if bucket == len(BOUNDS):
             return BOUNDS[-1]
-        low, high = BOUNDS[bucket - 1] if bucket else 0, BOUNDS[bucket]
+        low = BOUNDS[bucket - 1] if bucket else 0
+        high = BOUNDS[bucket]
         return high - (high - low) * (running[bucket] - wanted) / self.counts[bucket]

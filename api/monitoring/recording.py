@@ -9,7 +9,7 @@ ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messa
 
 
 class Recording:
-    """A request that gets as far as generating fills in the rest of `scope["record"]`."""
+    """Middleware that opens and ends `scope["record"]`. A request that gets to generate fills in the rest."""
 
     def __init__(self, app: ASGIApp, monitor: Monitor) -> None:
         self._app = app
@@ -21,7 +21,7 @@ class Recording:
         record = scope["record"] = RequestRecord(scope["request_id"], scope["path"])
         status = None
 
-        async def watch(message: Message) -> None:
+        async def send_and_note_status(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
@@ -30,7 +30,7 @@ class Recording:
             await send(message)
 
         try:
-            return await self._app(scope, receive, watch)
+            return await self._app(scope, receive, send_and_note_status)
         except Exception:
             record.status = 500
             raise

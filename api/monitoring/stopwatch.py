@@ -12,13 +12,15 @@ class Stopwatch:
         self._previous: dict[str, float] = {}  # when each sequence's last output came
 
     def lap(self, request: Request, output: Output, rank: int, at: float) -> None:
+        """Counts an output that came from this rank at this time."""
         record, tokens = self._record, len(output.token_ids)
         if rank not in record.ranks:
             record.ranks.append(rank)
-        if (previous := self._previous.get(request.id)) is None:
+        previous = self._previous.get(request.id)
+        if previous is None:
             waited = at - record.started
-            self._ranks[rank].began(at, waited, tokens, len(request.prompt), output.cached_tokens)
+            self._ranks[rank].count_first_output(at, waited, tokens, len(request.prompt), output.cached_tokens)
             record.first_token_seconds = record.first_token_seconds or waited
         elif tokens:
-            self._ranks[rank].went_on(at, at - previous, tokens)
+            self._ranks[rank].count_later_output(at, at - previous, tokens)
         self._previous[request.id] = at

@@ -53,7 +53,9 @@ class Storer:
 
     def _to_host(self, prefix_hash: PrefixHash, spare_pages: int) -> bool:
         """Starts a copy to host memory, if one is wanted. Returns False if the checkpoint must wait."""
-        tiers, device, host = self._tiers, self._tiers.device, self._tiers.host
+        tiers = self._tiers
+        device = self._tiers.device
+        host = self._tiers.host
         assert host
         if tip := host.checkpoints.resumable.get(prefix_hash):
             host.checkpoints.touch(tip)

@@ -7,6 +7,7 @@ has yet, so each is stored once.
 import contextlib
 import fcntl
 import hashlib
+import itertools
 import json
 import os
 import shutil
@@ -28,11 +29,13 @@ from warmstate.runtime.spec import ModelSpec
 
 SEGMENT_PAGES = 16  # a fork keeps a whole segment alive for the sake of its start
 MAX_DEFAULT_BYTES = 64 << 30
-FRAMING_BYTES, FRAMING_BYTES_PER_PAGE = 1024, 384  # upper bounds, to make room before writing
+# Upper bounds, to make room before writing.
+FRAMING_BYTES = 1024
+FRAMING_BYTES_PER_PAGE = 384
 
 
 def identity_of(spec: ModelSpec, config: EngineConfig) -> str:
-    """All that decides a checkpoint's bytes, besides its tokens and salt. It reads every weight."""
+    """Hashes all that decides a checkpoint's bytes, besides its tokens and salt. It reads every weight."""
     weights = xxh3_128()
     for name in shard_names(spec.folder):
         with open(spec.folder / name, "rb") as shard:
@@ -43,10 +46,14 @@ def identity_of(spec: ModelSpec, config: EngineConfig) -> str:
 
 
 class DiskCache:
-    """`load` may run on any thread. The other methods are for one thread at a time."""
+    """Saves and loads one model's checkpoints.
+
+    `load` may run on any thread. The other methods are for one thread at a time.
+    """
 
     def __init__(self, root: Path, identity: str, limit: int | None) -> None:
-        self._folder, self._identity = Folder(root), identity
+        self._folder = Folder(root)
+        self._identity = identity
         self._listed: dict[PrefixHash, Entry] = {}  # what the rank has been told is there
         self._owes_clear = False
         with self._folder.locked():
@@ -59,32 +66,38 @@ class DiskCache:
     def load(self, tokens: HashedTokens, first_page: int, pool: Pool, spans: list[Span]) -> None:
         """Fills the state's span and the pages'. After an error they hold anything."""
         names = files.page_names(self._identity, tokens)
-        with files.open_file(self._folder.path(name := files.file_name(names[-1], ENTRY))) as entry:
+        name = files.file_name(names[-1], ENTRY)
+        with files.open_file(self._folder.path(name)) as entry:
             fcntl.flock(entry, fcntl.LOCK_SH)  # no rank evicts it meanwhile
             header = files.read_header(entry)
             runs = runs_of(header)
             if header["identity"] != self._identity or sum(run.pages for run in runs) != len(names):
                 raise DamagedError(name)
-            parts = [files.read_parts(entry, header, 0, 1), self._read_pages(runs, names, first_page)]
-            for span, part in zip(spans, (part for source in parts for part in source), strict=True):
+            state = files.read_parts(entry, header, 0, 1)
+            pages = self._read_pages(runs, names, first_page)
+            for span, part in zip(spans, itertools.chain(state, pages), strict=True):
                 if part.nbytes != span.size:
                     raise DamagedError(name)
                 pool.write(span, part)
             os.utime(entry.fileno())
 
     def save(self, tokens: HashedTokens, pool: Pool, spans: list[Span]) -> int:
-        """Returns the bytes written: none if it is there already, or too large for the cache."""
+        """Stores a checkpoint. Returns the bytes written: none if it is there already, or too large."""
         if self._owes_clear:
             self.clear()
-        folder, names, (state, *pages) = self._folder, files.page_names(self._identity, tokens), spans
-        name, key = files.file_name(names[-1], ENTRY), tokens.key(len(tokens))
+        folder = self._folder
+        state, *pages = spans
+        names = files.page_names(self._identity, tokens)
+        name = files.file_name(names[-1], ENTRY)
+        key = tokens.key(len(tokens))
         with folder.locked():
             if name in folder.entries:  # the rank had not heard of it, or gave it up after a failed read
                 folder.changes.append((folder.entries[name], True))
                 return 0
             if _room_for(state, pages) > self._limit:
                 return 0
-            runs, written = self._stored_runs(names), 0
+            runs = self._find_stored_runs(names)
+            written = 0
             first = sum(run.pages for run in runs)
             folder.retain(runs)
             try:
@@ -147,28 +160,31 @@ class DiskCache:
         faults, folder.changes, folder.faults = folder.faults, [], []
         return DiskNews(added, removed, folder.num_bytes, self._limit, faults)
 
-    def _stored_runs(self, names: list[str]) -> list[Run]:
-        """The segments that hold the first of these pages."""
+    def _find_stored_runs(self, names: list[str]) -> list[Run]:
+        """Finds the segments that hold the first of these pages, and discards any that is damaged."""
         runs: list[Run] = []
         done = 0
-        while done < len(names) and self._folder.is_used(segment := files.file_name(names[done], SEGMENT)):
+        while done < len(names):
+            segment = files.file_name(names[done], SEGMENT)
+            if not self._folder.is_used(segment):
+                break
             try:
                 with files.open_file(self._folder.path(segment)) as file:
                     header = files.read_header(file)
             except DamagedError as error:
                 self._folder.faults.append(str(error))
                 self._folder.discard(segment)
-                return self._stored_runs(names)
-            common = sum(theirs == ours for theirs, ours in zip(header["pages"], names[done:], strict=False))
+                return self._find_stored_runs(names)
+            common = sum(1 for theirs, ours in zip(header["pages"], names[done:], strict=False) if theirs == ours)
             runs.append(Run(segment, common, header["size"]))
             done += common
         return runs
 
     def _write_segment(self, names: list[str], pages: list[Bytes]) -> Run:
         name = files.file_name(names[0], SEGMENT)
-        return Run(
-            name, len(names), files.write_file(self._folder.path(name), files.frame(name, {"pages": names}, pages))
-        )
+        content = files.frame(name, {"pages": names}, pages)
+        size = files.write_file(self._folder.path(name), content)
+        return Run(name, len(names), size)
 
     def _read_pages(self, runs: list[Run], names: list[str], first_page: int) -> Iterator[Bytes]:
         end = 0
@@ -183,6 +199,6 @@ class DiskCache:
 
 
 def _room_for(state: Span, pages: list[Span], first_page: int = 0) -> int:
-    return (
-        state.size + sum(page.size for page in pages[first_page:]) + FRAMING_BYTES + FRAMING_BYTES_PER_PAGE * len(pages)
-    )
+    """The most bytes that a checkpoint can add, if the pages before `first_page` are stored already."""
+    content = state.size + sum(page.size for page in pages[first_page:])
+    return content + FRAMING_BYTES + FRAMING_BYTES_PER_PAGE * len(pages)

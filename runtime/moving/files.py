@@ -18,8 +18,11 @@ from warmstate.cache.hashing import HashedTokens
 from warmstate.runtime.errors import first_line
 from warmstate.runtime.moving.pool import Bytes
 
-MAGIC, VERSION = b"WARMSTAT", 1
-ENTRY, SEGMENT, UNFINISHED = ".state", ".kv", ".tmp"
+MAGIC = b"WARMSTAT"
+VERSION = 1
+ENTRY = ".state"
+SEGMENT = ".kv"
+UNFINISHED = ".tmp"
 MALFORMED = (KeyError, TypeError, ValueError, AttributeError)  # what reading a stranger's header can raise
 _PREAMBLE = struct.Struct("<8sII16s")  # magic, version, the header's size and its checksum
 _NAME = re.compile(r"([0-9a-f]{32})([0-9a-f]{8})\.(state|kv)(\.tmp)?")
@@ -40,7 +43,9 @@ def cause_of(error: Exception) -> str:
 
 def page_names(identity: str, tokens: HashedTokens) -> list[str]:
     """A name for the prefix that ends with each page. Unlike those in memory, these resist collisions."""
-    digest, names, size = hashlib.sha256(identity.encode() + tokens.hashes[0]).digest(), [], tokens.block_size
+    digest = hashlib.sha256(identity.encode() + tokens.hashes[0]).digest()
+    size = tokens.block_size
+    names = []
     for start in range(0, len(tokens), size):
         digest = hashlib.sha256(digest + tokens.ids[start : start + size].tobytes()).digest()
         names.append(digest[:16].hex())
@@ -52,19 +57,21 @@ def file_name(page_name: str, suffix: str) -> str:
 
 
 def is_ours(name: str) -> bool:
-    """A name ends in a checksum of itself, so no other program's file has one by chance."""
-    return bool((match := _NAME.fullmatch(name)) and xxh32_hexdigest(match[1].encode()) == match[2])
+    """Whether we named this file. Our names end in a checksum of themselves, so none occurs by chance."""
+    match = _NAME.fullmatch(name)
+    return match is not None and xxh32_hexdigest(match[1].encode()) == match[2]
 
 
 def frame(name: str, fields: dict[str, Any], parts: list[Bytes]) -> list[bytes | memoryview]:
     """A file's content, in pieces."""
     described = [[part.nbytes, xxh3_128_hexdigest(part.data)] for part in parts]
     header = json.dumps(fields | {"name": name, "parts": described}).encode()
-    return [_PREAMBLE.pack(MAGIC, VERSION, len(header), xxh3_128_digest(header)) + header, *(p.data for p in parts)]
+    preamble = _PREAMBLE.pack(MAGIC, VERSION, len(header), xxh3_128_digest(header))
+    return [preamble + header, *(part.data for part in parts)]
 
 
 def write_file(path: Path, pieces: list[bytes | memoryview]) -> int:
-    """The file appears whole or not at all. After a power cut its checksums tell which."""
+    """Writes a file, and returns its size. It appears whole or not at all; after a power cut its checksums tell."""
     unfinished = path.with_name(path.name + UNFINISHED)
     try:
         with open(unfinished, "wb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW, 0o600)) as file:
@@ -85,10 +92,14 @@ def open_file(path: Path) -> BinaryIO:
 
 
 def read_header(file: BinaryIO) -> dict[str, Any]:
-    """It also has the file's whole `size`."""
-    name, size = Path(file.name).name, os.fstat(file.fileno()).st_size
+    """Reads and checks a file's header, and adds the file's whole `size` to it."""
+    name = Path(file.name).name
+    size = os.fstat(file.fileno()).st_size
     magic, version, length, checksum = _PREAMBLE.unpack(file.read(_PREAMBLE.size).ljust(_PREAMBLE.size))
-    if (magic, version) != (MAGIC, VERSION) or length > size or xxh3_128_digest(text := file.read(length)) != checksum:
+    if (magic, version) != (MAGIC, VERSION) or length > size:
+        raise DamagedError(name)
+    text = file.read(length)
+    if xxh3_128_digest(text) != checksum:
         raise DamagedError(name)
     with contextlib.suppress(*MALFORMED):
         header: dict[str, Any] = json.loads(text)
@@ -98,7 +109,7 @@ def read_header(file: BinaryIO) -> dict[str, Any]:
 
 
 def read_parts(file: BinaryIO, header: dict[str, Any], start: int, stop: int) -> Iterator[Bytes]:
-    """Follows `read_header`."""
+    """Yields the parts from `start` to `stop`, each checked. Call it right after `read_header`."""
     file.seek(sum(size for size, _ in header["parts"][:start]), os.SEEK_CUR)
     for size, checksum in header["parts"][start:stop]:
         part = file.read(size)

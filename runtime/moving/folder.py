@@ -52,7 +52,7 @@ class Entry:
 
 
 def runs_of(header: dict[str, Any]) -> list[Run]:
-    """An entry may name only our own files, since they are deleted with it."""
+    """Reads the segments that an entry names. They must be our own files, since they are deleted with it."""
     runs = [Run(segment, int(pages), int(size)) for segment, pages, size in header["runs"]]
     if not all(is_ours(run.segment) and run.segment.endswith(SEGMENT) for run in runs):
         raise DamagedError(header["name"])
@@ -76,7 +76,7 @@ def private_folder(given: str | os.PathLike[str]) -> Path:
 
 
 class Folder:
-    """For one thread. Entries of every model count towards the size."""
+    """Keeps the books of the folder, for one thread. Entries of every model count towards its size."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -98,6 +98,7 @@ class Folder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
+        """Holds the folder's lock, with the books up to date."""
         for part in ("entries", "pages"):
             if not (self._root / part).is_dir():  # at first, or after someone has emptied the cache by hand
                 (private_folder(self._root.parent) / part).mkdir(0o700, exist_ok=True)
@@ -118,7 +119,8 @@ class Folder:
             header, status = read_header(file), os.fstat(file.fileno())
         try:
             own, parent = (PrefixHash(bytes.fromhex(header[field])) for field in ("hash", "parent"))
-            key, runs = PrefixKey(own, parent, int(header["length"])), runs_of(header)
+            key = PrefixKey(own, parent, int(header["length"]))
+            runs = runs_of(header)
             entry = Entry(name, header["identity"], key, runs, status.st_size, status.st_ino, status.st_mtime_ns)
         except MALFORMED as error:
             raise DamagedError(name) from error
@@ -152,7 +154,7 @@ class Folder:
                 self.num_bytes += run.segment_bytes
 
     def release(self, runs: list[Run]) -> list[str]:
-        """Returns the segments that nothing needs any more."""
+        """Gives up a use of each segment. Returns those that nothing needs any more."""
         unused = []
         for run in runs:
             self._users[run.segment] -= 1
@@ -177,13 +179,15 @@ class Folder:
                 self.remove(entry)
 
     def shrink_to(self, limit: int) -> bool:
-        """Removes the entries used longest ago, other than those being read. Whether that was enough."""
+        """Removes the entries used longest ago, other than those being read. Returns whether that was enough."""
         candidates = list(self.entries.values()) if self.num_bytes > limit else []
         while self.num_bytes > limit and candidates:
             oldest = min(candidates, key=lambda entry: entry.used_ns)
             with contextlib.suppress(BlockingIOError):
-                if self._was_used_lately(oldest):
-                    continue
+                known_ns = oldest.used_ns
+                oldest.used_ns = self._last_used_ns(oldest)
+                if oldest.used_ns != known_ns:
+                    continue  # it may no longer be the oldest
                 self.remove(oldest)
             candidates.remove(oldest)
         return self.num_bytes <= limit
@@ -193,15 +197,15 @@ class Folder:
         for part in ("entries", "pages"):
             self.delete(name for name in self._list(part) if name not in self.entries and name not in self._users)
 
-    def _was_used_lately(self, entry: Entry) -> bool:
-        """By any rank. Raises BlockingIOError while one of them is reading it."""
+    def _last_used_ns(self, entry: Entry) -> int:
+        """When any rank last used an entry. Raises BlockingIOError while one of them is reading it."""
         with contextlib.suppress(DamagedError), open_file(self.path(entry.name)) as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            known, entry.used_ns = entry.used_ns, os.fstat(file.fileno()).st_mtime_ns
-            return entry.used_ns != known
-        return False
+            return os.fstat(file.fileno()).st_mtime_ns
+        return entry.used_ns
 
     def _catch_up(self) -> None:
+        """Brings the books up to date with the entries that others have added or removed."""
         if not self.may_have_changed():
             return
         changed_ns = (self._root / "entries").stat().st_mtime_ns
@@ -220,11 +224,10 @@ class Folder:
 
     def _list(self, part: str) -> dict[str, int]:
         with os.scandir(self._root / part) as files:
-            known = self.entries
             return {
                 f.name: f.inode()
                 for f in files
-                if (f.name in known or is_ours(f.name)) and f.is_file(follow_symlinks=False)
+                if (f.name in self.entries or is_ours(f.name)) and f.is_file(follow_symlinks=False)
             }
 
     def _forget(self, entry: Entry) -> list[str]:

@@ -17,10 +17,12 @@ log = logging.getLogger(__name__)
 
 
 class Mover:
-    """A request waits for a fetch, so fetches never queue behind stores."""
+    """Runs moves in a lane for each target. A request waits for a fetch, so none queues behind a store."""
 
     def __init__(self, layout: CacheLayout, pools: dict[Tier, Pool], disk: DiskCache | None) -> None:
-        self.layout, self.pools, self._disk = layout, pools, disk
+        self.layout = layout
+        self.pools = pools
+        self._disk = disk
         self._lanes = {
             Tier.DEVICE: ThreadPoolExecutor(2, "fetch"),
             Tier.HOST: ThreadPoolExecutor(1, "to-host"),
@@ -29,7 +31,7 @@ class Mover:
         self._report: Callable[[Notice], None] = lambda notice: None
 
     def report_to(self, report: Callable[[Notice], None]) -> None:
-        """With a disk, the first notice is what it holds. Later ones come from other threads."""
+        """Sends notices to `report`: first what the disk holds, if there is one, and the rest from other threads."""
         self._report = report
         if self._disk:
             report(self._disk.take_news())
@@ -46,9 +48,9 @@ class Mover:
     def _move(self, move: Move) -> None:
         started = time.perf_counter()
         try:
-            result = MoveResult(move.id, self._carry(move), time.perf_counter() - started)
+            result = MoveResult(move.id, self._copy(move), time.perf_counter() - started)
         except Exception as error:
-            result = MoveResult(move.id, error=_cause(error))
+            result = MoveResult(move.id, error=_describe_and_log(error))
             if isinstance(error, DamagedError):
                 name = error.name
                 self._tend_disk(lambda disk: disk.discard(name))
@@ -56,9 +58,11 @@ class Mover:
             self._report(self._disk.take_news())
         self._report(result)
 
-    def _carry(self, move: Move) -> int:
+    def _copy(self, move: Move) -> int:
+        """Copies a move's bytes, and returns how many."""
         source, target = move.source.tier, move.target.tier
-        sources, targets = (spans_of(self.layout, place, move.first_page) for place in (move.source, move.target))
+        sources = spans_of(self.layout, move.source, move.first_page)
+        targets = spans_of(self.layout, move.target, move.first_page)
         if self._disk and target is Tier.DISK:
             return self._disk.save(move.tokens, self.pools[source], sources)
         if self._disk and source is Tier.DISK:
@@ -68,12 +72,14 @@ class Mover:
         return sum(span.size for span in targets)
 
     def _tend_disk(self, work: Callable[[DiskCache], None], clears: bool = False) -> None:
+        """Queues work behind the disk's writes, and reports what it has changed."""
+
         def run(disk: DiskCache) -> None:
             cause = None
             try:
                 work(disk)
             except Exception as error:
-                cause = _cause(error)
+                cause = _describe_and_log(error)
             news = disk.take_news()
             if cause:
                 news.faults.append(cause)
@@ -86,7 +92,7 @@ class Mover:
             self._lanes[Tier.DISK].submit(run, self._disk)
 
 
-def _cause(error: Exception) -> str:
+def _describe_and_log(error: Exception) -> str:
     """Describes an error, and logs it in full if it is none that a disk can cause."""
     if not isinstance(error, OSError | DamagedError | StartupError):
         log.exception("a move failed")

@@ -19,10 +19,11 @@ class Span(NamedTuple):
     size: int
 
 
-def spans_of(layout: CacheLayout, place: Location, first_page: int = 0) -> list[Span]:
-    """The state, which is empty in a model with no linear layers, and then each page."""
-    state = Span(max(place.slot, 0) * layout.slot_bytes, layout.state_bytes)
-    return [state, *(Span(page * layout.page_bytes, layout.page_bytes) for page in place.pages[first_page:])]
+def spans_of(layout: CacheLayout, location: Location, first_page: int = 0) -> list[Span]:
+    """Where a checkpoint's bytes lie: its state, which is empty with no linear layers, and then each page."""
+    state = Span(max(location.slot, 0) * layout.slot_bytes, layout.state_bytes)
+    pages = [Span(page * layout.page_bytes, layout.page_bytes) for page in location.pages[first_page:]]
+    return [state, *pages]
 
 
 def parcels(sources: list[Span], targets: list[Span], limit: int) -> Iterator[tuple[list[Span], list[Span]]]:
@@ -34,7 +35,10 @@ def parcels(sources: list[Span], targets: list[Span], limit: int) -> Iterator[tu
             taken = min(size, room)
             lot[0].append(Span(source, taken))
             lot[1].append(Span(target, taken))
-            source, target, size, room = source + taken, target + taken, size - taken, room - taken
+            source += taken
+            target += taken
+            size -= taken
+            room -= taken
             if not room:
                 yield lot
                 lot, room = ([], []), limit
@@ -43,14 +47,14 @@ def parcels(sources: list[Span], targets: list[Span], limit: int) -> Iterator[tu
 
 
 class Pool:
-    """Each method has finished with the memory when it returns. On CUDA they use a stream of their own."""
+    """Reads and writes spans of one memory, on CUDA on a stream of its own. Each call is done when it returns."""
 
     def __init__(self, memory: Tensor) -> None:
         self._memory = memory
         self._stream = torch.cuda.Stream(memory.device) if memory.is_cuda else None
 
     def read(self, span: Span) -> Bytes:
-        """Good for as long as the span is pinned."""
+        """Returns a span's bytes, which are good for as long as the span is pinned."""
         with torch.cuda.stream(self._stream):
             return self._view(span).cpu().numpy()
 

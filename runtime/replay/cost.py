@@ -9,22 +9,26 @@ STEP_OVERHEAD_SECONDS = 1e-3
 
 class CostModel:
     def __init__(self, dims: Dims, tflops: float, gigabytes_per_second: float) -> None:
-        self._flops, self._bandwidth = 1e12 * tflops, 1e9 * gigabytes_per_second
-        self._active, self._all = dims.body_parameters(active=True), dims.body_parameters(active=False)
+        self._flops = 1e12 * tflops
+        self._bandwidth = 1e9 * gigabytes_per_second
+        self._active = dims.body_parameters(active=True)
+        self._all = dims.body_parameters(active=False)
         self._head = dims.vocab * dims.hidden
         self._flops_per_pair = 4 * dims.attention_layers * dims.heads * dims.head_width
-        self._state_bytes, self._kv_bytes = dims.state_bytes(ITEMSIZE), dims.kv_bytes_per_token(ITEMSIZE)
+        self._state_bytes = dims.state_bytes(ITEMSIZE)
+        self._kv_bytes = dims.kv_bytes_per_token(ITEMSIZE)
 
     def forward_seconds(self, rows: list[tuple[int, int]]) -> float:
-        """One forward over rows of (tokens already computed, new tokens)."""
+        """The time of one forward over rows of (tokens already computed, new tokens)."""
         tokens = sum(new for _, new in rows)
-        flops = 2 * self._active * tokens + self._flops_per_pair * sum(new * (past + new // 2) for past, new in rows)
+        pairs = sum(new * (past + new // 2) for past, new in rows)
+        flops = 2 * self._active * tokens + self._flops_per_pair * pairs
         weights = min(self._all, self._active * tokens) + self._head  # each token may wake other experts
         traffic = ITEMSIZE * weights + sum(2 * self._state_bytes + past * self._kv_bytes for past, _ in rows)
         return STEP_OVERHEAD_SECONDS + max(flops / self._flops, traffic / self._bandwidth)
 
     def execute(self, step: Step) -> StepResult:
-        """Replies are of negative ids, which no prompt has."""
+        """Times a step, and makes up its tokens. They have negative ids, which no prompt has."""
         forwards = max(1, *(row.samples for row in step.rows))
         rows = [(row.start, 1 if row.samples > 1 else row.num_tokens) for row in step.rows]
         results = [RowResult(token_ids=[-1 - row.session] * row.samples) for row in step.rows]

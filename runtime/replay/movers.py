@@ -97,7 +97,9 @@ class Movers:
                 self._move(rank, now, order)
 
     def _move(self, rank: int, now: float, move: Move) -> None:
-        source, target, layout = move.source.tier, move.target.tier, self._layout
+        source = move.source.tier
+        target = move.target.tier
+        layout = self._layout
         size = layout.state_bytes + (layout.pages_for(len(move.tokens)) - move.first_page) * layout.page_bytes
         if target is Tier.DISK:
             size, news = self._disk.save(move.tokens)

@@ -46,7 +46,8 @@ class Scenario:
 
         A server rounds it up to small pages. The trace's pages are so large that the nearest is truer.
         """
-        state, kv = dims.state_bytes(ITEMSIZE), dims.kv_bytes_per_token(ITEMSIZE)
+        state = dims.state_bytes(ITEMSIZE)
+        kv = dims.kv_bytes_per_token(ITEMSIZE)
         page = kv * BLOCK_TOKENS
         if pages := round(state / page):
             state = pages * page

@@ -28,7 +28,7 @@ class TraceRecord(NamedTuple):
 
 
 def read_trace(path: Path) -> list[TraceRecord]:
-    """In order of arrival."""
+    """Reads a trace's requests, in order of arrival."""
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -38,7 +38,8 @@ def read_trace(path: Path) -> list[TraceRecord]:
     records = []
     lines = content.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n").split("\n")
     for number, line in enumerate(lines, 1):
-        if line := line.strip().removeprefix("\ufeff"):
+        line = line.strip().removeprefix("\ufeff")
+        if line:
             try:
                 records.append(_record(json.loads(line), numbers))
             except (ValueError, OverflowError, RecursionError) as error:
@@ -63,18 +64,21 @@ def _record(fields: Any, numbers: dict[Hashable, int]) -> TraceRecord:
     if not isinstance(fields, dict):
         raise ValueError("not a JSON object")
     milliseconds = _number(fields, "timestamp", 0, whole=False)
-    input_length, output_length = int(_number(fields, "input_length", 1)), int(_number(fields, "output_length", 0))
-    ids, expected = fields.get("hash_ids"), -(-input_length // BLOCK_TOKENS)
+    input_length = int(_number(fields, "input_length", 1))
+    output_length = int(_number(fields, "output_length", 0))
+    ids = fields.get("hash_ids")
+    expected = -(-input_length // BLOCK_TOKENS)
     if not isinstance(ids, list) or not all(type(block) in (int, str) for block in ids):
         raise ValueError("hash_ids must be a list of ids")
     if len(ids) == input_length // BLOCK_TOKENS < expected:
         ids = [*ids, object()]  # a partial block with no id is like no other
     if len(ids) != expected:
         raise ValueError(f"{input_length} tokens need {expected} hash_ids, one for each {BLOCK_TOKENS}, not {len(ids)}")
-    blocks = [-1]
+    blocks: list[int] = []
     for block in ids:
-        blocks.append(numbers.setdefault((blocks[-1], block), len(numbers)))
-    return TraceRecord(milliseconds / 1000, input_length, output_length, blocks[1:])
+        parent = blocks[-1] if blocks else None
+        blocks.append(numbers.setdefault((parent, block), len(numbers)))
+    return TraceRecord(milliseconds / 1000, input_length, output_length, blocks)
 
 
 def _number(fields: dict[str, Any], name: str, least: int, whole: bool = True) -> float:
@@ -85,5 +89,6 @@ def _number(fields: dict[str, Any], name: str, least: int, whole: bool = True) -
         or not least <= value < math.inf
         or (whole and value % 1)
     ):
-        raise ValueError(f"{name} must be a {'whole ' * whole}number, at least {least}")
+        kind = "whole number" if whole else "number"
+        raise ValueError(f"{name} must be a {kind}, at least {least}")
     return value

@@ -221,7 +221,8 @@ class Admission:
 
     def _seat(self, seq: Sequence) -> None:
         """Moves a sequence that has its memory from the queue to the running set, and plans its saves."""
-        group, oldest = seq.group, self.waiting.oldest_without_a_seat()
+        group = seq.group
+        oldest = self.waiting.oldest_without_a_seat()
         if oldest and oldest.arrival < group.arrival:
             oldest.passes += 1
         self.dequeue(seq)

@@ -22,7 +22,8 @@ class PrefillBudget:
         self._reserved = Fraction(0)
         if oldest:
             whole = self._whole_step(oldest)
-            self._reserved = Fraction(min(oldest.tokens_to_schedule, max(1, int(OLDEST_SHARE * whole))), whole)
+            share = max(1, int(OLDEST_SHARE * whole))
+            self._reserved = Fraction(min(oldest.tokens_to_schedule, share), whole)
         self._left = 1 - self._reserved
 
     @property
@@ -44,7 +45,8 @@ class PrefillBudget:
         """Charges for a chunk. Call it before the chunk is scheduled, while the sequence is at its start."""
         took_all = tokens == self.grant(seq)
         if seq is self._oldest:
-            self._left, self._reserved = self._left + self._reserved, Fraction(0)
+            self._left += self._reserved
+            self._reserved = Fraction(0)
         self._left -= Fraction(tokens, self._whole_step(seq))
         if took_all:
             self._left = Fraction(0)  # what rounding leaves is not worth admitting a request for

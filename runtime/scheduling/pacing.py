@@ -37,7 +37,8 @@ class Pacer:
 
         Even with no decodes a step is kept as short as a full one at depth 0, since a request may arrive.
         """
-        room, base = self.max_tokens - decodes, self._per_token.seconds
+        room = self.max_tokens - decodes
+        base = self._per_token.seconds
         if not base:
             return room
         seconds = max(MIN_STALL_SECONDS, STALL_DECODES * self._decode_seconds)

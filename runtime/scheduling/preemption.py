@@ -14,7 +14,8 @@ def victim_for_memory(running: list[Sequence]) -> Sequence:
 
     The oldest is spared whatever its priority, so that it always advances.
     """
-    return max(running[1:] or running, key=lambda seq: (seq.priority, seq.group.seats > 1, seq.arrival))
+    candidates = running[1:] or running
+    return max(candidates, key=lambda seq: (seq.priority, seq.group.seats > 1, seq.arrival))
 
 
 def spare_sequences(running: list[Sequence]) -> list[Sequence]:
@@ -29,8 +30,10 @@ def enough_for(
     seq: Sequence, spares: list[Sequence], cache: LinearStatePrefixCache, spare_pages: int
 ) -> list[Sequence]:
     """The youngest of `spares`, as many as must leave for `seq` to fit, and at least one."""
-    layout, victims = cache.layout, []
-    slots, pages = layout.slots_per_sequence, layout.pages_for(len(seq.tokens)) + spare_pages
+    layout = cache.layout
+    victims = []
+    slots = layout.slots_per_sequence
+    pages = layout.pages_for(len(seq.tokens)) + spare_pages
     for spare in reversed(spares):
         victims.append(spare)
         slots -= layout.slots_per_sequence

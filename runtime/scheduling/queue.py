@@ -9,12 +9,12 @@ from warmstate.runtime.scheduling.sequence import Group, Sequence, Turn
 
 
 class WaitQueue:
-    """A group has one place, however many of its sequences wait. Its oldest one stands there."""
+    """Gives each group one place, however many of its sequences wait. Its oldest one stands there."""
 
     def __init__(self) -> None:
         self._turns: list[Turn] = []  # sorted
         self._by_age: list[Group] = []  # sorted
-        self._places: dict[Group, Turn] = {}
+        self._turn_of: dict[Group, Turn] = {}
         self._backlog = Counter[Band]()
         self._length = 0
 
@@ -46,7 +46,7 @@ class WaitQueue:
         for seq in sequences:
             insort(group.waiting, seq, key=_arrival)
         self._length += len(sequences)
-        self._place(group)
+        self._reorder(group)
 
     def remove(self, seq: Sequence) -> None:
         group = seq.group
@@ -54,20 +54,22 @@ class WaitQueue:
         if not group.waiting:
             del self._by_age[bisect_left(self._by_age, group.arrival, key=_arrival)]
         self._length -= 1
-        self._place(group)
+        self._reorder(group)
 
     def expect_hit(self, group: Group, tokens: int) -> None:
         """Moves a group to the place that it has if this much of its first sequence is cached by then."""
         if tokens != group.expected_hit:
             group.expected_hit = tokens
-            self._place(group)
+            self._reorder(group)
 
-    def _place(self, group: Group) -> None:
-        if old := self._places.pop(group, None):
+    def _reorder(self, group: Group) -> None:
+        """Moves a group to the place that it has now, or out of the order if none of it waits."""
+        if old := self._turn_of.pop(group, None):
             del self._turns[bisect_left(self._turns, old)]
             self._count(old, -old.tokens)
         if group.waiting:
-            turn = self._places[group] = group.turn
+            turn = group.turn
+            self._turn_of[group] = turn
             insort(self._turns, turn)
             self._count(turn, turn.tokens)
 

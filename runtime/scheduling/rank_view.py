@@ -20,7 +20,7 @@ OLDEST_TOKENS_PER_TOKEN = float(OLDEST_SHARE / (1 - OLDEST_SHARE))  # computed b
 
 
 class RankReport(NamedTuple):
-    """`events` are numbered from `first_event` within an epoch. A snapshot replaces all before it."""
+    """A rank's load, and its cache events, numbered within an epoch. A snapshot replaces all before it."""
 
     rank: int
     epoch: str
@@ -37,6 +37,8 @@ class RankReport(NamedTuple):
 
 @dataclass
 class RankView:
+    """What the router knows of one rank: its last report, and the requests sent since."""
+
     alive: bool = True
     epoch: str = ""
     next_event: int = 0
@@ -66,6 +68,7 @@ class RankView:
         return ahead + min(behind, self.flight_tokens + OLDEST_TOKENS_PER_TOKEN * tokens)
 
     def load(self, priority: int, tokens: int) -> float:
+        """What sending such a request here would cost, besides its own tokens."""
         queue = self.wait(priority, tokens) + TOKENS_PER_STREAM * self.requests
         return WAIT_WEIGHT * queue + RECENT_WEIGHT * self.recent_tokens
 
@@ -75,18 +78,24 @@ class RankView:
         self.recent_tokens += tokens
         self.requests_sent += copies
         self.backlog[band] += tokens
-        self.unreported += [(band, tokens)] + [(band, 0)] * (copies - 1)
+        self.unreported.append((band, tokens))
+        for _ in range(copies - 1):
+            self.unreported.append((band, 0))  # the further copies hit the first one's prompt
 
     def price(self, tier: Tier, tokens: int) -> float:
-        """At least one token, so that the device wins a tie."""
+        """The time of a fetch from a tier. It is at least one token's, so that the device wins a tie."""
         return max(self.prices.get(tier, Price()).of(tokens), 1)
 
-    def hear(self, report: RankReport) -> None:
+    def on_report(self, report: RankReport) -> None:
         if report.epoch != self.epoch:
-            self.alive, self.requests_sent = True, max(report.requests_received, len(self.unreported))
-        self.epoch, self.next_event = report.epoch, report.first_event + len(report.events)
-        self.streams, self.flight_tokens = report.streams, report.flight_tokens
-        self.is_full, self.prices = report.is_full, report.prices
+            self.alive = True
+            self.requests_sent = max(report.requests_received, len(self.unreported))
+        self.epoch = report.epoch
+        self.next_event = report.first_event + len(report.events)
+        self.streams = report.streams
+        self.flight_tokens = report.flight_tokens
+        self.is_full = report.is_full
+        self.prices = report.prices
         self.requests_sent = max(self.requests_sent, report.requests_received)  # an earlier router's may come late
         while len(self.unreported) > self.requests_sent - report.requests_received:
             self.unreported.popleft()

@@ -3,6 +3,7 @@
 Every term of the choice is in prompt tokens.
 """
 
+import math
 from collections import OrderedDict
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -28,6 +29,7 @@ FREE_TOKENS = 512
 FULL_TOKENS = 4096  # what waiting for another request to end is taken to cost
 GHOST_SPACING_TOKENS = 128
 MAX_GHOSTS = 1 << 18
+NO_RANK = -1
 
 
 class _Offer(NamedTuple):
@@ -43,55 +45,57 @@ class Router:
         self._ranks = [RankView() for _ in range(num_ranks)]
         self._routing = routing
         self._directory = Directory(num_ranks, block_size)
-        self._spacing = -(-GHOST_SPACING_TOKENS // block_size)
-        self._last_rank: OrderedDict[PrefixHash, int] = OrderedDict()
+        self._spacing = math.ceil(GHOST_SPACING_TOKENS / block_size)  # in blocks
+        self._last_rank: OrderedDict[PrefixHash, int] = OrderedDict()  # where each prefix was last sent
+        # For each prefix: the tokens of work that it has drawn, and the last prompt that it drew.
         self._drawn: OrderedDict[PrefixHash, tuple[int, PrefixHash]] = OrderedDict()
-        self._routed = self._predicted_tokens = self._resyncs = 0
+        self._routed = 0
+        self._predicted_tokens = 0
+        self._resyncs = 0
 
     def route(self, prompt: HashedTokens, copies: int = 1, priority: int = 0) -> Route | None:
-        """Picks a rank for `copies` requests with this prompt. None if no rank is alive."""
+        """Picks a rank for `copies` requests with this prompt, and charges it. Returns None if no rank is alive."""
         alive = [i for i, rank in enumerate(self._ranks) if rank.alive]
         if not alive:
             return None
         found = self._directory.search(prompt)
         depths, savings = self._resumable(found)
-        donor, best_hit = None, 0
         if self._routing == "round-robin":
-            chosen = alive[self._routed % len(alive)]
+            chosen, donor = alive[self._routed % len(alive)], None
         else:
             seen = self._last_seen(prompt)
+            known = max(*depths, seen.length if seen else 0)
+            pulls = self._pulls(prompt, known, depths, savings, seen)
             loads = [rank.load(priority, len(prompt) - depth) for rank, depth in zip(self._ranks, depths, strict=True)]
-            pulls, offer = self._pulls(prompt, depths, savings, seen), self._offer(found, seen, loads)
+            offer = self._best_offer(found, seen, loads)
             chosen = min(alive, key=lambda i: loads[i] - pulls[i])
             if chosen == offer.rank:
                 waits = {i: self._ranks[i].wait(priority, len(prompt) - depths[chosen]) for i in alive}
                 chosen = self._offload_target(offer, waits, loads, savings)
-            if chosen != offer.rank and self._gain(chosen, offer, savings) > 0:
-                donor, best_hit = offer.rank, offer.length
-            # Those who wait for a cold prefix are all sent to the rank that computes it.
-            first = self._spacing + (best_hit // prompt.block_size if offer.is_cold else 0)
-            for prefix_hash in prompt.hashes[first :: self._spacing]:
-                _remember(self._last_rank, prefix_hash, chosen)
-        expected = max(depths[chosen], best_hit)
-        self._fade()
-        self._ranks[chosen].charge(priority, len(prompt) - expected, copies)
-        self._routed += 1
+            borrows = chosen != offer.rank and self._gain(chosen, offer, savings) > 0
+            donor = offer if borrows else None
+            self._note_drawn(prompt, known)
+            self._note_sent(prompt, chosen, donor)
+        expected = max(depths[chosen], donor.length if donor else 0)
+        self._charge(chosen, priority, len(prompt) - expected, copies)
         self._predicted_tokens += copies * expected
-        return Route(chosen, expected, max(depths[:chosen] + depths[chosen + 1 :], default=0), donor)
+        elsewhere = max(depths[:chosen] + depths[chosen + 1 :], default=0)
+        return Route(chosen, expected, elsewhere, donor.rank if donor else None)
 
     def depths(self, prompt: HashedTokens) -> list[int]:
         """How deep each rank can resume from its own tiers."""
-        return self._resumable(self._directory.search(prompt))[0]
+        depths, _ = self._resumable(self._directory.search(prompt))
+        return depths
 
     def update(self, report: RankReport) -> bool:
-        """Returns False after a gap or a restart. The rank must then send a snapshot."""
+        """Applies a rank's report. Returns False after a gap or a restart: the rank must then send a snapshot."""
         rank = self._ranks[report.rank]
         if report.is_snapshot:
             self._directory.forget(report.rank)
         elif (report.epoch, report.first_event) != (rank.epoch, rank.next_event):
             self._resyncs += 1
             return False
-        rank.hear(report)
+        rank.on_report(report)
         for event in report.events:
             self._directory.apply(report.rank, event)
         return True
@@ -113,70 +117,110 @@ class Router:
 
     def _resumable(self, found: dict[Tier, list[int]]) -> tuple[list[int], list[float]]:
         """For each rank: how deep it would resume, and what that saves once the fetch is paid for."""
-        depths = found[Tier.DEVICE][:]
-        savings: list[float] = list(depths)
-        for tier in found.keys() - {Tier.DEVICE}:
-            for i, (rank, length, here) in enumerate(zip(self._ranks, found[tier], found[Tier.DEVICE], strict=True)):
-                if (
-                    length - here >= MIN_MOVED_TOKENS
-                    and (saved := length - rank.price(tier, length - here)) > savings[i]
-                ):
-                    depths[i], savings[i] = length, saved
+        on_device = found[Tier.DEVICE]
+        depths = list(on_device)
+        savings: list[float] = list(on_device)
+        for tier, lengths in found.items():
+            if tier is Tier.DEVICE:
+                continue
+            for i, length in enumerate(lengths):
+                missing = length - on_device[i]
+                if missing < MIN_MOVED_TOKENS:
+                    continue
+                saved = length - self._ranks[i].price(tier, missing)
+                if saved > savings[i]:
+                    depths[i] = length
+                    savings[i] = saved
         return depths, savings
 
     def _last_seen(self, prompt: HashedTokens) -> _Offer | None:
+        """The deepest prefix of the prompt that has been routed before, and where it went."""
         for block in reversed(range(self._spacing, len(prompt.hashes), self._spacing)):
-            if (rank := self._last_rank.get(prompt.hashes[block])) is not None:
+            rank = self._last_rank.get(prompt.hashes[block])
+            if rank is not None:
                 return _Offer(rank, block * prompt.block_size, is_cold=True)
         return None
 
-    def _offer(self, found: dict[Tier, list[int]], seen: _Offer | None, loads: list[float]) -> _Offer:
-        held = list(map(max, found[Tier.DEVICE], found[Tier.HOST])) if Tier.HOST in found else found[Tier.DEVICE]
+    def _best_offer(self, found: dict[Tier, list[int]], seen: _Offer | None, loads: list[float]) -> _Offer:
+        """The longest prefix that a rank holds in memory or may still be computing, at its least loaded holder."""
+        held = found[Tier.DEVICE]
+        if Tier.HOST in found:
+            held = list(map(max, held, found[Tier.HOST]))
         length = max(held)
-        if seen and seen.length > length and self._ranks[seen.rank].alive and self._ranks[seen.rank].backlog.total():
-            return seen
-        holders = (i for i, depth in enumerate(held) if depth == length)
-        return _Offer(min(holders, key=loads.__getitem__) if length else -1, length)
+        if seen and seen.length > length:
+            rank = self._ranks[seen.rank]
+            if rank.alive and rank.backlog.total():
+                return seen
+        if not length:
+            return _Offer(NO_RANK, 0)
+        holders = [i for i, depth in enumerate(held) if depth == length]
+        return _Offer(min(holders, key=lambda i: loads[i]), length)
 
     def _gain(self, rank: int, offer: _Offer, savings: list[float]) -> float:
         """What fetching the offer would save a rank, beyond what its own tiers do."""
         missing = int(offer.length - savings[rank])
-        return missing - self._ranks[rank].price(Tier.PEER, missing) if missing >= MIN_MOVED_TOKENS else 0
+        if missing < MIN_MOVED_TOKENS:
+            return 0
+        return missing - self._ranks[rank].price(Tier.PEER, missing)
 
     def _offload_target(self, offer: _Offer, waits: dict[int, float], loads: list[float], savings: list[float]) -> int:
-        """A free rank, if a fetch gives an earlier first token there than the holder's queue does."""
+        """A free rank, if a fetch gives an earlier first token there than the holder's queue does. Else the holder."""
         holder, wait = self._ranks[offer.rank], waits[offer.rank]
-        # It may take a second request to show a rank where a cold prefix ends.
-        if (wait <= FREE_TOKENS and not holder.is_full) or (offer.is_cold and holder.requests < 2):
+        if wait <= FREE_TOKENS and not holder.is_full:
             return offer.rank
+        if offer.is_cold and holder.requests < 2:
+            return offer.rank  # it may take a second request to show a rank where a cold prefix ends
+        if holder.is_full:
+            wait += FULL_TOKENS
         free = [i for i in waits if waits[i] < FREE_TOKENS and not self._ranks[i].is_full]
-        other = min(free, key=loads.__getitem__, default=offer.rank)
+        other = min(free, key=lambda i: loads[i], default=offer.rank)
         delay = waits[other] + offer.length - savings[other] - max(self._gain(other, offer, savings), 0)
-        return other if delay + FREE_TOKENS < wait + holder.is_full * FULL_TOKENS else offer.rank
+        return other if delay + FREE_TOKENS < wait else offer.rank
 
-    def _pulls(self, prompt: HashedTokens, depths: list[int], savings: list[float], seen: _Offer | None) -> list[float]:
-        """What each rank's cache is worth to this request."""
-        pulls, known = savings[:], max(depths)
-        if seen:
-            pulls[seen.rank] += SEEN_WEIGHT * max(0, seen.length - depths[seen.rank])
-            known = max(known, seen.length)
+    def _pulls(
+        self, prompt: HashedTokens, known: int, depths: list[int], savings: list[float], seen: _Offer | None
+    ) -> list[float]:
+        """What each rank's cache is worth to a request, of which some rank knows the first `known` tokens."""
+        pulls = list(savings)
         if not known:
             return pulls
+        if seen:
+            pulls[seen.rank] += SEEN_WEIGHT * max(0, seen.length - depths[seen.rank])
         best = max(pulls)
-        pulls = [pull + CONVERSATION_TOKENS * (pull == best) for pull in pulls]
+        pulls = [pull + CONVERSATION_TOKENS if pull == best else pull for pull in pulls]
         # A prefix pulls less the more work it has drawn, and not at all once that exceeds what a
         # copy would cost. So a system prompt spreads, while a document with a few questions stays.
-        anchor, whole = prompt.key(known).hash, prompt.key(len(prompt)).hash
-        drawn, previous = self._drawn.get(anchor, (0, None))
-        if whole == previous:  # a retry is no new work
-            return pulls
-        _remember(self._drawn, anchor, (drawn + max(len(prompt) - known, CONVERSATION_TOKENS), whole))
+        drawn, last_prompt = self._drawn.get(prompt.key(known).hash, (0, None))
+        if last_prompt == prompt.key(len(prompt)).hash:
+            return pulls  # a retry stays where it was
         return [max(pull, drawn) for pull in pulls]
 
-    def _fade(self) -> None:
+    def _note_drawn(self, prompt: HashedTokens, known: int) -> None:
+        """Adds the rest of a prompt to the work that its first `known` tokens have drawn. A retry adds none."""
+        if not known:
+            return
+        anchor = prompt.key(known).hash
+        whole = prompt.key(len(prompt)).hash
+        drawn, last_prompt = self._drawn.get(anchor, (0, None))
+        if last_prompt != whole:
+            work = max(len(prompt) - known, CONVERSATION_TOKENS)
+            _remember(self._drawn, anchor, (drawn + work, whole))
+
+    def _note_sent(self, prompt: HashedTokens, rank: int, donor: _Offer | None) -> None:
+        """Remembers where a prompt's prefixes went."""
+        first = self._spacing
+        if donor and donor.is_cold:
+            first += donor.length // prompt.block_size  # all who wait for it must find the rank that computes it
+        for prefix_hash in prompt.hashes[first :: self._spacing]:
+            _remember(self._last_rank, prefix_hash, rank)
+
+    def _charge(self, chosen: int, priority: int, tokens: int, copies: int) -> None:
+        """Fades every rank's recent work, and adds a request's to the chosen one."""
         fade = 1 - 1 / (RECENT_REQUESTS * len(self._ranks))
         for rank in self._ranks:
             rank.recent_tokens *= fade
+        self._ranks[chosen].charge(priority, tokens, copies)
+        self._routed += 1
 
 
 def _remember(ghosts: OrderedDict[PrefixHash, T], prefix_hash: PrefixHash, value: T) -> None:

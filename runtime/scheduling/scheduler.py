@@ -80,7 +80,8 @@ class Scheduler:
 
     def add(self, *requests: Request) -> None:
         """Queues one request, or several that share a prompt and count as one: its `n` choices."""
-        group, sequences = Group(next(self._serials)), []
+        group = Group(next(self._serials))
+        sequences = []
         for request in requests:
             arrival = next(self._serials)
             seq = Sequence(request=request, group=group, tokens=request.prompt, hints=request.hints, arrival=arrival)

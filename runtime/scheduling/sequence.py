@@ -40,7 +40,7 @@ class Group:
 
     @property
     def turn(self) -> Turn:
-        """Counts the work of all that wait. Those after the first compute only the prompt's last block."""
+        """Its place, by the work of all that wait. Those after the first compute only the prompt's last block."""
         first = self.waiting[0]
         left = max(1, len(first.tokens) - self.expected_hit)
         each_further = left if first.scores_prompt else min(first.prompt_length, first.tokens.block_size)
@@ -49,7 +49,10 @@ class Group:
 
 @dataclass(eq=False, kw_only=True)
 class Sequence(CachedSequence):
-    """Its `tokens` are the request's own prompt until the first is added, so a queued group holds one copy."""
+    """One of a request's choices, from its arrival to its end.
+
+    Its `tokens` are the request's own prompt until the first is added, so a queued group holds one copy.
+    """
 
     request: Request
     group: Group
@@ -82,12 +85,14 @@ class Sequence(CachedSequence):
 
     @property
     def decodes_left(self) -> int:
-        """The last token sampled is never fed."""
-        return max(0, self.max_length - 1 - self.num_scheduled) if self.decoding and not self.exit else 0
+        """How many more decodes may be scheduled. The last token sampled is never fed."""
+        if not self.decoding or self.exit:
+            return 0
+        return max(0, self.max_length - 1 - self.num_scheduled)
 
     @property
     def tokens_to_prefill(self) -> int:
-        """Includes those of the steps in flight."""
+        """The prompt tokens that are not computed yet, those of the steps in flight included."""
         return max(0, self.prompt_length - self.num_computed)
 
     @property
@@ -97,11 +102,12 @@ class Sequence(CachedSequence):
     @property
     def turn(self) -> Turn:
         """Its place while it runs. Up to a save that others wait for, it has the place that they would have."""
-        best = self.priority, self.tokens_to_schedule
+        best = Turn(self.priority, self.tokens_to_schedule, self.arrival, self)
         for point in self.saves:
             if point.awaited and point.key.length > self.num_scheduled:
-                best = min(best, (min(self.priority, point.priority), point.key.length - self.num_scheduled))
-        return Turn(*best, self.arrival, self)
+                priority = min(self.priority, point.priority)
+                best = min(best, Turn(priority, point.key.length - self.num_scheduled, self.arrival, self))
+        return best
 
     @property
     def is_suspect(self) -> bool:
@@ -116,7 +122,12 @@ class Sequence(CachedSequence):
         return self.request.params.prompt_logprobs is not None and len(self.tokens) == self.prompt_length
 
     def join(self, session: int) -> Join:
-        self.session, self.pages_sent, self.decoding, self.tainted, self.exit = session, 0, False, False, None
+        """Begins a stay in the running set. Returns what the worker must know of the sequence."""
+        self.session = session
+        self.pages_sent = 0
+        self.decoding = False
+        self.tainted = False
+        self.exit = None
         self.prompt_logprobs = []
         request = self.request
         return Join(

@@ -7,14 +7,14 @@ from warmstate.runtime.step import Row
 
 
 class Suspects:
-    """Trials alternate with ordinary steps, so that neither kind holds up the other."""
+    """Hands out the trials. They alternate with ordinary steps, so that neither kind holds up the other."""
 
     def __init__(self) -> None:
         self.is_trial_due = False
         self._trial_numbers = itertools.count(1)
 
     def accuse(self, seq: Sequence, row: Row) -> None:
-        """The row was in a step that failed. The sequence now runs alone until it is past that row."""
+        """Makes a sequence run alone until it is past this row, which was in a step that failed."""
         seq.suspect_until = max(seq.suspect_until, row.start + row.num_tokens)
 
     def pick(self, running: list[Sequence]) -> Sequence | None:

@@ -102,7 +102,7 @@ def test_a_histograms_quantiles_and_mean():
 def test_activity_forgets_old_intervals_but_keeps_their_total():
     activity, end = Activity(), 10 * NUM_INTERVALS * INTERVAL_SECONDS
     for second in range(end):
-        activity.went_on(second, 0.01, tokens=1)
+        activity.count_later_output(second, 0.01, tokens=1)
     assert (activity.total.generated_tokens, len(activity._intervals)) == (end, NUM_INTERVALS)
     tokens = [tally and tally.generated_tokens for tally in activity.recent(end + INTERVAL_SECONDS)]
     assert tokens == [INTERVAL_SECONDS] * (NUM_INTERVALS - 2) + [None, None]
