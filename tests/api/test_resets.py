@@ -14,7 +14,7 @@ class Rank:
     """Stands in for a replica. Its resets return `outcome`, or raise it."""
 
     def __init__(self, number, node, outcome=None):
-        self.number, self.place, self.outcome = number, SimpleNamespace(node=node), outcome
+        self.number, self.placement, self.outcome = number, SimpleNamespace(node=node), outcome
         self.info = SimpleNamespace(capacity=SimpleNamespace(has_disk_cache=True))
         self.resets = 0
 
