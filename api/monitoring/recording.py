@@ -3,13 +3,13 @@
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warmstate.api.monitoring.monitor import Monitor
-from warmstate.api.monitoring.record import CLIENT_LEFT, Record
+from warmstate.api.monitoring.request_record import CLIENT_LEFT, RequestRecord
 
 ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
 
 
 class Recording:
-    """A request that gets as far as generating fills in the rest of `scope["record"]`."""
+    """Middleware that opens and ends `scope["record"]`. A request that gets to generate fills in the rest."""
 
     def __init__(self, app: ASGIApp, monitor: Monitor) -> None:
         self._app = app
@@ -18,10 +18,10 @@ class Recording:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST" or scope["path"] not in ROUTES:
             return await self._app(scope, receive, send)
-        record = scope["record"] = Record(scope["request_id"], scope["path"])
+        record = scope["record"] = RequestRecord(scope["request_id"], scope["path"])
         status = None
 
-        async def watch(message: Message) -> None:
+        async def send_and_note_status(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
@@ -30,7 +30,7 @@ class Recording:
             await send(message)
 
         try:
-            return await self._app(scope, receive, watch)
+            return await self._app(scope, receive, send_and_note_status)
         except Exception:
             record.status = 500
             raise

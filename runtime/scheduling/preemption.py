@@ -14,7 +14,8 @@ def victim_for_memory(running: list[Sequence]) -> Sequence:
 
     The oldest is spared whatever its priority, so that it always advances.
     """
-    return max(running[1:] or running, key=lambda seq: (seq.priority, seq.group.seats > 1, seq.arrival))
+    candidates = running[1:] or running
+    return max(candidates, key=lambda seq: (seq.priority, seq.group.seats > 1, seq.arrival))
 
 
 def spare_sequences(running: list[Sequence]) -> list[Sequence]:
@@ -29,11 +30,13 @@ def enough_for(
     seq: Sequence, spares: list[Sequence], cache: LinearStatePrefixCache, spare_pages: int
 ) -> list[Sequence]:
     """The youngest of `spares`, as many as must leave for `seq` to fit, and at least one."""
-    layout, victims = cache.layout, []
-    slots, pages = int(layout.has_state), layout.pages_for(len(seq.tokens)) + spare_pages
+    layout = cache.layout
+    victims = []
+    slots = layout.slots_per_sequence
+    pages = layout.pages_for(len(seq.tokens)) + spare_pages
     for spare in reversed(spares):
         victims.append(spare)
-        slots -= layout.has_state
+        slots -= layout.slots_per_sequence
         pages -= len(spare.pages) - spare.prompt_length // layout.block_size  # its group shares the prompt's
         if cache.could_free(slots, pages):
             break
@@ -42,6 +45,5 @@ def enough_for(
 
 def fits_beside(seq: Sequence, others: Iterable[Sequence], layout: CacheLayout) -> bool:
     """Whether memory could hold `seq` if only `others` ran. Pages that they share count once for each."""
-    slot_pages = layout.pages_per_slab if layout.has_state else 0
-    taken = sum(len(other.pages) + slot_pages for other in others)
+    taken = sum(len(other.pages) + layout.pages_per_slot for other in others)
     return len(seq.tokens) + taken * layout.block_size <= layout.max_tokens

@@ -69,11 +69,11 @@ class DeviceMemory:
         size = slabs * layout.slab_bytes
         self.bytes = host_bytes(size) if device.type == "cpu" else torch.empty(size, dtype=torch.uint8, device=device)
         self._pages = self.bytes.view(-1, layout.page_bytes)
-        slots = self.bytes.view(slabs, -1)
+        slots = self.bytes.view(-1, layout.slot_bytes)
         states = _carve(slots, dims.cache_fields("slot"), kernels.dtype, layout.block_size)
         self._states = list(states.values())
         self.tensors = states | _carve(self._pages, dims.cache_fields("token"), kernels.dtype, layout.block_size)
-        self.padding_row = BatchRow([0], 0, slabs - 2, 0, [(slabs - 1) * layout.pages_per_slab])
+        self.padding_row = BatchRow([0], 0, layout.num_slots, 0, [(slabs - 1) * layout.pages_per_slab])
         self._prepare_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def prepare(

@@ -27,7 +27,7 @@ TOLERANCE = 2e-4
 def start(folder, **options):
     llm = LLM(folder, **{"device": "cpu", "dtype": "float32", "cache_memory": "16MiB", "threads": 1} | options)
     llm._engine.worker.memory.bytes.fill_(255)  # NaN, wherever a move leaves a gap
-    speeds = llm._engine.scheduler.tiers.speeds
+    speeds = llm._engine.scheduler.caches._tiers.speeds
     speeds.record = lambda *measurement: None  # a busy test machine must not make a fetch look slow
     return llm
 
@@ -37,7 +37,7 @@ def run(llm, prompt, **options):
 
 
 def lose_device(llm):
-    llm._engine.scheduler.cache.reset()
+    llm._engine.scheduler.caches.device.reset()
     llm._engine.worker.memory.bytes.fill_(255)
 
 
@@ -59,6 +59,22 @@ def test_a_hit_from_each_tier_matches_the_oracle_as_a_local_one_does(model, tmp_
     local = start(model(name))
     run(local, first.prompt_token_ids)
     assert run(local, follow_up).logprobs == fetched.logprobs
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_states_that_share_a_slab_are_restored_and_moved_intact(model, tmp_path, tier):
+    options = {"host": {"host_cache_memory": "32MiB"}, "disk": {"disk_cache": tmp_path}}
+    llm = start(model(), block_size=2048, **options[tier])
+    assert llm._engine.worker.info.capacity.layout.slots_per_slab > 1
+    firsts = llm.generate([token_ids(length) for length in (100, 130, 160)], GREEDY)
+    prompts = [first.prompt_token_ids + first.token_ids + token_ids(3) for first in firsts]
+    local = llm.generate(prompts, GREEDY)
+    lose_device(llm)
+    fetched = llm.generate(prompts, GREEDY)
+    assert llm.cache_stats()["moves"][tier]["fetches"] == 3
+    for completions in (local, fetched):
+        assert [completion.cached_tokens for completion in completions] == [105, 135, 165]
+        assert max(completion_error(model(), completion) for completion in completions) < TOLERANCE
 
 
 def test_these_checks_notice_a_state_that_a_move_lost(model, monkeypatch):

@@ -14,11 +14,14 @@ class TokenMemory:
 
     def put_state(self, slot, state):
         self.states[slot] = state
+        slab = slot // self.layout.slots_per_slab
         for page in range(self.layout.pages_per_slab):
-            self.kv.pop(slot * self.layout.pages_per_slab + page, None)
+            self.kv.pop(slab * self.layout.pages_per_slab + page, None)
 
     def page(self, page):
-        self.states.pop(page // self.layout.pages_per_slab, None)
+        slab = page // self.layout.pages_per_slab
+        for slot in range(self.layout.slots_per_slab):
+            self.states.pop(slab * self.layout.slots_per_slab + slot, None)
         return self.kv[page]
 
     def read(self, place):
@@ -48,7 +51,7 @@ class TokenMover:
             if (notices := self._carry_out(order)) is not None:
                 self.orders = [other for other in self.orders if other is not order]
                 for notice in notices:
-                    self.rig.scheduler.caches.hear(notice)
+                    self.rig.scheduler.caches.on_notice(notice)
                 return True
         return False
 
@@ -87,10 +90,10 @@ class TokenMover:
         if move.source.tier is not Tier.PEER:
             return self.memories[move.source.tier].read(move.source)
         peer = self.peers[move.source.rank]
-        if not (loan := peer.scheduler.tiers.lend(move.tokens)):
+        if not (loan := peer.scheduler.caches.lend(move.tokens)):
             return None
         content = peer.mover.memories[loan[1].tier].read(loan[1])
-        assert peer.scheduler.tiers.give_back(loan[0])
+        assert peer.scheduler.caches.give_back(loan[0])
         return content
 
 
