@@ -10,7 +10,6 @@ import pytest
 
 from support.models import token_ids
 from support.server import Server, cached, wait_for
-from warmstate.api.cli import child
 
 IS_ROOT = os.geteuid() == 0
 UNSHARE = ["unshare", "--mount", "--propagation", "private", *([] if IS_ROOT else ["--map-root-user"])]
@@ -22,7 +21,7 @@ def confined(model, tmp_path, monkeypatch):
     trial = [*UNSHARE, "mount", "--bind", "-o", "ro", tmp_path, tmp_path]
     if not (shutil.which("unshare") and shutil.which("nsenter")) or subprocess.run(trial).returncode:
         pytest.skip("needs to mount in a namespace of its own")
-    monkeypatch.setattr(child, "COMMAND", [*UNSHARE, *child.COMMAND])
+    monkeypatch.setattr(Server, "command", [*UNSHARE, *Server.command])
     with Server(model(), "-dp", 2, "--routing", "round-robin", "--disk-cache", tmp_path) as server:
         assert os.readlink(f"/proc/{server.process.pid}/ns/mnt") != os.readlink("/proc/self/ns/mnt")
         yield server

@@ -183,7 +183,7 @@ def test_prompt_logprobs_take_no_hit_but_still_save(model):
 
 
 def test_penalties_and_biases_follow_their_definitions(model):
-    prompt, bias = token_ids(30), {17: 3.0, 400: -100.0}
+    prompt, bias = list(range(100, 130)), {17: 6.0, 400: -100.0}
     penalties = {"repetition_penalty": 1.4, "presence_penalty": -2.0, "frequency_penalty": 0.6}
     [got] = engine(model()).generate(
         [prompt], SamplingParams(max_tokens=25, temperature=0, logit_bias=bias, **penalties)
