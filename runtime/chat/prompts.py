@@ -1,5 +1,6 @@
 """Turns a chat request into a prompt, and into the sequences that answer it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,7 +10,7 @@ from warmstate.runtime.chat.hints import save_hints
 from warmstate.runtime.chat.history import refuse_new_attachments
 from warmstate.runtime.chat.parser import ReplySyntax
 from warmstate.runtime.chat.reply import ReplyReader
-from warmstate.runtime.chat.request import ChatRequest
+from warmstate.runtime.chat.request import ChatRequest, Tool
 from warmstate.runtime.chat.template import ChatTemplate, ReplyStart
 from warmstate.runtime.errors import RequestError
 from warmstate.runtime.grammars.spec import GrammarSpec, ToolSchema
@@ -35,6 +36,7 @@ class ChatIntake:
         self._intake = intake
         self._template = template
         self._tags = intake.tokenizer.added_token_ids(THINK_OPEN, THINK_CLOSE, CALL_OPEN)
+        self._line_break = intake.tokenizer.encode("\n", 8, add_special_tokens=False).ids[-1:]
 
     def token_ids(self, chat: ChatRequest, limit: int) -> list[int]:
         """Only tokenises, so the prompt may be longer than the context."""
@@ -50,7 +52,7 @@ class ChatIntake:
         ids, ends = intake.tokenizer.encode_chat(text, quoted_at, intake.max_length, chat.add_special_tokens)
         tokens = intake.prompt(ids, cache_salt)
         hints = save_hints(chat, text, ends, partial(template.render_variant, options=options))
-        grammar = self._grammar(chat, start)
+        grammar = self._grammar(chat, tools.values(), start)
         if grammar and not grammar.allows_text and start is ReplyStart.MAY_THINK:
             start = ReplyStart.ANSWER
         syntax = ReplySyntax(
@@ -77,8 +79,8 @@ class ChatIntake:
             ReplyReader(intake.tokenizer, request, prompt.syntax, chat.tool_choice.parallel) for request in requests
         ]
 
-    def _grammar(self, chat: ChatRequest, start: ReplyStart) -> GrammarSpec | None:
-        tools, is_forced = chat.callable_tools().values(), chat.tool_choice.mode == "required"
+    def _grammar(self, chat: ChatRequest, tools: Collection[Tool], start: ReplyStart) -> GrammarSpec | None:
+        is_forced = chat.tool_choice.mode == "required"
         is_free = not (is_forced or chat.output_format)
         if is_free and not any(tool.strict for tool in tools):
             return None
@@ -106,7 +108,7 @@ class ChatIntake:
             raise RequestError(f"{needs} thinking off, because {THINK_CLOSE} is not one token of this model")
         return ThinkBlock(
             open_token=None if syntax.start.is_thinking else self._tags[THINK_OPEN],
-            closing=(*self._intake.tokenizer.encode("\n", 8, False).ids[-1:], self._tags[THINK_CLOSE]),
+            closing=(*self._line_break, self._tags[THINK_CLOSE]),
             call_token=self._tags.get(CALL_OPEN),
             budget=budget,
         )

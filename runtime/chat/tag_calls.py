@@ -1,7 +1,7 @@
 """Reads a call in Qwen3.5's format: <function=NAME>, then <parameter=KEY> and a raw value for each argument.
 
-Values are not escaped, so a tag inside one is told from a real one by what follows it. A call that
-is well formed reads back as it was written, and only one that is not has its missing tags supplied.
+Values are not escaped, so a tag inside one is told from a real one by what follows it. The one case that
+cannot be told is a line that opens a parameter which the tool has and the call still lacks: it counts as real.
 """
 
 from warmstate.runtime.chat.events import CallBegun, Event
