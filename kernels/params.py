@@ -3,49 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from warmstate.kernels.dims import Activation
+from warmstate.kernels.matrix import FP8_BLOCK as FP8_BLOCK
+from warmstate.kernels.matrix import Matrix as Matrix
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-FP8_BLOCK = 128  # input columns that share a scale
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """A weight as stored: [outputs, inputs], with a leading dimension for experts.
-
-    FP8 values come with `scales` [..., outputs, inputs / FP8_BLOCK]. Every output has its own
-    row of scales, so outputs can be reordered and joined freely.
-    """
-
-    values: Tensor
-    scales: Tensor | None = None
-
-    def widened(self) -> Tensor:
-        if self.scales is None:
-            return self.values
-        scales = self.scales.repeat_interleave(FP8_BLOCK, -1)
-        return self.values.float() * scales[..., : self.values.shape[-1]]
-
-    def split(self, sizes: Sequence[int]) -> list[Matrix]:
-        """Splits the outputs into parts of these sizes.
-
-        If the sizes add up to fewer outputs than there are, the pattern repeats, as with a
-        query and a gate for each head. A part then gathers its run from every repeat.
-        """
-
-        def parts(tensor: Tensor) -> list[Tensor]:
-            repeats = tensor.unflatten(0, (-1, sum(sizes)))
-            return [part.flatten(0, 1) for part in repeats.split(list(sizes), dim=1)]
-
-        if self.scales is None:
-            return list(map(Matrix, parts(self.values)))
-        return list(map(Matrix, parts(self.values), parts(self.scales)))
 
 
 @dataclass(frozen=True)

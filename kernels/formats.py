@@ -1,0 +1,36 @@
+"""The formats that a weight may be stored in. No torch."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+
+class Format(Enum):
+    DENSE = auto()
+    FP8 = auto()
+    INT4 = auto()
+    NVFP4 = auto()
+    Q4_0 = auto()
+    Q5_0 = auto()
+    Q8_0 = auto()
+    Q4_K = auto()
+    Q5_K = auto()
+    Q6_K = auto()
+    IQ4_NL = auto()
+    IQ4_XS = auto()
+
+
+class BlockSize(NamedTuple):
+    inputs: int
+    bytes: int
+
+
+GGUF_BLOCKS = {
+    Format.Q4_0: BlockSize(32, 18),
+    Format.Q5_0: BlockSize(32, 22),  # what Q4_K becomes in a row that is not a multiple of 256
+    Format.Q8_0: BlockSize(32, 34),
+    Format.Q4_K: BlockSize(256, 144),
+    Format.Q5_K: BlockSize(256, 176),
+    Format.Q6_K: BlockSize(256, 210),
+    Format.IQ4_NL: BlockSize(32, 18),
+    Format.IQ4_XS: BlockSize(256, 136),
+}
