@@ -45,6 +45,12 @@ class RandomWeights(WeightSource):
     def __contains__(self, name: str) -> bool:
         return name != "lm_head.weight"  # so a tied model stays tied
 
+    def has_prefix(self, prefix: str) -> bool:
+        return True
+
+    def discard(self, prefix: str) -> list[str]:
+        return []
+
     def shape(self, name: str) -> tuple[int, ...]:
         raise NotImplementedError("random weights take whatever shape is asked for")
 
@@ -128,7 +134,13 @@ def main() -> None:
         spec = read_spec(Path(folder, "config.json"), args.shape)
     dims = spec.dims
     config = settle(
-        EngineConfig(max_model_len=4096, max_num_seqs=max(args.streams), enforce_eager=args.enforce_eager), spec
+        EngineConfig(
+            max_model_len=4096,
+            max_num_seqs=max(args.streams),
+            enforce_eager=args.enforce_eager,
+            speculative_config={"method": "none"},
+        ),
+        spec,
     )
     kernels, missing = kernels_for(config)
     device, limit = kernels.device, bandwidth(kernels.device)

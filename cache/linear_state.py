@@ -1,8 +1,10 @@
 """The cache as sequences use it: admission, the stages of a step, and release.
 
-Saving is a change of ownership here, with no copy. Restoring is a real copy, in the worker.
+A save at the end of a step is a change of ownership here, with no copy. A save inside a step is a
+snapshot, which the forward writes. Restoring is a real copy, in the worker.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -10,7 +12,7 @@ from warmstate.cache.arena import Arena, CacheLayout
 from warmstate.cache.checkpoints import CheckpointStore
 from warmstate.cache.events import Tier
 from warmstate.cache.hashing import PrefixHash, PrefixKey
-from warmstate.cache.ops import CachedSequence, LinearStateCacheOp, Promotion, SavePoint
+from warmstate.cache.ops import CachedSequence, LinearStateCacheOp, Promotion, Reservation, SavePoint, SnapshotOp
 from warmstate.cache.policies.base import CachePolicy
 from warmstate.cache.slab_pool import SlabPool
 from warmstate.cache.slots import NO_SLOT, SingleBlockManager
@@ -29,8 +31,9 @@ class LinearStatePrefixCache:
         self.pages = SlabPool(arena, layout.pages_per_slab)
         self.checkpoints = CheckpointStore(layout, self.slots, self.pages, policy, tier)
         self.stats = CacheStats()
-        self._saving: dict[PrefixHash, Promotion] = {}  # reserved by the steps in flight
-        self._latest: dict[CachedSequence, Promotion] = {}  # the newest of those, for each sequence
+        self._saving: dict[PrefixHash, Reservation] = {}  # reserved by the steps in flight
+        self._latest: dict[CachedSequence, Promotion] = {}  # the newest promotion of those, for each sequence
+        self._granted: set[PrefixHash] = set()  # the saves that `reclaim` has found a slot for, until `resolve`
 
     # Memory
 
@@ -129,71 +132,73 @@ class LinearStatePrefixCache:
     def reset(self) -> None:
         """Drops all that is cached. Pinned checkpoints are freed at unpin; pending saves are void."""
         self.checkpoints.clear()
-        for promotion in self._saving.values():
-            promotion.void = True
+        for reservation in self._saving.values():
+            reservation.void = True
 
-    # A step: bid, build, reclaim, resolve, (forward), commit
+    # A step: build, reclaim, resolve, (forward), commit
 
-    def bid(self, seq: CachedSequence, point: SavePoint) -> SkipReason | None:
-        """Puts a save to the policy before a chunk is cut for it. Returns why it would be skipped, if so."""
-        if self.checkpoints.get(point.key.hash):
-            return SkipReason.ALREADY_CACHED
-        with self._sparing_last_checkpoint(seq):
-            if self.slots.num_free or self._outbids(seq, point):
-                return None
-        return SkipReason.NO_FREE_SLOT
-
-    def build_cache_op(self, seq: CachedSequence, save: PrefixHash | None) -> LinearStateCacheOp:
-        """Writes a row's live slot, and the hashes that it restores and saves."""
+    def build_cache_op(self, seq: CachedSequence, num_tokens: int, saves: Iterable[PrefixKey]) -> LinearStateCacheOp:
+        """Writes the live slot of a row of `num_tokens`, and the hashes that it restores and saves."""
+        op = LinearStateCacheOp(seq.linear_state_id)
         if promotion := self._latest.get(seq):
-            return LinearStateCacheOp(promotion.replacement, promotion.hash, save_prefix_hash=save)
-        # A row still in flight has done the restore already.
-        source = seq.source if seq.num_scheduled == seq.num_computed else None
-        restore = source.key.hash if source else None
-        return LinearStateCacheOp(seq.linear_state_id, restore, save_prefix_hash=save)
+            op.linear_state_id, op.restore_prefix_hash = promotion.replacement, promotion.hash
+        elif seq.source and seq.num_scheduled == seq.num_computed:  # else a row in flight has done the restore
+            op.restore_prefix_hash = seq.source.key.hash
+        for key in saves:
+            if key.length < seq.num_scheduled + num_tokens:
+                op.snapshots += (SnapshotOp(key.hash, key.length),)
+            else:
+                op.save_prefix_hash = key.hash
+        return op
 
     def reclaim(self, wanted: Iterable[tuple[CachedSequence, SavePoint]]) -> None:
-        """Frees a slot for each wanted save that is worth more than the cheapest thing held."""
-        claimed = 0
-        for seq, point in wanted:
-            if self._why_redundant(point.key.hash):
+        """Frees a slot for each wanted save that is worth more than the cheapest thing held.
+
+        A step's saves cannot evict one another, so the spare ones bid last.
+        """
+        self._granted.clear()
+        uncommitted = defaultdict[CachedSequence, list[int]](list)
+        for reservation in self._saving.values():
+            uncommitted[reservation.sequence].append(reservation.length)
+        for seq, point in sorted(wanted, key=lambda save: self.policy.is_spare(save[1].key.hash)):
+            if self._why_redundant(point.key.hash) or point.key.hash in self._granted:
                 continue
             with self._sparing_last_checkpoint(seq):
-                if self.slots.num_free <= claimed and self._outbids(seq, point):
+                if self.slots.num_free <= len(self._granted) and self._outbids(seq, point, uncommitted[seq]):
                     self._evict()
-                if self.slots.num_free > claimed:
-                    claimed += 1
+            if self.slots.num_free > len(self._granted):
+                self._granted.add(point.key.hash)
+                uncommitted[seq].append(point.key.length)
 
-    def resolve_cache_ops(self, rows: Iterable[tuple[CachedSequence, LinearStateCacheOp]]) -> list[Promotion]:
-        """Names each restore's pinned source and reserves a replacement for each save.
+    def resolve_cache_ops(self, rows: Iterable[tuple[CachedSequence, LinearStateCacheOp]]) -> list[Reservation]:
+        """Names each restore's pinned source, and reserves a slot for each save.
 
         It never evicts, and leaves the sequences alone: their slots still hold the last step's state.
         """
-        promotions = []
+        reservations: list[Reservation] = []
         for seq, op in rows:
             if op.restore_prefix_hash:
                 op.restore_src_slot_id = self._source_slot(seq)
+            for snapshot in op.snapshots:
+                is_sound = self._is_prefix(seq, snapshot.prefix_hash, snapshot.length)
+                snapshot.slot = self._reserve_slot(seq, snapshot.prefix_hash, is_sound)
+                if snapshot.slot != NO_SLOT:
+                    reservations.append(Reservation(snapshot.prefix_hash, seq, snapshot.slot, snapshot.length))
+                    self._saving[snapshot.prefix_hash] = reservations[-1]
             if op.save_prefix_hash is None:
                 continue
-            if reason := self._why_skipped(seq, op, op.save_prefix_hash):
-                self.stats.saves_skipped[reason] += 1
-                continue
-            op.save_dst_slot_id = op.linear_state_id
-            replacement = self.slots.allocate(seq)
-            promotion = Promotion(op.save_prefix_hash, seq, op.linear_state_id, replacement, seq.num_scheduled)
-            self._saving[promotion.hash] = promotion
-            self._latest[seq] = promotion
-            promotions.append(promotion)
-        return promotions
+            replacement = self._reserve_slot(seq, op.save_prefix_hash, self.can_promote(seq, op))
+            if replacement != NO_SLOT:
+                op.save_dst_slot_id = op.linear_state_id
+                promotion = Promotion(op.save_prefix_hash, seq, op.linear_state_id, seq.num_scheduled, replacement)
+                self._saving[promotion.hash] = self._latest[seq] = promotion
+                reservations.append(promotion)
+        return reservations
 
     def can_promote(self, seq: CachedSequence, op: LinearStateCacheOp) -> bool:
         """Whether the sequence owns the row's slot, and the step ends exactly on the hashed block boundary."""
-        if self.slots.owner(op.linear_state_id) is not seq:
-            return False
-        blocks, tail = divmod(seq.num_scheduled, self.layout.block_size)
-        if tail or blocks >= len(seq.tokens.hashes):
-            return False
-        return seq.tokens.hashes[blocks] == op.save_prefix_hash
+        owns_slot = self.slots.owner(op.linear_state_id) is seq
+        return owns_slot and self._is_prefix(seq, op.save_prefix_hash, seq.num_scheduled)
 
     def commit_row(self, seq: CachedSequence, op: LinearStateCacheOp, num_tokens: int) -> None:
         """Takes a row that ran well: its live slot is now valid, and its sources may go."""
@@ -209,26 +214,16 @@ class LinearStatePrefixCache:
         if seq.source and seq.source.listed:
             self.checkpoints.remove(seq.source)
 
-    def commit_reservations(self, promotions: list[Promotion]) -> None:
-        """Freezes each promoted slot. Its sequence goes on in the replacement, cold.
-
-        A void promotion changes hands too, unlisted, because the next step may already run in
-        the replacement. Its slot goes back at unpin.
-        """
-        for promotion in promotions:
-            seq, slot = promotion.sequence, promotion.live_slot
-            del self._saving[promotion.hash]
-            if self._latest[seq] is promotion:
-                del self._latest[seq]
-            self._drop_sources(seq)
-            if promotion.void:
+    def commit_reservations(self, reservations: list[Reservation]) -> None:
+        """Publishes a step's saves, but for those that are void."""
+        for reservation in reservations:
+            del self._saving[reservation.hash]
+            if reservation.void:
                 self.stats.saves_skipped[SkipReason.VOIDED] += 1
-                seq.source = self.checkpoints.freeze(seq.tokens.key(promotion.length), slot)
+            if isinstance(reservation, Promotion):
+                self._promote(reservation)
             else:
-                seq.source = self.insert_checkpoint(promotion.hash, slot, seq, promotion.length)
-            seq.last_checkpoint = seq.source.key
-            seq.linear_state_id = promotion.replacement
-            seq.linear_state_initialized = False
+                self._publish_snapshot(reservation)
 
     def insert_checkpoint(self, prefix_hash: PrefixHash, slot: int, seq: CachedSequence, length: int) -> Checkpoint:
         """Publishes a live slot as the state after `length` tokens of `seq`, and returns it pinned."""
@@ -241,9 +236,35 @@ class LinearStatePrefixCache:
         return checkpoint
 
     def publish_kv(self, seq: CachedSequence, key: PrefixKey) -> None:
-        """Saves a prefix of a model with no linear layers. That takes no slot, and needs no cut."""
+        """Saves a prefix of a model with no linear layers. That takes no slot."""
         if self.checkpoints.add(Checkpoint(key, NO_SLOT), seq.tokens, seq.pages):
             self.stats.promotions += 1
+
+    def _promote(self, promotion: Promotion) -> None:
+        """Freezes the live slot. Its sequence goes on in the replacement, cold.
+
+        A void promotion changes hands too, unlisted, because the next step may already run in
+        the replacement. Its slot goes back at unpin.
+        """
+        seq = promotion.sequence
+        if self._latest[seq] is promotion:
+            del self._latest[seq]
+        self._drop_sources(seq)
+        if promotion.void:
+            seq.source = self.checkpoints.freeze(seq.tokens.key(promotion.length), promotion.slot)
+        else:
+            seq.source = self.insert_checkpoint(promotion.hash, promotion.slot, seq, promotion.length)
+        seq.last_checkpoint = seq.source.key
+        seq.linear_state_id = promotion.replacement
+        seq.linear_state_initialized = False
+
+    def _publish_snapshot(self, snapshot: Reservation) -> None:
+        if snapshot.void:
+            self.slots.release(snapshot.slot)
+            return
+        checkpoint = self.insert_checkpoint(snapshot.hash, snapshot.slot, snapshot.sequence, snapshot.length)
+        snapshot.sequence.last_checkpoint = checkpoint.key
+        self.checkpoints.unpin(checkpoint)
 
     def _drop_sources(self, seq: CachedSequence) -> None:
         if seq.source:
@@ -261,11 +282,11 @@ class LinearStatePrefixCache:
         self.stats.evictions += 1
         return True
 
-    def _outbids(self, seq: CachedSequence, point: SavePoint) -> bool:
-        """Whether a save is worth evicting for. It would spare the tokens since the checkpoint before it."""
-        previous = self._latest.get(seq) or seq.last_checkpoint
-        gap_tokens = point.key.length - (previous.length if previous else 0)
-        return point.awaited or self.policy.outbids(point.key, gap_tokens)
+    def _outbids(self, seq: CachedSequence, point: SavePoint, uncommitted: list[int]) -> bool:
+        """Whether a save is worth evicting for. It would spare the tokens since the sequence's save before it."""
+        lengths = [*uncommitted, seq.last_checkpoint.length if seq.last_checkpoint else 0]
+        previous = max(length for length in lengths if length < point.key.length)
+        return point.awaited or self.policy.outbids(point.key, point.key.length - previous)
 
     @contextmanager
     def _sparing_last_checkpoint(self, seq: CachedSequence) -> Iterator[None]:
@@ -284,7 +305,7 @@ class LinearStatePrefixCache:
     def _source_slot(self, seq: CachedSequence) -> int:
         """The slot to restore from: one that a step in flight will freeze, or else the pinned source."""
         if promotion := self._latest.get(seq):
-            return promotion.live_slot
+            return promotion.slot
         return seq.source.slot if seq.source else NO_SLOT
 
     def _why_redundant(self, prefix_hash: PrefixHash) -> SkipReason | None:
@@ -294,11 +315,18 @@ class LinearStatePrefixCache:
             return SkipReason.ALREADY_CACHED
         return None
 
-    def _why_skipped(self, seq: CachedSequence, op: LinearStateCacheOp, save: PrefixHash) -> SkipReason | None:
-        if not self.can_promote(seq, op):
-            return SkipReason.CANNOT_PROMOTE
-        if reason := self._why_redundant(save):
-            return reason
-        if not self.slots.num_free:
-            return SkipReason.NO_FREE_SLOT
-        return None
+    def _is_prefix(self, seq: CachedSequence, prefix_hash: PrefixHash | None, length: int) -> bool:
+        """Whether the hash is that of the sequence's first `length` tokens, which end on a block boundary."""
+        blocks, tail = divmod(length, self.layout.block_size)
+        return not tail and blocks < len(seq.tokens.hashes) and seq.tokens.hashes[blocks] == prefix_hash
+
+    def _reserve_slot(self, seq: CachedSequence, save: PrefixHash, is_sound: bool) -> int:
+        """Takes a free slot for a save, or counts why the save is skipped and returns NO_SLOT."""
+        reason = self._why_redundant(save) if is_sound else SkipReason.CANNOT_PROMOTE
+        if not reason and self.slots.num_free <= len(self._granted - {save}):
+            reason = SkipReason.NO_FREE_SLOT
+        self._granted.discard(save)
+        if reason:
+            self.stats.saves_skipped[reason] += 1
+            return NO_SLOT
+        return self.slots.allocate(seq)

@@ -12,6 +12,15 @@ from warmstate.cache.tree import Checkpoint
 
 
 @dataclass
+class SnapshotOp:
+    """A save before the end of a row. The forward copies the state into `slot`, which *resolve* writes."""
+
+    prefix_hash: PrefixHash
+    length: int  # of the prefix
+    slot: int = NO_SLOT
+
+
+@dataclass
 class LinearStateCacheOp:
     """All that the worker learns of the cache, for one batch row.
 
@@ -24,6 +33,7 @@ class LinearStateCacheOp:
     restore_src_slot_id: int = NO_SLOT
     save_prefix_hash: PrefixHash | None = None
     save_dst_slot_id: int = NO_SLOT
+    snapshots: tuple[SnapshotOp, ...] = ()
 
 
 class SaveKind(StrEnum):
@@ -89,12 +99,18 @@ class CachedSequence:
 
 
 @dataclass(eq=False)
-class Promotion:
-    """A save that a step in flight will make: `live_slot` freezes, and `replacement` takes over."""
+class Reservation:
+    """A save that a step in flight will make. At its commit, `slot` holds the state and freezes."""
 
     hash: PrefixHash
     sequence: CachedSequence
-    live_slot: int
-    replacement: int
+    slot: int
     length: int
-    void: bool = False  # the slots still change hands, but nothing is published
+    void: bool = field(default=False, kw_only=True)  # nothing is published
+
+
+@dataclass(eq=False)
+class Promotion(Reservation):
+    """A save of the live slot itself. `replacement` takes over, even if the save is void."""
+
+    replacement: int

@@ -1,4 +1,4 @@
-"""Where each sequence stops to save, and who waits for whom."""
+"""Where each sequence saves, and who waits for whom."""
 
 from bisect import insort
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,7 @@ from warmstate.cache.stats import MissCause
 MIN_SHARED_TOKENS = 32  # a shorter shared run costs less to compute than a step of its own
 MIN_STRIDE_TOKENS = 2048
 LIGHT_STATE_TOKENS = 16  # a state is light if it weighs less than this much KV
-LIGHT_STRIDE_TOKENS = 512  # a save ends its chunk, and shorter chunks would slow prefill down
+LIGHT_STRIDE_TOKENS = 512
 
 
 def stride_tokens(layout: CacheLayout) -> int:
@@ -90,26 +90,14 @@ class SavePlanner:
                 seq.awaits = point
                 return
 
-    def cut(self, seq: CachedSequence, end: int) -> tuple[int, SavePoint | None]:
-        """Chooses where a chunk that could run to `end` stops, and the save that it stops for.
-
-        A cut costs a step, so none is made for a save that would be skipped.
-        """
-        has_state = self._cache.layout.has_state
-        if has_state:
-            for point in seq.saves:
-                if not seq.num_scheduled < point.key.length <= end:
-                    continue
-                reason = self._cache.bid(seq, point)
-                if reason is None:
-                    return point.key.length, point
-                self._cache.stats.saves_skipped[reason] += 1
+    def take_saves(self, seq: CachedSequence, end: int) -> list[SavePoint]:
+        """Gives the saves of the state that fall in a chunk that runs to `end`, and adds one if it ends the prompt."""
         ends_prompt_on_a_block = end == len(seq.tokens) == seq.tokens.floor(end)
         if ends_prompt_on_a_block and SaveKind.CHUNK_END in self._policy.kinds:
-            point = self._add_save(seq, end, SaveKind.CHUNK_END)
-            if has_state:
-                return end, point
-        return end, None
+            self._add_save(seq, end, SaveKind.CHUNK_END)
+        if not self._cache.layout.has_state:
+            return []
+        return [point for point in seq.saves if seq.num_scheduled < point.key.length <= end]
 
     def close_passed_saves(self, seq: CachedSequence) -> None:
         """Closes the saves that `seq` has now computed past. With no state to save, it makes them here."""

@@ -38,6 +38,7 @@ class AttentionDims:
     rotary_dim: int  # 0 for no RoPE
     qk_norm: bool = False  # of each head
     output_gate: bool = False
+    skips_first_key: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class ConvDims:
     conv_kernel: int
     bias: bool = False
     gated: bool = False
+    silu: bool = True  # of an ungated conv
 
     @property
     def state_shape(self) -> tuple[int, int]:

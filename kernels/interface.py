@@ -1,10 +1,10 @@
 """What kernels are told about a step. The kernels themselves are the methods of `reference.Kernels`."""
 
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate, chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,14 +30,22 @@ class BatchRow(NamedTuple):
     has_initial_state: int
     pages: Sequence[int]
     snapshots: Sequence[Snapshot] = ()
+    num_kept: int | None = None  # None: all. Only a row of a decode and its drafts may keep fewer tokens
+
+    @property
+    def kept_length(self) -> int:
+        return len(self.token_ids) if self.num_kept is None else self.num_kept
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows of many sequences, laid end to end with no padding. Tensors are int32, on the device."""
+    """Rows of many sequences, laid end to end with no padding. Tensors are int32, on the device.
 
-    query_lengths: tuple[int, ...]  # on the host
-    has_snapshots: bool  # on the host; only a hint for choosing among kernels
+    A row may be empty. Unless the batch is being recorded, `rows` has it on the host too.
+    """
+
+    rows: Sequence[BatchRow]
+    max_query_length: int  # or more
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     kv_places: Tensor  # [tokens] page * block_size + offset, where the token's KV goes
@@ -46,18 +54,26 @@ class Batch:
     context_lengths: Tensor  # [rows] the sequence's length after this step
     slots: Tensor  # [rows]
     has_initial_state: Tensor  # [rows] 1: read the slot; 0: start from zero, whatever it holds
+    kept_lengths: Tensor  # [rows] the slot gets the state after this many of the row's tokens; 0: it is not written
     page_starts: Tensor  # [rows] where the row's run begins in `pages`
     pages: Tensor
+    state_log: list[Callable[[], Tensor]] | None = None  # collects the kernel calls that can write slots
 
     @property
     def num_rows(self) -> int:
-        return len(self.query_lengths)
+        return len(self.slots)
+
+    def run_logged(self, kernel_call: Callable[[], Tensor]) -> Tensor:
+        """Runs a kernel that can write slots, and logs it so that it can run again with other `kept_lengths`."""
+        if self.state_log is not None:
+            self.state_log.append(kernel_call)
+        return kernel_call()
 
     @staticmethod
     def of(rows: Sequence[BatchRow], block_size: int, device: torch.device) -> "Batch":
         flat = Batch.flatten(rows, block_size).to(device, non_blocking=True)
-        query_lengths = tuple(len(row.token_ids) for row in rows)
-        return Batch.view(flat, query_lengths, any(row.snapshots for row in rows))
+        lengths = [len(row.token_ids) for row in rows]
+        return replace(Batch.view(flat, sum(lengths), len(rows), max(lengths)), rows=rows)
 
     @staticmethod
     def flatten(rows: Sequence[BatchRow], block_size: int) -> Tensor:
@@ -74,6 +90,7 @@ class Batch:
             (span.stop for span in spans),
             (row.slot for row in rows),
             (row.has_initial_state for row in rows),
+            (row.kept_length for row in rows),
             accumulate((len(row.pages) for row in rows[:-1]), initial=0),
         ):
             flat.extend(values)
@@ -83,14 +100,15 @@ class Batch:
         return torch.frombuffer(flat, dtype=torch.int32)
 
     @staticmethod
-    def view(flat: Tensor, query_lengths: tuple[int, ...], has_snapshots: bool = False) -> "Batch":
+    def view(flat: Tensor, tokens: int, rows: int, max_query_length: int) -> "Batch":
         """Reads the fields back out of what `flatten` gave, without copying."""
-        fields, offset = [], 0
-        for size in _field_sizes(sum(query_lengths), len(query_lengths)):
+        fields: list[Any] = []
+        offset = 0
+        for size in _field_sizes(tokens, rows):
             fields.append(flat[offset : offset + size])
             offset += _aligned(size)
         fields.append(flat[offset:])
-        return Batch(query_lengths, has_snapshots, *fields)
+        return Batch((), max_query_length, *fields)
 
     @staticmethod
     def flat_size(tokens: int, rows: int, pages: int) -> int:
@@ -108,7 +126,7 @@ class Draw(NamedTuple):
 
 
 def _field_sizes(tokens: int, rows: int) -> list[int]:
-    return [tokens] * 4 + [rows + 1] + [rows] * 4
+    return [tokens] * 4 + [rows + 1] + [rows] * 5
 
 
 def _aligned(size: int) -> int:

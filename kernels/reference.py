@@ -5,8 +5,8 @@ Activations are [tokens, width] and may be column slices of a wider tensor.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import TypeVar
 
 import torch
@@ -51,6 +51,10 @@ class Kernels:
         data = matrix.widened().to(self.device, self.dtype, copy=True)
         return Weight(data, rows // activation.rows_per_output, inputs, activation)
 
+    def pack_coarse(self, matrix: Matrix) -> Weight | None:
+        """Packs a smaller, less exact copy, for drafting. Gives None if the back end has no such format."""
+        return None
+
     def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1.0) -> Tensor:
         x = F.embedding(token_ids, weight.data).to(self.activation_dtype)
         return x if scale == 1 else x * scale
@@ -78,6 +82,10 @@ class Kernels:
         """Adds `scale * delta` to `x` in place. Both are contiguous."""
         x.add_(delta, alpha=scale)
 
+    def concat(self, left: Tensor, right: Tensor) -> Tensor:
+        """Puts two contiguous activations of one shape side by side."""
+        return torch.cat([left, right], dim=1)
+
     def rms_norm(self, x: Tensor, norm: Norm) -> None:
         """Normalises `x` in place."""
         x.copy_(_rms_norm(x, norm))
@@ -97,26 +105,36 @@ class Kernels:
         return (y if norm.gate_first else y * gate).to(x.dtype)
 
     def causal_conv(
-        self, x: Tensor, conv: Conv, state: Tensor, batch: Batch, gates: tuple[Tensor, Tensor] | None = None
+        self,
+        x: Tensor,
+        conv: Conv,
+        state: Tensor,
+        batch: Batch,
+        gates: tuple[Tensor, Tensor] | None = None,
+        silu: bool = True,
     ) -> Tensor:
         """Runs a depthwise conv, and updates `state` [slots, conv_kernel - 1, channels] and its snapshots.
 
-        The result is silu(conv(x)). With `gates` (B, C), which have x's strides, it is C * conv(B * x).
+        The result is conv(x), through `silu` if that is set. With `gates` (B, C), which have x's
+        strides, it is C * conv(B * x).
         """
         inputs = x.float() * gates[0] if gates else x
         out = torch.empty(x.shape, device=x.device)
         kept, snapshot_slots = state.shape[1], batch.snapshot_slots.tolist()
-        for span, slot, warm in _state_rows(batch):
+        for span, slot, warm, kept_length in _state_rows(batch):
             past = state[slot] if warm else torch.zeros_like(state[slot])
             window = torch.cat([past, inputs[span].to(past.dtype)]).float()
             out[span] = (window.unfold(0, kept + 1, 1) * conv.weight.T).sum(-1)
-            state[slot] = window[len(window) - kept :]
+            if kept_length:
+                state[slot] = window[kept_length : kept_length + kept]
             for done, snapshot in enumerate(snapshot_slots[span], start=1):
                 if snapshot != NO_SNAPSHOT:
                     state[snapshot] = window[done : done + kept]
         if conv.bias is not None:
             out += conv.bias
-        return (out * gates[1] if gates else F.silu(out)).to(x.dtype)
+        if gates:
+            return (out * gates[1]).to(x.dtype)
+        return (F.silu(out) if silu else out).to(x.dtype)
 
     def recurrence(self, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch) -> Tensor:
         """Runs S = a * S + k u^T and y = S^T q. Updates `state` [slots, heads, key dim, value dim] and its snapshots.
@@ -126,7 +144,7 @@ class Kernels:
         """
         q, k, v, write, log_decay = recurrence_inputs(qkv, gates, rule, state)
         out, snapshot_slots = torch.empty_like(v), batch.snapshot_slots.tolist()
-        for span, slot, warm in _state_rows(batch):
+        for span, slot, warm, kept_length in _state_rows(batch):
             memory = state[slot].clone() if warm else torch.zeros_like(state[slot])
             for t in range(span.start, span.stop):
                 memory *= log_decay[t].exp()[:, None, None]
@@ -135,7 +153,8 @@ class Kernels:
                 out[t] = (q[t, :, None] @ memory)[:, 0]
                 if snapshot_slots[t] != NO_SNAPSHOT:
                     state[snapshot_slots[t]] = memory
-            state[slot] = memory
+                if t + 1 - span.start == kept_length:
+                    state[slot] = memory
         out = out / math.sqrt(state.shape[2]) if rule.skip is None else out + rule.skip[:, None] * v
         return out.flatten(1).to(qkv.dtype)
 
@@ -155,15 +174,24 @@ class Kernels:
         queries: Tensor = q.flatten(1)
         return queries.to(qkv.dtype)
 
-    def attention(self, q: Tensor, gate: Tensor | None, scale: float, kv: Tensor, batch: Batch) -> Tensor:
-        """Runs causal attention over pages, times sigmoid(gate). What lies past a row's end may be NaN."""
+    def attention(
+        self, q: Tensor, gate: Tensor | None, scale: float, kv: Tensor, batch: Batch, skips_first_key: bool = False
+    ) -> Tensor:
+        """Runs causal attention over pages, times sigmoid(gate). What lies past a row's end may be NaN.
+
+        With `skips_first_key`, only the query at position 0 sees the key there.
+        """
         block_size, width = kv.shape[-2:]
         out = torch.empty_like(q)
         rows = zip(_spans(batch), batch.context_lengths.tolist(), batch.page_starts.tolist(), strict=True)
         for span, length, first in rows:
+            if span.start == span.stop:
+                continue
             held = kv[batch.pages[first : first - (-length // block_size)].long()]
             k, v = held.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None, :, :length].to(q.dtype)
             visible = torch.arange(length, device=q.device) <= batch.positions[span, None]
+            if skips_first_key:
+                visible[:, 0] = batch.positions[span] == 0
             queries = q[span].unflatten(1, (-1, width)).transpose(0, 1)[None]
             mixed = F.scaled_dot_product_attention(queries, k, v, visible, scale=scale, enable_gqa=True)
             out[span] = mixed[0].transpose(0, 1).flatten(1)
@@ -248,11 +276,13 @@ def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
 
 
 def _spans(batch: Batch) -> list[slice]:
-    return [slice(*ends) for ends in pairwise(accumulate(batch.query_lengths, initial=0))]
+    return [slice(*ends) for ends in pairwise(batch.query_starts.tolist())]
 
 
-def _state_rows(batch: Batch) -> Iterator[tuple[slice, int, int]]:
-    return zip(_spans(batch), batch.slots.tolist(), batch.has_initial_state.tolist(), strict=True)
+def _state_rows(batch: Batch) -> list[tuple[slice, int, int, int]]:
+    """Gives the span, slot, warmth and kept length of each row that has tokens."""
+    fields = batch.slots.tolist(), batch.has_initial_state.tolist(), batch.kept_lengths.tolist()
+    return [row for row in zip(_spans(batch), *fields, strict=True) if row[0].start < row[0].stop]
 
 
 def _mix(x: Tensor) -> Tensor:

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from warmstate.kernels.cases import CASES, prepare
-from warmstate.kernels.cases.inputs import DECODES, MIXED
+from warmstate.kernels.cases.inputs import DECODES, DRAFTS, MIXED
 from warmstate.kernels.dims import KernelCase
 from warmstate.kernels.reference import Kernels
 
 # These share a weight layout, so they stand or fall together.
 WEIGHT_KERNELS = ("pack", "embed", "matmul", "experts")
-SNAPSHOT_KERNELS = ("causal_conv", "recurrence")
+STATE_KERNELS = ("causal_conv", "recurrence")
 
 
 class KernelCheck(NamedTuple):
@@ -65,8 +65,10 @@ def check_and_repair(kernels: Kernels, cases: Sequence[KernelCase], fp8: bool = 
 
 def _find_fault(kernels: Kernels, cases: Sequence[KernelCase], fp8: bool) -> str | None:
     batches: list[dict[str, Any]] = [{"rows": MIXED}, {"rows": DECODES}]
-    if cases[0].kernel in SNAPSHOT_KERNELS:
-        batches.append({"rows": ((0, 5), (9, 1)), "snapshots": True})
+    if cases[0].kernel in STATE_KERNELS:
+        batches[0]["snapshots"] = True
+    if cases[0].kernel in (*STATE_KERNELS, "attention"):
+        batches.append({"rows": DRAFTS, "rejects": True})
     try:
         error = max(compare(kernels, case, fp8=fp8, **batch) for case in cases for batch in batches)
     except Exception as exception:

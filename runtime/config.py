@@ -1,12 +1,14 @@
 """The settings of one rank: as asked for, and as settled once its worker has started."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from warmstate.cache.arena import CacheLayout
 from warmstate.cache.policies import POLICIES, CachePolicy, NoCachePolicy
 from warmstate.runtime.errors import StartupError
+from warmstate.runtime.speculative import SpeculativeConfig
 
 Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["auto", "bfloat16", "float32"]
@@ -33,6 +35,7 @@ class EngineConfig:
     disk_cache: str | os.PathLike[str] | None = None
     disk_cache_size: int | str | None = None
     threads: int | None = None
+    speculative_config: Mapping[str, object] | None = None
 
     def __post_init__(self) -> None:
         for name, allowed in (
@@ -52,6 +55,11 @@ class EngineConfig:
             raise StartupError("disk_cache_size needs disk_cache, a folder")
         if (self.host_cache_memory or self.disk_cache) and not self.enable_prefix_caching:
             raise StartupError("host_cache_memory and disk_cache need prefix caching")
+        SpeculativeConfig.parse(self.speculative_config)
+
+    @property
+    def speculative(self) -> SpeculativeConfig:
+        return SpeculativeConfig.parse(self.speculative_config)
 
     @property
     def itemsize(self) -> int:
@@ -69,6 +77,7 @@ class Capacity:
     max_num_batched_tokens: int
     host_cache_bytes: int = 0
     has_disk_cache: bool = False
+    max_drafts: int = 0  # for one row in one step
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ class Join:
     grammar: Grammar | None
     token_ids: Sequence[int]  # the prompt, and whatever was generated before a restart
     prompt_length: int
+    max_length: int
     think_block: ThinkBlock | None = None
 
 
@@ -26,7 +27,8 @@ class Join:
 class Row:
     """Runs tokens [start, start + num_tokens) of a session, which include those that it sampled.
 
-    So the scheduler can ask for a token that it has not seen yet.
+    So the scheduler can ask for a token that it has not seen yet. Nor has it seen the drafts that
+    the row before this one will accept: the worker adds those to `start`.
     """
 
     session: int
@@ -35,8 +37,9 @@ class Row:
     op: LinearStateCacheOp
     new_pages: list[int]
     page_copy: tuple[int, int] | None  # (source, target), before the forward
-    samples: int  # how many tokens it yields
+    samples: int  # how many tokens it yields, besides accepted drafts
     scores_prompt: bool = False
+    max_drafts: int = 0  # that its pages have room for
 
 
 @dataclass
@@ -61,6 +64,8 @@ class RowResult:
     logprobs: Sequence[TokenLogprob] = ()
     prompt_logprobs: Sequence[TokenLogprob] = ()
     error: str | None = None
+    drafts_proposed: int = 0
+    drafts_accepted: int = 0
 
 
 @dataclass

@@ -36,6 +36,9 @@ def serve(
     host_cache_memory: Annotated[str | None, Option(help="A second tier, for each rank, such as 32GiB.")] = None,
     disk_cache: Annotated[str | None, Option(metavar="DIR", help="A tier that survives restarts.")] = None,
     disk_cache_size: Annotated[str | None, Option(help="For the whole folder, such as 200GiB.")] = None,
+    speculative_config: Annotated[
+        str, Option(metavar="JSON", help='Drafts, as in vLLM. {"method": "none"} turns them off.')
+    ] = "{}",
     routing: Annotated[Routing, Option(help="How requests find a rank.")] = "prefix",
     threads: Annotated[int | None, Option(help="For each rank.")] = None,
     ray_address: Annotated[str | None, Option(help="A cluster to use, not a private Ray.")] = None,
@@ -76,6 +79,7 @@ def serve(
         disk_cache=disk_cache,
         disk_cache_size=disk_cache_size,
         threads=threads,
+        speculative_config=_json_object("--speculative-config", speculative_config),
     )
     os.environ.pop(API_KEY_VARIABLE, None)  # the actors have no use for it
     with contextlib.suppress(KeyboardInterrupt):

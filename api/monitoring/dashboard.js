@@ -90,7 +90,7 @@ function tiles({ ranks, router, total, requests_ended, uptime_seconds }) {
     );
   const latency = (name, title) =>
     tile(name, title, duration(total[name].p50), `median; p99 ${duration(total[name].p99)}`);
-  const { cached_tokens, prompt_tokens, running, waiting } = total.cache ?? {};
+  const { cached_tokens, prompt_tokens, running, waiting, drafts = {} } = total.cache ?? {};
   const serving = ranks.filter((rank) => rank.serving).length;
   const restarts = sum(ranks.map((rank) => rank.restarts));
   return [
@@ -102,6 +102,12 @@ function tiles({ ranks, router, total, requests_ended, uptime_seconds }) {
     ),
     latency("first_token_seconds", "Time to first token"),
     latency("between_tokens_seconds", "Time between tokens"),
+    tile(
+      "drafts",
+      "Drafts accepted",
+      percent(drafts.accepted, drafts.proposed),
+      `${count(drafts.accepted)} of ${count(drafts.proposed)} tokens`,
+    ),
     tile("running", "Running", count(running), `${count(waiting)} waiting`),
     tile("requests", "Requests ended", count(requests_ended), `in ${age(uptime_seconds)}`),
     tile(

@@ -41,6 +41,8 @@ FROM_REPORTS: list[tuple[str, str | None, Reader, str]] = [
         lambda rank: rank["preemptions"],
         "Sequences sent back to the queue for lack of memory.",
     ),
+    ("draft_tokens_total", None, lambda rank: rank["drafts"]["proposed"], "Drafted tokens that the model checked."),
+    ("draft_accepted_tokens_total", None, lambda rank: rank["drafts"]["accepted"], "Drafted tokens that were right."),
     ("prompt_tokens_total", None, lambda rank: rank["prompt_tokens"], "Prompt tokens of admitted sequences."),
     ("cache_hit_tokens_total", None, lambda rank: rank["cached_tokens"], "Prompt tokens that were reused."),
     ("cache_miss_tokens_total", "cause", lambda rank: rank["computed_tokens"], "Prompt tokens that were computed."),

@@ -49,6 +49,7 @@ def _counts(report: RankStats) -> Json:
         "prompt_tokens": report["prompt_tokens"],
         "cached_tokens": report["cached_tokens"],
         "computed_tokens": report["computed_tokens"],
+        "drafts": report["drafts"],
         "memory": memory_of(report),
     }
 

@@ -13,6 +13,7 @@ CASES: dict[str, Callable[[Inputs, Any], Run]] = {
     "embed": matmul.embed,
     "experts": matmul.experts,
     "add": norms.add,
+    "concat": norms.concat,
     "rms_norm": norms.rms_norm,
     "add_rms_norm": norms.add_rms_norm,
     "gated_rms_norm": norms.gated_rms_norm,

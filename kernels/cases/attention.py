@@ -21,4 +21,4 @@ def attention(inputs: Inputs, dims: AttentionDims) -> Run:
     gate = inputs.columns(q.shape[1]) if dims.output_gate else None
     kv = inputs.pages(dims.kv_heads, dims.head_dim)
     scale = 0.8 * dims.head_dim**-0.5
-    return lambda: [inputs.kernels.attention(q, gate, scale, kv, inputs.batch)]
+    return lambda: [inputs.kernels.attention(q, gate, scale, kv, inputs.batch, dims.skips_first_key)]

@@ -15,12 +15,14 @@ Run = Callable[[], Sequence[Tensor]]  # runs a kernel; returns its output and wh
 # (tokens already computed, new tokens): cold and warm prefills, short resumes, and decodes.
 MIXED = ((0, 70), (21, 2), (0, 1), (300, 1), (35, 19))
 DECODES = ((300, 1), (0, 1), (17, 1))
+DRAFTS = ((300, 5), (9, 1), (17, 4), (0, 0))  # decodes with their drafts, and an empty row as padding
 
 
 class Inputs:
     """Equal arguments give equal inputs on any back end. Memory that must not be read holds NaN.
 
     With `snapshots`, each row asks for its state after its first token, half way and at its end.
+    With `rejects`, each row keeps only the first half of its tokens, rounded down.
     """
 
     def __init__(
@@ -31,6 +33,7 @@ class Inputs:
         outputs: int = 200,
         fp8: bool = False,
         snapshots: bool = False,
+        rejects: bool = False,
     ) -> None:
         self.kernels, self.block_size, self.outputs, self.fp8 = kernels, block_size, outputs, fp8
         self._random = torch.Generator().manual_seed(0)
@@ -40,10 +43,11 @@ class Inputs:
         self.rows: list[BatchRow] = []
         for i, (past, new) in enumerate(rows):
             token_ids = [7 * at % outputs for at in range(past, past + new)]
-            points = sorted({1, (new + 1) // 2, new}) if snapshots else []
+            points = sorted({1, (new + 1) // 2, new}) if snapshots and new else []
             wanted = [Snapshot(point, self.num_slots + j) for j, point in enumerate(points)]
             self.num_slots += len(wanted)
-            self.rows.append(BatchRow(token_ids, past, len(rows) - i, past > 0, pages[i].tolist(), wanted))
+            kept = new // 2 if rejects else None
+            self.rows.append(BatchRow(token_ids, past, len(rows) - i, past > 0, pages[i].tolist(), wanted, kept))
         self.batch = Batch.of(self.rows, block_size, kernels.device)
 
     def normal(self, *shape: int) -> Tensor:
@@ -84,5 +88,5 @@ class Inputs:
         kv = self.normal(len(self.batch.pages), 2, kv_heads, self.block_size, head_dim)
         for row in self.rows:
             used = (row.start + len(row.token_ids) - 1) % self.block_size + 1
-            kv[row.pages[-1], :, :, used:] = torch.nan
+            kv[list(row.pages[-1:]), :, :, used:] = torch.nan
         return torch.stack([kv, kv], dim=1).to(self.kernels.device, self.kernels.dtype)[:, 1]

@@ -14,7 +14,7 @@ def causal_conv(inputs: Inputs, dims: ConvDims) -> Run:
     bias = inputs.parameter(dims.channels) if dims.bias else None
     conv = Conv(inputs.parameter(dims.conv_kernel, dims.channels), bias)
     state = inputs.slots(dims.state_shape, inputs.kernels.dtype)
-    return lambda: [inputs.kernels.causal_conv(x, conv, state, inputs.batch, gates), state]
+    return lambda: [inputs.kernels.causal_conv(x, conv, state, inputs.batch, gates, dims.silu), state]
 
 
 def recurrence(inputs: Inputs, dims: RecurrenceDims) -> Run:

@@ -17,6 +17,11 @@ def add(inputs: Inputs, width: int) -> Run:
     return run
 
 
+def concat(inputs: Inputs, width: int) -> Run:
+    left, right = inputs.contiguous(width), inputs.contiguous(width)
+    return lambda: [inputs.kernels.concat(left, right)]
+
+
 def rms_norm(inputs: Inputs, width: int) -> Run:
     x, norm = 3 * inputs.columns(width + 16), inputs.norm(width)
 

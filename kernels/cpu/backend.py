@@ -25,6 +25,10 @@ def instruction_sets() -> list[str]:
     return list(_native.instruction_sets())
 
 
+class CoarseWeight(Weight):
+    """It is in int8, whatever the other weights are in."""
+
+
 class CpuKernels(Kernels):
     graph_sizes = tuple(range(1, 33))
 
@@ -59,15 +63,21 @@ class CpuKernels(Kernels):
         return replay
 
     def pack(self, matrix: Matrix, activation: Activation = Activation.NONE) -> Weight:
+        return self._pack(matrix, activation, self._bits)
+
+    def pack_coarse(self, matrix: Matrix) -> Weight | None:
+        return None if self.int8 else CoarseWeight(**vars(self._pack(matrix, Activation.NONE, 8)))
+
+    def _pack(self, matrix: Matrix, activation: Activation, bits: int) -> Weight:
         values = matrix.widened().to(self.dtype).contiguous()
         *experts, rows, inputs = values.shape
         count = experts[0] if experts else 1
         outputs = rows // activation.rows_per_output
         panel = 2 * self._lanes
-        group_bytes = panel * (GROUP + 2 if self.int8 else GROUP * self._bits // 8)
+        group_bytes = panel * (GROUP + 2 if bits == 8 else GROUP * bits // 8)
         matrix_bytes = -(-rows // panel) * -(-inputs // GROUP) * group_bytes
         data = self._weights.take(count * matrix_bytes).view(count, -1)
-        self._call("pack", data, self._bits, values, _is_bf16(values), count, outputs, inputs, activation)
+        self._call("pack", data, bits, values, _is_bf16(values), count, outputs, inputs, activation)
         return Weight(data, outputs, inputs, activation)
 
     def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1.0) -> Tensor:
@@ -78,7 +88,8 @@ class CpuKernels(Kernels):
     def matmul(self, x: Tensor, weight: Weight) -> Tensor:
         y = self._activations.empty(len(x), weight.outputs)
         shape = weight.outputs, weight.inputs, weight.activation
-        self._call("matmul", y, x, x.stride(0), len(x), weight.data, self._bits, *shape)
+        bits = 8 if isinstance(weight, CoarseWeight) else self._bits
+        self._call("matmul", y, x, x.stride(0), len(x), weight.data, bits, *shape)
         return y
 
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
@@ -92,6 +103,11 @@ class CpuKernels(Kernels):
 
     def add(self, x: Tensor, delta: Tensor, scale: float = 1.0) -> None:
         self._call("add", x, delta, scale, *x.shape)
+
+    def concat(self, left: Tensor, right: Tensor) -> Tensor:
+        y = self._activations.empty(len(left), 2 * left.shape[1])
+        self._call("concat", y, left, right, *left.shape)
+        return y
 
     def rms_norm(self, x: Tensor, norm: Norm) -> None:
         self._call("rms_norm", x, x.stride(0), *x.shape, *norm)
@@ -107,7 +123,13 @@ class CpuKernels(Kernels):
         return y
 
     def causal_conv(
-        self, x: Tensor, conv: Conv, state: Tensor, batch: Batch, gates: tuple[Tensor, Tensor] | None = None
+        self,
+        x: Tensor,
+        conv: Conv,
+        state: Tensor,
+        batch: Batch,
+        gates: tuple[Tensor, Tensor] | None = None,
+        silu: bool = True,
     ) -> Tensor:
         _require_whole_vectors("conv channels", x.shape[1])
         if len(conv.weight) > MAX_CONV_KERNEL:
@@ -115,7 +137,7 @@ class CpuKernels(Kernels):
         y = self._activations.empty(*x.shape)
         inputs = x, *(gates or (None, None)), x.stride(0), x.shape[1]
         slots = state, _is_bf16(state), state.stride(0)
-        self._call("causal_conv", y, *inputs, *conv, len(conv.weight), *slots, *_state_rows(batch))
+        self._call("causal_conv", y, *inputs, *conv, silu, len(conv.weight), *slots, *_state_rows(batch))
         return y
 
     def recurrence(self, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch) -> Tensor:
@@ -141,12 +163,14 @@ class CpuKernels(Kernels):
         self._call("rotate_and_store", q, qkv, qkv.stride(0), len(q), heads, *norming, *rotation, *places)
         return q
 
-    def attention(self, q: Tensor, gate: Tensor | None, scale: float, kv: Tensor, batch: Batch) -> Tensor:
+    def attention(
+        self, q: Tensor, gate: Tensor | None, scale: float, kv: Tensor, batch: Batch, skips_first_key: bool = False
+    ) -> Tensor:
         y = self._activations.empty(*q.shape)
         gating = gate, 0 if gate is None else gate.stride(0)
         heads = q.shape[1] // kv.shape[4]
         rows = batch.num_rows, batch.query_starts, batch.context_lengths, batch.pages, batch.page_starts
-        self._call("attention", y, q, *gating, scale, heads, *_pages(kv), *rows)
+        self._call("attention", y, q, *gating, scale, skips_first_key, heads, *_pages(kv), *rows)
         return y
 
     def copy_slots(self, state: Tensor, pairs: Sequence[tuple[int, int]]) -> None:
@@ -179,7 +203,8 @@ def _require_whole_vectors(what: str, size: int) -> None:
 
 
 def _state_rows(batch: Batch) -> tuple[Tensor | int, ...]:
-    return batch.num_rows, batch.query_starts, batch.slots, batch.has_initial_state, batch.snapshot_slots
+    rows = batch.num_rows, batch.query_starts, batch.slots
+    return *rows, batch.has_initial_state, batch.kept_lengths, batch.snapshot_slots
 
 
 def _pages(kv: Tensor) -> tuple[Tensor | int, ...]:

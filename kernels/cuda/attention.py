@@ -55,7 +55,7 @@ def attend(
     kv: tl.tensor, page_stride: tl.tensor, starts: tl.tensor, lengths: tl.tensor, page_starts: tl.tensor,
     pages: tl.tensor, scale: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr,
     PAGE: tl.constexpr, GATED: tl.constexpr, SPLITS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    SKIPS_FIRST_KEY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: blocks of a row's queries, rows, KV heads times splits of the context.
 
@@ -88,6 +88,8 @@ def attend(
         keys_at = kv + (page * page_stride + (kv_head * PAGE + key % PAGE) * WIDTH)[:, None] + column
         scores = tl.dot(queries, tl.trans(tl.load(keys_at, mask=held, other=0)), input_precision="ieee") * scale
         seen = (key < end)[None, :] & (key[None, :] <= (past + query // GROUP)[:, None])
+        if SKIPS_FIRST_KEY:
+            seen &= (key > 0)[None, :] | (past + query // GROUP == 0)[:, None]
         new_top = tl.maximum(top, tl.max(tl.where(seen, scores, FLOOR), 1))
         weights, fade = tl.where(seen, tl.exp(scores - new_top[:, None]), 0), tl.exp(top - new_top)
         values = tl.load(keys_at + KV_HEADS * PAGE * WIDTH, mask=held, other=0)

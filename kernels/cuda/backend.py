@@ -145,9 +145,15 @@ class CudaKernels(Kernels):
         return y
 
     def causal_conv(
-        self, x: Tensor, conv: Conv, state: Tensor, batch: Batch, gates: tuple[Tensor, Tensor] | None = None
+        self,
+        x: Tensor,
+        conv: Conv,
+        state: Tensor,
+        batch: Batch,
+        gates: tuple[Tensor, Tensor] | None = None,
+        silu: bool = True,
     ) -> Tensor:
-        y, longest = x.new_empty(x.shape), max(batch.query_lengths)
+        y, longest = x.new_empty(x.shape), batch.max_query_length
         kept = padded(len(conv.weight) - 1)
         tokens = 1 if longest == 1 else max(32, kept)
         self.launch(
@@ -158,6 +164,7 @@ class CudaKernels(Kernels):
             CONV_KERNEL=len(conv.weight),
             BIAS=conv.bias is not None,
             GATED=gates is not None,
+            SILU=silu,
             KEPT=kept,
             TOKENS=tokens,
             CHANNELS=128,
@@ -167,9 +174,8 @@ class CudaKernels(Kernels):
     def recurrence(self, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch) -> Tensor:
         _, heads, key_dim, value_dim = state.shape
         y, longest = qkv.new_empty(len(qkv), heads * value_dim), 1 << 30
-        # The chunked kernel knows only the delta rule, and gives only a row's last state.
-        can_chunk = rule.skip is None and not batch.has_snapshots
-        if self.chunked_rule and can_chunk and max(batch.query_lengths) >= MIN_CHUNKED_TOKENS:
+        can_chunk = rule.skip is None  # the chunked kernel knows only the delta rule
+        if self.chunked_rule and can_chunk and batch.max_query_length >= MIN_CHUNKED_TOKENS:
             if self._prefill is None or self._prefill.batch is not batch:
                 self._prefill = ChunkedPrefill(self.chunked_rule, batch)
             self._prefill(y, qkv, gates, rule, state)
@@ -208,13 +214,15 @@ class CudaKernels(Kernels):
         )
         return q
 
-    def attention(self, q: Tensor, gate: Tensor | None, scale: float, kv: Tensor, batch: Batch) -> Tensor:
+    def attention(
+        self, q: Tensor, gate: Tensor | None, scale: float, kv: Tensor, batch: Batch, skips_first_key: bool = False
+    ) -> Tensor:
         """Splits the context by the number of rows and not by their lengths, so a recorded launch suits any."""
         kv_heads, head_dim = kv.shape[2], kv.shape[4]
         heads, y = q.shape[1] // head_dim, torch.empty_like(q)
-        group, longest = heads // kv_heads, max(batch.query_lengths)
+        group, longest = heads // kv_heads, batch.max_query_length
         queries = 16 if longest * group <= 16 or q.dtype == torch.float32 else 64
-        programs = kv_heads * sum(cdiv(length * group, queries) for length in batch.query_lengths)
+        programs = kv_heads * max(batch.num_rows, cdiv(len(q) * group, queries))
         splits = min(padded(cdiv(BUSY_PROGRAMS, programs)), MAX_SPLITS)
         parts = len(q) * heads * splits if splits > 1 else 1
         partials = [q.new_empty(parts * size, dtype=torch.float32) for size in (head_dim, 1)]
@@ -227,6 +235,7 @@ class CudaKernels(Kernels):
             *(y, *partials, q, *gating, kv, kv.stride(0), *rows, scale),
             **shape,
             **options,
+            SKIPS_FIRST_KEY=skips_first_key,
             QUERIES=queries,
             KEYS=32,
             num_warps=4 if queries == 16 else 8,
@@ -271,7 +280,8 @@ def _or(tensor: Tensor | None, unread: Tensor) -> Tensor:
 
 
 def _slots(state: Tensor, batch: Batch) -> tuple[Tensor | int, ...]:
-    return state, state.stride(0), batch.query_starts, batch.slots, batch.has_initial_state, batch.snapshot_slots
+    rows = batch.query_starts, batch.slots, batch.has_initial_state, batch.kept_lengths
+    return state, state.stride(0), *rows, batch.snapshot_slots
 
 
 def _head_shape(heads: int, kv: Tensor) -> dict[str, int]:

@@ -27,8 +27,9 @@ def _conv_input(
 def causal_conv(
     y: tl.tensor, x: tl.tensor, in_gate: tl.tensor, out_gate: tl.tensor, x_stride: tl.tensor, weight: tl.tensor,
     bias: tl.tensor, windows: tl.tensor, slot_stride: tl.tensor, starts: tl.tensor, slots: tl.tensor,
-    has_initial_state: tl.tensor, snapshot_slots: tl.tensor, channels: tl.tensor, CONV_KERNEL: tl.constexpr,
-    BIAS: tl.constexpr, GATED: tl.constexpr, KEPT: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
+    has_initial_state: tl.tensor, kept_lengths: tl.tensor, snapshot_slots: tl.tensor, channels: tl.tensor,
+    CONV_KERNEL: tl.constexpr, BIAS: tl.constexpr, GATED: tl.constexpr, SILU: tl.constexpr, KEPT: tl.constexpr,
+    TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: rows, channel blocks, token blocks. Only a row's first token block touches its window."""
     row, first = tl.program_id(0), tl.program_id(2) * TOKENS
@@ -56,14 +57,15 @@ def causal_conv(
             tl.store(snapshot + (j - 1) * channels, value, mask=wanted & (snapshot_slot >= 0))
     if GATED:
         total *= tl.load(out_gate + (start + at) * x_stride + channel, mask=wanted, other=0).to(tl.float32)
-    else:
+    elif SILU:
         total *= tl.sigmoid(total)
     tl.store(y + (start + at) * channels + channel, total, mask=wanted)
 
-    if first == 0:
+    kept_length = tl.load(kept_lengths + row)
+    if (first == 0) & (kept_length > 0):
         place = tl.arange(0, KEPT)[:, None]
         kept = (channel < channels) & (place < CONV_KERNEL - 1)
-        last_times = length - (CONV_KERNEL - 1) + place
+        last_times = kept_length - (CONV_KERNEL - 1) + place
         last = _conv_input(inputs, gates, x_stride, window, channels, last_times, kept, warm, CONV_KERNEL, GATED)
         tl.debug_barrier()  # every thread has read the old window
         tl.store(window + place * channels, last, mask=kept)
@@ -74,13 +76,14 @@ def recurrence(
     y: tl.tensor, qkv: tl.tensor, stride: tl.tensor, gates: tl.tensor, gates_stride: tl.tensor, decay: tl.tensor,
     skip: tl.tensor, beta_scale: tl.tensor, min_dt: tl.tensor, max_dt: tl.tensor, states: tl.tensor,
     slot_stride: tl.tensor, starts: tl.tensor, slots: tl.tensor, has_initial_state: tl.tensor,
-    snapshot_slots: tl.tensor, longest: tl.tensor, DELTA_RULE: tl.constexpr, KEY_HEADS: tl.constexpr,
-    HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    kept_lengths: tl.tensor, snapshot_slots: tl.tensor, longest: tl.tensor, DELTA_RULE: tl.constexpr,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEYS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: rows, heads, strips of the state's columns. Rows of more than `longest` tokens are left alone."""
     row, head = tl.program_id(0), tl.program_id(1)
     start, end = tl.load(starts + row), tl.load(starts + row + 1)
-    if end - start > longest:
+    if (end == start) | (end - start > longest):
         return
     key, column = tl.arange(0, KEYS), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     is_key, is_column = key < KEY_DIM, column < VALUE_DIM
@@ -95,6 +98,7 @@ def recurrence(
     v_at = qkv + first * stride + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + column
     gate_at = gates + first * gates_stride + head
     y_at = y + (first * HEADS + head) * VALUE_DIM + column
+    last_kept = start + tl.load(kept_lengths + row) - 1
     for token in range(start, end):
         q = tl.load(q_at, mask=is_key, other=0).to(tl.float32)
         k = tl.load(q_at + KEY_HEADS * KEY_DIM, mask=is_key, other=0).to(tl.float32)
@@ -118,11 +122,12 @@ def recurrence(
         snapshot_slot = tl.load(snapshot_slots + token)
         if snapshot_slot >= 0:
             tl.store(states + snapshot_slot.to(tl.int64) * slot_stride + within, state, mask=inside)
+        if token == last_kept:
+            tl.store(place, state, mask=inside)
         q_at += stride
         v_at += stride
         gate_at += gates_stride
         y_at += HEADS * VALUE_DIM
-    tl.store(place, state, mask=inside)
 
 
 @triton.jit

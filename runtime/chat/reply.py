@@ -34,12 +34,16 @@ class ReplyReader:
         self._skips_call = False
 
     def feed(self, output: Output) -> list[Event]:
-        """Gives the events that are now certain. At a stop string it sets the output's finish reason."""
+        """Gives the events that are now certain. At a stop string it ends the output, and drops its later tokens."""
         self.cached_tokens = output.cached_tokens
         events: list[Event] = []
-        for token in output.token_ids:
+        for count, token in enumerate(output.token_ids, start=1):
             self.num_tokens += 1
             events += self._filter(self._parse(token))
+            if self._stops.found is not None and count < len(output.token_ids):
+                output.token_ids, output.logprobs = output.token_ids[:count], output.logprobs[:count]
+                output.finish_reason = None
+                break
         if output.finish_reason:
             events += self._filter(self._parse_end(cut=output.finish_reason != "stop"))
             events.append(Text(self._stops.release()))

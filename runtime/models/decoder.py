@@ -12,6 +12,7 @@ from torch import Tensor
 from warmstate.kernels.interface import Batch
 from warmstate.kernels.params import Norm, Weight
 from warmstate.kernels.reference import Kernels
+from warmstate.runtime.models.draft_head import DraftHead
 
 CacheTensors = Mapping[str, Tensor]  # views of the arena by field name: [layers, slots or pages, ...]
 
@@ -36,21 +37,37 @@ class Decoder:
     norm: Norm
     embedding_scale: float
     residual_scale: float
+    draft_head: DraftHead | None = None
+    coarse_head: Weight | None = None  # for drafting
 
     def forward(self, cache: CacheTensors, batch: Batch) -> Tensor:
         """Gives every token's final hidden state. Overwrites the rows' slots and appends to their pages."""
         kernels = self.kernels
-        residual = kernels.embed(batch.token_ids, self.embedding, self.embedding_scale)
+        residual = self._embed(batch)
         delta = None
         for block in self.blocks:
             x = self._add_and_norm(residual, delta, block.pre_norm)
             delta = block.mixer(kernels, x, cache, batch)
             if block.post_norm:
                 kernels.rms_norm(delta, block.post_norm)
-        return self._add_and_norm(residual, delta, self.norm)
+        hidden = self._add_and_norm(residual, delta, self.norm)
+        if self.draft_head:
+            self.draft_head.follow(kernels, self._embed(batch), hidden, cache, batch)
+        return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.kernels.matmul(hidden, self.head).float()
+
+    def draft(self, previous: Tensor, cache: CacheTensors, batch: Batch) -> Tensor:
+        """Gives the draft head's guess at each token's final hidden state, from that of the token before it."""
+        assert self.draft_head, "the model has no draft head"
+        return self.draft_head.guess(self.kernels, self._embed(batch), previous, cache, batch)
+
+    def draft_logits(self, hidden: Tensor) -> Tensor:
+        return self.kernels.matmul(hidden, self.coarse_head or self.head).float()
+
+    def _embed(self, batch: Batch) -> Tensor:
+        return self.kernels.embed(batch.token_ids, self.embedding, self.embedding_scale)
 
     def _add_and_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm | None) -> Tensor:
         if norm:

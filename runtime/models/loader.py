@@ -9,18 +9,26 @@ from torch import Tensor
 from warmstate.kernels.dims import Activation
 from warmstate.kernels.params import Conv, Matrix, Norm, Rotary, Weight
 from warmstate.kernels.reference import Kernels
+from warmstate.runtime.errors import StartupError
 from warmstate.runtime.models.decoder import Block, Decoder
+from warmstate.runtime.models.draft_head import PREFIX, DraftHead
 from warmstate.runtime.models.spec import WHOLE, CacheField, ModelSpec
 from warmstate.runtime.models.weights.source import WeightSource
 
 HEAD = "lm_head"
 
 
-def load_model(spec: ModelSpec, source: WeightSource, kernels: Kernels) -> Decoder:
-    """Reads every tensor. One that is missing, misshapen or left over is a `StartupError`."""
+def load_model(
+    spec: ModelSpec, source: WeightSource, kernels: Kernels, warn: Callable[[str], object] = lambda warning: None
+) -> Decoder:
+    """Reads every tensor. One that is missing, misshapen or left over is a `StartupError`.
+
+    In the draft head it is only a warning, and the model comes without that head.
+    """
     load, dims = Loader(spec, source, kernels), spec.dims
+    draft_head = _draft_head(load, spec, warn)
     # The largest tensors go first, while there is most room for their second copy.
-    embedding, head = _embedding_and_head(load, spec)
+    embedding, head, coarse_head = _embedding_and_heads(load, spec, has_drafts=draft_head is not None)
     blocks, layers = [], Counter[tuple[CacheField, ...]]()
     for block in dims.blocks:
         fields = tuple(block.mixer.cache_fields(WHOLE))
@@ -31,7 +39,8 @@ def load_model(spec: ModelSpec, source: WeightSource, kernels: Kernels) -> Decod
     norm = load.norm(dims.final_norm, dims.hidden)
     norm.weight.mul_(dims.logit_scale)  # the head is linear, and may share its weights with the embedding
     source.finish()
-    return Decoder(kernels, embedding, head, blocks, norm, dims.embedding_scale, dims.residual_scale)
+    scales = dims.embedding_scale, dims.residual_scale
+    return Decoder(kernels, embedding, head, blocks, norm, *scales, draft_head, coarse_head)
 
 
 class Loader:
@@ -54,6 +63,9 @@ class Loader:
         """Joins matrices into one weight in the back end's layout."""
         return self._kernels.pack(self.join(parts), activation)
 
+    def pack_coarse(self, matrix: Matrix) -> Weight | None:
+        return self._kernels.pack_coarse(matrix)
+
     def join(self, parts: Sequence[Matrix]) -> Matrix:
         """Puts matrices one above another."""
         return parts[0] if len(parts) == 1 else _combine(parts, torch.cat)
@@ -64,6 +76,9 @@ class Loader:
     def vector(self, name: str, *shape: int) -> Tensor:
         """Reads a small tensor to the device, in float32."""
         return self._place(self.source.tensor(name, *shape))
+
+    def constant(self, values: Sequence[float]) -> Tensor:
+        return self._place(torch.tensor(values))
 
     def zeros(self, size: int) -> Tensor:
         return self._place(torch.zeros(size))
@@ -85,8 +100,21 @@ class Loader:
         return small.to(self._kernels.device, torch.float32, copy=True).contiguous()
 
 
-def _embedding_and_head(load: Loader, spec: ModelSpec) -> tuple[Weight, Weight]:
-    """Ties them as transformers does: only if the config says so, and the files do not hold two that differ."""
+def _draft_head(load: Loader, spec: ModelSpec, warn: Callable[[str], object]) -> DraftHead | None:
+    if spec.dims.draft_head:
+        try:
+            return spec.dims.draft_head.build(load)
+        except StartupError as error:
+            warn(f"the MTP head is incomplete, and is left out: {error}")
+    load.source.discard(PREFIX)
+    return None
+
+
+def _embedding_and_heads(load: Loader, spec: ModelSpec, has_drafts: bool) -> tuple[Weight, Weight, Weight | None]:
+    """Gives the embedding, the output head, and any coarse copy of that head for drafting.
+
+    The first two are tied as in transformers: only if the config says so, and the files do not hold two that differ.
+    """
     dims = spec.dims
     names = [dims.embedding, HEAD]
     if spec.tied_embeddings:
@@ -94,10 +122,11 @@ def _embedding_and_head(load: Loader, spec: ModelSpec) -> tuple[Weight, Weight]:
     tables = [load.matrix(name, dims.vocab, dims.hidden) for name in names]
     if spec.tied_embeddings and len(tables) == 2 and _same(*tables):
         tables.pop()
+    coarse = load.pack_coarse(tables[-1]) if has_drafts else None
     weights = []
     while tables:  # each stored table is let go as soon as it is packed
         weights.append(load.pack([tables.pop(0)]))
-    return weights[0], weights[-1]
+    return weights[0], weights[-1], coarse
 
 
 def _same(a: Matrix, b: Matrix) -> bool:

@@ -6,7 +6,7 @@ import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -15,6 +15,7 @@ from warmstate.kernels.dims import KernelCase, MatmulDims
 
 if TYPE_CHECKING:
     from warmstate.runtime.models.decoder import Mixer
+    from warmstate.runtime.models.draft_head import DraftHeadSpec
     from warmstate.runtime.models.loader import Loader
 
 Scope = Literal["slot", "token"]
@@ -106,10 +107,14 @@ class Dims:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     renames: tuple[tuple[str, str], ...] = ()  # (part of a published tensor name, what it is called here)
+    possible_head: DraftHeadSpec | None = None  # the MTP head that the family's checkpoints may have
+    draft_head: DraftHeadSpec | None = None  # the same, if it is to be loaded
 
     def cache_fields(self, scope: Scope, shard: Shard = WHOLE) -> dict[CacheField, int]:
         """Gives the fields of a slot or a page in the order of their bytes, each with its number of layers."""
-        fields = (field for block in self.blocks for field in block.mixer.cache_fields(shard))
+        fields = [field for block in self.blocks for field in block.mixer.cache_fields(shard)]
+        if self.draft_head:  # last, so that the other fields lie where they do without it
+            fields += self.draft_head.cache_fields(shard)
         return Counter(field for field in fields if field.scope == scope)
 
     def state_bytes(self, itemsize: int) -> int:
@@ -142,6 +147,8 @@ class Dims:
                 cases.append(KernelCase("add", self.hidden))
             if block.post_norm:
                 cases.append(KernelCase("rms_norm", self.hidden))
+        if self.draft_head:
+            cases += self.draft_head.kernel_cases()
         cases += [KernelCase("copy_slots", field.shape) for field in self.cache_fields("slot")]
         return list(dict.fromkeys(cases))
 
@@ -167,6 +174,9 @@ class ModelSpec:
     def identity(self) -> str:
         """The root of every prefix's name. It leaves out the folder, so that a disk cache survives a move."""
         return hashlib.sha256((self.folder / "config.json").read_bytes()).hexdigest()
+
+    def with_draft_head(self, head: DraftHeadSpec | None) -> ModelSpec:
+        return replace(self, dims=replace(self.dims, draft_head=head))
 
     @property
     def parameters(self) -> int:

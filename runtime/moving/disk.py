@@ -14,6 +14,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 from xxhash import xxh3_128
 
 from warmstate.cache.hashing import HashedTokens, PrefixHash
@@ -64,7 +65,11 @@ class DiskCache:
             self._folder.shrink_to(self._limit)
 
     def load(self, tokens: HashedTokens, first_page: int, pool: Pool, spans: list[Span]) -> None:
-        """Fills the state's span and the pages'. After an error they hold anything."""
+        """Fills the state's span and the pages'. After an error they hold anything.
+
+        A draft head's bytes end each part. Either the writer or this reader may have run without
+        that head, so they are dropped, or taken as zeros, which costs only drafts.
+        """
         names = files.page_names(self._identity, tokens)
         name = files.file_name(names[-1], ENTRY)
         with files.open_file(self._folder.path(name)) as entry:
@@ -76,9 +81,7 @@ class DiskCache:
             state = files.read_parts(entry, header, 0, 1)
             pages = self._read_pages(runs, names, first_page)
             for span, part in zip(spans, itertools.chain(state, pages), strict=True):
-                if part.nbytes != span.size:
-                    raise DamagedError(name)
-                pool.write(span, part)
+                pool.write(span, _fitted(part, span.size))
             os.utime(entry.fileno())
 
     def save(self, tokens: HashedTokens, pool: Pool, spans: list[Span]) -> int:
@@ -196,6 +199,10 @@ class DiskCache:
                     if header["pages"][: run.pages] != names[start:end]:
                         raise DamagedError(run.segment)
                     yield from files.read_parts(file, header, max(first_page - start, 0), run.pages)
+
+
+def _fitted(part: Bytes, size: int) -> Bytes:
+    return part[:size] if len(part) >= size else np.pad(part, (0, size - len(part)))
 
 
 def _room_for(state: Span, pages: list[Span], first_page: int = 0) -> int:

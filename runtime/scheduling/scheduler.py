@@ -9,7 +9,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from warmstate.cache.hierarchy import CacheHierarchy
-from warmstate.cache.ops import CachedSequence, Promotion, SaveKind, SavePoint
+from warmstate.cache.ops import CachedSequence, Reservation, SaveKind, SavePoint
 from warmstate.cache.policies import CachePolicy
 from warmstate.cache.tiers.messages import Order
 from warmstate.runtime.config import Capacity
@@ -20,7 +20,7 @@ from warmstate.runtime.scheduling.budget import PrefillBudget
 from warmstate.runtime.scheduling.pacing import Pacer
 from warmstate.runtime.scheduling.preemption import victim_for_memory
 from warmstate.runtime.scheduling.sequence import Exit, Group, Sequence
-from warmstate.runtime.scheduling.stats import QueueCounts, SchedulerStats
+from warmstate.runtime.scheduling.stats import DraftCounts, QueueCounts, SchedulerStats
 from warmstate.runtime.scheduling.suspects import Suspects
 from warmstate.runtime.step import Join, Row, RowResult, RowStatus, Step, StepResult
 
@@ -37,7 +37,7 @@ class _StepInFlight:
     rows: list[tuple[Sequence, Row]] = field(default_factory=list)
     chunks: list[tuple[int, int]] = field(default_factory=list)  # the start and length of each prefill row
     saves: list[tuple[Sequence, SavePoint]] = field(default_factory=list)
-    promotions: list[Promotion] = field(default_factory=list)
+    reservations: list[Reservation] = field(default_factory=list)
     is_trial: bool = False
 
 
@@ -46,6 +46,7 @@ class Scheduler:
         self.step_tokens = capacity.max_num_batched_tokens
         self.caches = CacheHierarchy(policy, capacity.host_cache_bytes, capacity.has_disk_cache, self.step_tokens)
         self._admission = Admission(self.caches, capacity.max_num_seqs, self._open_session, self._preempt)
+        self._max_drafts = capacity.max_drafts
         self._pacer = Pacer(self.step_tokens)
         self._suspects = Suspects()
         self.waiting = self._admission.waiting
@@ -57,6 +58,7 @@ class Scheduler:
         self._serials = itertools.count()
         self._step_numbers = itertools.count()
         self._preemptions = 0
+        self._drafts = DraftCounts(proposed=0, accepted=0)
 
     @property
     def is_idle(self) -> bool:
@@ -118,7 +120,7 @@ class Scheduler:
         self._suspects.is_trial_due = not flight.is_trial
 
         self.caches.device.reclaim(flight.saves)
-        flight.promotions = self.caches.device.resolve_cache_ops([(seq, row.op) for seq, row in flight.rows])
+        flight.reservations = self.caches.device.resolve_cache_ops([(seq, row.op) for seq, row in flight.rows])
         self._flights.append(flight)
         joins = [self._joins.pop(seq) for seq, _ in flight.rows if seq in self._joins]
         leaves, self._leaves = self._leaves, []
@@ -128,12 +130,13 @@ class Scheduler:
         """Takes the result of the oldest step in flight."""
         flight = self._flights.popleft()
         outputs = self._commit_rows(flight, result) if result.error is None else self._fail_rows(flight, result.error)
-        for promotion in flight.promotions:
-            if promotion.sequence.num_computed != promotion.length:
-                promotion.void = True  # its row did not run well
-        self.caches.device.commit_reservations(flight.promotions)
-        for seq, _ in flight.rows:
+        for reservation in flight.reservations:
+            if reservation.sequence.num_computed < reservation.length:
+                reservation.void = True  # its row did not run well
+        self.caches.device.commit_reservations(flight.reservations)
+        for seq, row in flight.rows:
             seq.rows_in_flight -= 1
+            seq.drafts_in_flight -= row.max_drafts
             self.caches.planner.close_passed_saves(seq)
             if seq.exit:
                 self._exit(seq, seq.exit)
@@ -155,7 +158,12 @@ class Scheduler:
         return None if self._admission.will_save(asker, length) else length
 
     def report(self) -> SchedulerStats:
-        queue = QueueCounts(running=len(self.running), waiting=len(self.waiting), preemptions=self._preemptions)
+        queue = QueueCounts(
+            running=len(self.running),
+            waiting=len(self.waiting),
+            preemptions=self._preemptions,
+            drafts=self._drafts.copy(),
+        )
         return {**queue, **self.caches.report()}
 
     def _start_stores(self) -> None:
@@ -178,7 +186,7 @@ class Scheduler:
     def _make_room(self, decode_tokens: int) -> bool:
         """Finds pages for every decode, oldest first, by preemption if need be. Returns False if it must wait."""
         for seq in self.running[:]:
-            while not self.caches.device.grow(seq, seq.num_scheduled + min(seq.decodes_left, decode_tokens)):
+            while not self.caches.device.grow(seq, seq.length_after(min(seq.decodes_left, decode_tokens))):
                 if self.caches.release_soft_pins():
                     continue
                 if self._flights or (len(self.running) == 1 and self.caches.is_moving_on_device):
@@ -193,7 +201,11 @@ class Scheduler:
     def _add_decodes(self, flight: _StepInFlight) -> None:
         for seq in self.running:
             if count := min(seq.decodes_left, flight.decode_tokens):
-                flight.rows.append((seq, self._build_row(seq, count, count, None)))
+                has_room = self.caches.device.grow(seq, seq.length_after(count + self._max_drafts))
+                row = self._build_row(seq, count, count, [])
+                row.max_drafts = self._max_drafts if has_room else 0  # nobody is preempted for a draft
+                seq.drafts_in_flight += row.max_drafts
+                flight.rows.append((seq, row))
 
     def _add_prefills(self, flight: _StepInFlight) -> None:
         """Gives each prompt in turn all that it can use, and the oldest its share at least."""
@@ -223,24 +235,22 @@ class Scheduler:
     def _add_chunk(self, flight: _StepInFlight, seq: Sequence, budget: PrefillBudget) -> None:
         start = seq.num_scheduled
         end = min(len(seq.tokens), start + budget.grant(seq))
-        save = None
-        if not seq.setbacks:  # after one, a sequence takes no more chances with restores of its own
-            end, save = self.caches.planner.cut(seq, end)
+        # After a setback, a sequence takes no more chances with restores of its own.
+        saves = [] if seq.setbacks else self.caches.planner.take_saves(seq, end)
         budget.spend(seq, end - start)
         seq.decoding = end == len(seq.tokens)
         samples = 1 if seq.decoding and end < seq.max_length else 0
-        row = self._build_row(seq, end - start, samples, save)
+        row = self._build_row(seq, end - start, samples, saves)
         row.scores_prompt = seq.scores_prompt
         flight.rows.append((seq, row))
         flight.chunks.append((start, end - start))
-        if save:
-            flight.saves.append((seq, save))
+        flight.saves += [(seq, save) for save in saves]
 
     def _open_session(self, seq: Sequence) -> None:
         self._joins[seq] = seq.join(next(self._serials))
 
-    def _build_row(self, seq: Sequence, num_tokens: int, samples: int, save: SavePoint | None) -> Row:
-        op = self.caches.device.build_cache_op(seq, save.key.hash if save else None)
+    def _build_row(self, seq: Sequence, num_tokens: int, samples: int, saves: list[SavePoint]) -> Row:
+        op = self.caches.device.build_cache_op(seq, num_tokens, [save.key for save in saves])
         page_copy = None
         if seq.tail_source_page is not None and not seq.rows_in_flight:
             page_copy = seq.tail_source_page, seq.pages[seq.num_scheduled // seq.tokens.block_size]
@@ -273,7 +283,10 @@ class Scheduler:
             return None
         if result.status is RowStatus.FAILED:
             return self._give_up(seq, result.error)
-        self.caches.device.commit_row(seq, row.op, row.num_tokens)
+        self._drafts["proposed"] += result.drafts_proposed
+        self._drafts["accepted"] += result.drafts_accepted
+        seq.num_scheduled += result.drafts_accepted
+        self.caches.device.commit_row(seq, row.op, row.num_tokens + result.drafts_accepted)
         output = seq.accept(result) if seq.exit in (None, Exit.PREEMPTED) else None
         if output and output.finish_reason:
             seq.exit = Exit.FINISHED

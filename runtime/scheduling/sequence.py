@@ -67,6 +67,7 @@ class Sequence(CachedSequence):
     session: int = -1
     pages_sent: int = 0
     rows_in_flight: int = 0
+    drafts_in_flight: int = 0  # the most that those rows may accept, which `num_scheduled` leaves out
     decoding: bool = False  # all known tokens are scheduled
     tainted: bool = False  # whatever is still in flight is worthless
     exit: Exit | None = None
@@ -121,6 +122,10 @@ class Sequence(CachedSequence):
     def scores_prompt(self) -> bool:
         return self.request.params.prompt_logprobs is not None and len(self.tokens) == self.prompt_length
 
+    def length_after(self, more_tokens: int) -> int:
+        """The most tokens that it can have computed after the rows in flight, and this many more."""
+        return min(self.num_scheduled + self.drafts_in_flight + more_tokens, self.max_length - 1)
+
     def join(self, session: int) -> Join:
         """Begins a stay in the running set. Returns what the worker must know of the sequence."""
         self.session = session
@@ -138,6 +143,7 @@ class Sequence(CachedSequence):
             grammar=request.grammar,
             token_ids=self.tokens.ids[:],
             prompt_length=self.prompt_length,
+            max_length=self.max_length,
             think_block=request.think_block,
         )
 

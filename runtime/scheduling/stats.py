@@ -6,10 +6,16 @@ from typing import Any, TypedDict
 from warmstate.cache.stats import CacheCounts, CacheReport
 
 
+class DraftCounts(TypedDict):
+    proposed: int
+    accepted: int
+
+
 class QueueCounts(TypedDict):
     running: int
     waiting: int
     preemptions: int
+    drafts: DraftCounts
 
 
 class SchedulerStats(QueueCounts, CacheReport):

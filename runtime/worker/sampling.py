@@ -3,32 +3,42 @@
 import torch
 from torch import Tensor
 
+from warmstate.kernels.reference import Kernels
 from warmstate.runtime.models.decoder import Decoder
-from warmstate.runtime.request import TokenLogprob
-from warmstate.runtime.step import RowResult, RowStatus
-from warmstate.runtime.worker.session import Session
+from warmstate.runtime.request import MAX_LOGPROBS, TokenLogprob
+from warmstate.runtime.worker.session import ActiveRow, Session
 
 SCORED_AT_ONCE = 32  # a position's logits can be a megabyte
 
 
-def sample(model: Decoder, hidden: Tensor, sessions: list[Session], results: list[RowResult]) -> None:
-    """Gives each session its next token, and writes it to the session's result."""
-    logits = model.logits(hidden)
-    scored = [i for i, session in enumerate(sessions) if session.params.logprobs is not None]
+def sample(kernels: Kernels, logits: Tensor, rows: list[ActiveRow]) -> None:
+    """Gives each row's session its next token, and adds it to the row's result. Changes `logits`."""
+    scored = [i for i, row in enumerate(rows) if row.session.params.logprobs is not None]
     logprobs = logits[scored].log_softmax(-1) if scored else None
-    for i, session in enumerate(sessions):
-        if session.adjusts:
-            session.adjust(logits[i])
-    tokens = model.kernels.sample(logits, [session.draw() for session in sessions])
+    for i, row in enumerate(rows):
+        if row.session.adjusts:
+            row.session.adjust(logits[i])
+    tokens = kernels.sample(logits, [row.session.draw() for row in rows])
     if logprobs is not None:
-        counts = [sessions[i].params.logprobs or 0 for i in scored]
+        counts = [rows[i].session.params.logprobs or 0 for i in scored]
         for i, score in zip(scored, _scores(logprobs, tokens[scored], counts), strict=True):
-            results[i].logprobs = [score]
-    for session, result, token in zip(sessions, results, tokens.tolist(), strict=True):
-        result.token_ids = [token]
-        session.append(token)
-        if session.constraint and (error := session.constraint.error):
-            session.halted, result.status, result.error = True, RowStatus.FAILED, f"the grammar failed: {error}"
+            rows[i].result.logprobs = [*rows[i].result.logprobs, score]
+    for row, token in zip(rows, tokens.tolist(), strict=True):
+        row.result.token_ids.append(token)
+        row.session.append(token)
+        if row.session.constraint and (error := row.session.constraint.error):
+            row.fail(f"the grammar failed: {error}")
+
+
+def fail_non_finite(last_hidden: Tensor, rows: list[ActiveRow]) -> None:
+    """Fails the rows whose last hidden state is not finite.
+
+    Any NaN or infinity in a row's state or KV reaches it, so this keeps every such state from being published.
+    """
+    finite = last_hidden.sum(-1, dtype=torch.float32).isfinite()
+    for row, is_finite in zip(rows, finite.tolist(), strict=True):
+        if not is_finite:
+            row.fail("the model's state is not finite")
 
 
 def score_prompt(model: Decoder, hidden: Tensor, session: Session, start: int) -> list[TokenLogprob]:
@@ -44,7 +54,9 @@ def score_prompt(model: Decoder, hidden: Tensor, session: Session, start: int) -
 
 def _scores(logprobs: Tensor, tokens: Tensor, counts: list[int]) -> list[TokenLogprob]:
     chosen = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
-    values, ids = (part.tolist() for part in logprobs.topk(max(counts)))
+    # The order of ties depends on how many are asked for, so that must not depend on the other rows.
+    best = logprobs.topk(min(MAX_LOGPROBS, logprobs.shape[1]) if any(counts) else 0)
+    values, ids = (part.tolist() for part in best)
     return [
         TokenLogprob(chosen[row], list(zip(ids[row][:count], values[row][:count], strict=True)))
         for row, count in enumerate(counts)

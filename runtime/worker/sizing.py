@@ -84,7 +84,8 @@ def plan_capacity(config: EngineConfig, spec: ModelSpec, budget: int) -> tuple[C
         )
     length = min(wanted, layout.max_tokens)
     tiers = parse_size(config.host_cache_memory or 0), bool(config.disk_cache)
-    return Capacity(layout, length, config.max_num_seqs, config.max_num_batched_tokens, *tiers), warning
+    limits = length, config.max_num_seqs, config.max_num_batched_tokens
+    return Capacity(layout, *limits, *tiers, config.speculative.max_drafts), warning
 
 
 def profile_gpu_budget(config: EngineConfig, spec: ModelSpec, model: Decoder) -> int:

@@ -1,6 +1,7 @@
 """Brings a worker up: kernels, their self-check, weights, then the cache."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -11,17 +12,19 @@ from warmstate.kernels.reference import Kernels
 from warmstate.kernels.selfcheck import check_and_repair
 from warmstate.runtime.config import Capacity, EngineConfig, WorkerInfo
 from warmstate.runtime.errors import StartupError, first_line
+from warmstate.runtime.models import draft_head
 from warmstate.runtime.models.decoder import Decoder
 from warmstate.runtime.models.loader import load_model
 from warmstate.runtime.models.spec import ModelSpec
 from warmstate.runtime.models.weights.download import locate
 from warmstate.runtime.models.weights.safetensors import SafetensorsSource
-from warmstate.runtime.models.weights.source import Progress
+from warmstate.runtime.models.weights.source import Progress, WeightSource
 from warmstate.runtime.moving.disk import DiskCache
 from warmstate.runtime.moving.mover import Mover
 from warmstate.runtime.moving.pool import Pool
 from warmstate.runtime.sizes import parse_size
 from warmstate.runtime.worker import disk_tier
+from warmstate.runtime.worker.drafting.drafter import Drafter
 from warmstate.runtime.worker.grammar import GrammarCompiler
 from warmstate.runtime.worker.memory import DeviceMemory, host_bytes
 from warmstate.runtime.worker.runner import Runner
@@ -38,6 +41,8 @@ def start_worker(
     """
     spec = on_this_host(spec)
     source = SafetensorsSource(spec, progress)
+    warnings: list[str] = []
+    spec = _with_draft_head(spec, config, source, warnings.append)
     kernels, missing = kernels_for(config)
     if config.quantization and not kernels.int8:
         raise StartupError(f"int8 cannot run: {missing}")
@@ -46,9 +51,10 @@ def start_worker(
         faults = {check.kernel: check.fault for check in checks if check.fault}
         # The native kernels have the one thread pool. PyTorch's would spin against it.
         torch.set_num_threads(config.threads or 1 if missing or faults else 1)
-        worker = assemble(spec, config, load_model(spec, source, kernels), is_restart)
+        worker = assemble(spec, config, load_model(spec, source, kernels, warnings.append), is_restart)
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise StartupError(f"too little memory on {config.device}: {first_line(error)}") from error
+    worker.info.warnings.extend(warnings)
     worker.info.kernel_faults.update(faults)
     worker.info.warnings.extend(f"KERNEL CHECK FAILED: {name}: {fault}" for name, fault in faults.items())
     if missing:
@@ -70,6 +76,7 @@ def kernels_for(config: EngineConfig) -> tuple[Kernels, str | None]:
 
 def assemble(spec: ModelSpec, config: EngineConfig, model: Decoder, is_restart: bool = False) -> Worker:
     """Builds a worker around a loaded model."""
+    spec = spec.with_draft_head(spec.dims.possible_head if model.draft_head else None)
     asked = config.cache_memory
     budget = profile_gpu_budget(config, spec, model) if asked is None else parse_size(asked)
     capacity, shortened = plan_capacity(config, spec, budget)
@@ -77,10 +84,25 @@ def assemble(spec: ModelSpec, config: EngineConfig, model: Decoder, is_restart: 
     capacity = replace(capacity, has_disk_cache=disk is not None)
     memory = DeviceMemory(model.kernels, spec.dims, capacity.layout)
     runner = Runner(model, memory, capacity, config.enforce_eager)
+    drafter = Drafter(config.speculative, model, runner)
     warnings = [warning for warning in (shortened, no_disk, runner.warning) if warning]
     info = WorkerInfo(capacity, os.getpid(), model.kernels.name, warnings=warnings)
     mover = _mover(capacity, memory, disk)
-    return Worker(model, memory, runner, GrammarCompiler(spec.folder, spec.dims.vocab), mover, info)
+    return Worker(model, memory, runner, drafter, GrammarCompiler(spec.folder, spec.dims.vocab), mover, info)
+
+
+def _with_draft_head(
+    spec: ModelSpec, config: EngineConfig, source: WeightSource, warn: Callable[[str], object]
+) -> ModelSpec:
+    """Adds the MTP head to the spec, if it is wanted and the files have any of it."""
+    head, speculative = spec.dims.possible_head, config.speculative
+    if not speculative.wants_head:
+        return spec
+    if head and source.has_prefix(draft_head.PREFIX):
+        return spec.with_draft_head(head)
+    if speculative.names_head:
+        warn("the model has no MTP head that we run, so drafts come from n-grams")
+    return spec
 
 
 def _open_disk(spec: ModelSpec, config: EngineConfig, is_restart: bool) -> tuple[DiskCache | None, str | None]:

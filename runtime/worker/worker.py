@@ -6,17 +6,20 @@ from itertools import accumulate
 
 import torch
 
-from warmstate.kernels.interface import BatchRow
+from warmstate.cache.slots import NO_SLOT
+from warmstate.kernels.interface import BatchRow, Snapshot
 from warmstate.runtime.config import WorkerInfo
 from warmstate.runtime.errors import first_line
 from warmstate.runtime.models.decoder import Decoder
 from warmstate.runtime.moving.mover import Mover
 from warmstate.runtime.step import Join, Row, RowResult, RowStatus, Step, StepResult
+from warmstate.runtime.worker.drafting.drafter import Drafter
+from warmstate.runtime.worker.drafting.verification import verify
 from warmstate.runtime.worker.grammar import GrammarCompiler
 from warmstate.runtime.worker.memory import DeviceMemory
 from warmstate.runtime.worker.runner import Runner
-from warmstate.runtime.worker.sampling import sample, score_prompt
-from warmstate.runtime.worker.session import Session
+from warmstate.runtime.worker.sampling import fail_non_finite, sample, score_prompt
+from warmstate.runtime.worker.session import ActiveRow, Session
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +30,13 @@ class Worker:
         model: Decoder,
         memory: DeviceMemory,
         runner: Runner,
+        drafter: Drafter,
         grammars: GrammarCompiler,
         mover: Mover,
         info: WorkerInfo,
     ) -> None:
         self.model, self.memory, self.grammars, self.mover, self.info = model, memory, grammars, mover, info
+        self.drafter = drafter
         self._runner = runner
         self._sessions: dict[int, Session] = {}
 
@@ -44,8 +49,8 @@ class Worker:
                 self._sessions.pop(session, None)
             refusals = self._open_sessions(step.joins)
             results = [refusals.get(row.session) or RowResult(RowStatus.SKIPPED) for row in step.rows]
-            if runnable := self._prepare(step.rows, results):
-                self._forward(runnable)
+            if active := self._prepare(step.rows, results):
+                self._run(active)
         except Exception as error:
             log.exception("step %d failed", step.number)
             if self.model.kernels.device.type == "cuda":
@@ -66,45 +71,61 @@ class Worker:
                 refusals[join.session] = RowResult(RowStatus.FAILED, error=first_line(error))
         return refusals
 
-    def _prepare(self, rows: list[Row], results: list[RowResult]) -> list[tuple[Row, BatchRow, RowResult]]:
+    def _prepare(self, rows: list[Row], results: list[RowResult]) -> list[ActiveRow]:
         """Restores, and returns the rows that can run."""
         live = [
             (row, session, result)
             for row, result in zip(rows, results, strict=True)
-            if (session := self._sessions.get(row.session)) and not session.halted
+            if (session := self._sessions.get(row.session))
+            and not session.halted
+            and row.samples <= session.tokens_left
         ]
         warm = [int(row.start > 0) for row, _, _ in live]
         page_copies = [row.page_copy for row, _, _ in live if row.page_copy]
         failed = self.memory.prepare([row.op for row, _, _ in live], warm, page_copies)
-        runnable = []
+        active = []
         for i, (row, session, result) in enumerate(live):
             if i in failed:
                 session.halted, result.status = True, RowStatus.RESTORE_FAILED
                 continue
             result.status = RowStatus.OK
             session.pages.extend(row.new_pages)
-            token_ids = session.token_ids[row.start : row.start + row.num_tokens]
-            runnable.append(
-                (row, BatchRow(token_ids, row.start, row.op.linear_state_id, warm[i], session.pages), result)
-            )
-        return runnable
+            active.append(ActiveRow(row, session, _batch_row(row, session, warm[i]), result))
+        return active
 
-    def _forward(self, runnable: list[tuple[Row, BatchRow, RowResult]]) -> None:
-        hidden = self._runner([batch_row for _, batch_row, _ in runnable])
-        ends = list(accumulate(row.num_tokens for row, _, _ in runnable))
+    def _run(self, rows: list[ActiveRow]) -> None:
+        if self.drafter.can_draft(rows):
+            self._speculate(rows)
+        else:
+            self._forward(rows)
+        for row in rows:
+            row.session.num_computed = row.batch_row.start + row.order.num_tokens + row.result.drafts_accepted
+
+    def _speculate(self, rows: list[ActiveRow]) -> None:
+        drafts = self.drafter.propose(rows)
+        started = time.perf_counter()
+        if any(drafts):
+            verify(self.model, self._runner, rows, drafts)
+        else:
+            self._forward(rows)
+        self.drafter.learn(rows, time.perf_counter() - started)
+
+    def _forward(self, rows: list[ActiveRow]) -> None:
+        hidden = self._runner([row.batch_row for row in rows])
+        ends = list(accumulate(row.order.num_tokens for row in rows))
         last = hidden if len(hidden) == len(ends) else hidden[[end - 1 for end in ends]]
-        # Any NaN or infinity in a row's state or KV reaches its last hidden state, so this one
-        # check keeps every non-finite state from being published.
-        finite = last.sum(-1, dtype=torch.float32).isfinite()
-        if sampled := [i for i, (row, _, _) in enumerate(runnable) if row.samples]:
-            sessions = [self._sessions[runnable[i][0].session] for i in sampled]
-            inputs = last if len(sampled) == len(last) else last[sampled]
-            sample(self.model, inputs, sessions, [runnable[i][2] for i in sampled])
-        for (row, _, result), end, is_finite in zip(runnable, ends, finite.tolist(), strict=True):
-            session = self._sessions[row.session]
-            if not is_finite:
-                session.halted, result.status, result.error = True, RowStatus.FAILED, "the model's state is not finite"
-            elif row.scores_prompt:
-                result.prompt_logprobs = score_prompt(
-                    self.model, hidden[end - row.num_tokens : end], session, row.start
-                )
+        if sampled := [i for i, row in enumerate(rows) if row.order.samples]:
+            logits = self.model.logits(last if len(sampled) == len(last) else last[sampled])
+            sample(self.model.kernels, logits, [rows[i] for i in sampled])
+        fail_non_finite(last, rows)
+        for (order, session, _, result), end in zip(rows, ends, strict=True):
+            if order.scores_prompt and result.status is RowStatus.OK:
+                own = hidden[end - order.num_tokens : end]
+                result.prompt_logprobs = score_prompt(self.model, own, session, order.start)
+
+
+def _batch_row(row: Row, session: Session, has_initial_state: int) -> BatchRow:
+    start = max(row.start, session.num_computed)
+    token_ids = session.token_ids[start : start + row.num_tokens]
+    snapshots = [Snapshot(save.length - start, save.slot) for save in row.op.snapshots if save.slot != NO_SLOT]
+    return BatchRow(token_ids, start, row.op.linear_state_id, has_initial_state, session.pages, snapshots)

@@ -4,18 +4,21 @@ import pytest
 
 from support.rig import Rig
 from warmstate.cache import hashing
-from warmstate.cache.ops import CachedSequence, LinearStateCacheOp
+from warmstate.cache.ops import CachedSequence, LinearStateCacheOp, SaveKind
 from warmstate.cache.slots import NO_SLOT
 
 PROMPT = list(range(10))  # in blocks of 4, its last boundary is at 8
 
 
-def ready_to_save(rig, ids=PROMPT, at=8):
-    """A row that has been built to end at `at`, and asks to save the boundary at 8."""
-    seq = CachedSequence(tokens=rig.hashed(ids))
+either_kind = pytest.mark.parametrize("tokens", [8, 10], ids=["promotion", "snapshot"])
+
+
+def ready_to_save(rig, tokens=8):
+    """A row of the prompt's first `tokens`, which asks to save the boundary at 8."""
+    seq = CachedSequence(tokens=rig.hashed(PROMPT))
     assert rig.cache.admit(seq, None)
-    op = rig.cache.build_cache_op(seq, seq.tokens.key(8).hash)
-    seq.num_scheduled = at
+    op = rig.cache.build_cache_op(seq, tokens, [seq.tokens.key(8)])
+    seq.num_scheduled = tokens
     return seq, op
 
 
@@ -38,34 +41,62 @@ def test_a_promotion_changes_the_owner_and_nothing_is_visible_before_its_commit(
     assert (seq.linear_state_id, seq.linear_state_initialized) == (promotion.replacement, False)
 
 
-def test_a_save_is_skipped_when_another_row_saves_the_same_hash():
+def test_a_snapshot_is_published_at_its_commit_and_leaves_the_live_slot_alone():
     rig = Rig()
-    rows = [ready_to_save(rig), ready_to_save(rig)]
+    seq, op = ready_to_save(rig, 10)
+    slot = seq.linear_state_id
+    reservations = rig.cache.resolve_cache_ops([(seq, op)])
+    [snapshot] = op.snapshots
+    assert (op.save_prefix_hash, snapshot.length) == (None, 8) and snapshot.slot not in (slot, NO_SLOT)
+    assert rig.cache.match(snapshot.prefix_hash) is None
+
+    rig.cache.commit_row(seq, op, 10)
+    rig.cache.commit_reservations(reservations)
+    assert (seq.linear_state_id, seq.linear_state_initialized, rig.cache.slots.num_pinned) == (slot, True, 0)
+    assert rig.cache.match(snapshot.prefix_hash).slot == snapshot.slot
+
+
+def test_a_prompt_with_three_saves_takes_one_step():
+    rig, prompt = Rig(), list(range(62))
+    request = rig.add(prompt, hints=((36, SaveKind.SYSTEM), (50, SaveKind.USER)))
+    assert rig.steps_until(lambda: rig.has_ended(request), 5) == 1
+    assert [rig.run([*prompt[:length], 99]) for length in (38, 51, 61)] == [36, 48, 60]
+
+
+@either_kind
+def test_a_save_is_skipped_when_another_row_saves_the_same_hash(tokens):
+    rig = Rig()
+    rows = [ready_to_save(rig), ready_to_save(rig, tokens)]
     assert len(rig.cache.resolve_cache_ops(rows)) == 1
     assert (rows[1][1].save_dst_slot_id, skips(rig)) == (NO_SLOT, {"duplicate": 1})
 
 
-def test_a_save_is_skipped_when_it_is_already_cached():
+@either_kind
+def test_a_save_is_skipped_when_it_is_already_cached(tokens):
     rig = Rig()
     rig.run(PROMPT)
-    assert rig.cache.resolve_cache_ops([ready_to_save(rig)]) == []
+    assert rig.cache.resolve_cache_ops([ready_to_save(rig, tokens)]) == []
     assert skips(rig) == {"already_cached": 1}
 
 
-def test_a_save_is_skipped_when_no_slot_is_free_for_resolve_never_evicts():
+@either_kind
+def test_a_save_is_skipped_when_no_slot_is_free_for_resolve_never_evicts(tokens):
     rig = Rig()
     rig.run([9] * 10)
-    row = ready_to_save(rig)
+    row = ready_to_save(rig, tokens)
     while rig.cache.slots.num_free:
         rig.cache.slots.allocate("someone")
     assert rig.cache.resolve_cache_ops([row]) == []
     assert (skips(rig), rig.cache.stats.evictions) == ({"no_free_slot": 1}, 0)
 
 
-@pytest.mark.parametrize("fault", ["ends before", "ends inside a block", "another's slot"])
+@pytest.mark.parametrize("fault", ["ends before", "ends inside a block", "another's slot", "another hash"])
 def test_a_save_is_skipped_when_it_cannot_be_promoted(fault):
     rig = Rig()
-    seq, op = ready_to_save(rig, at={"ends before": 4, "ends inside a block": 9}.get(fault, 8))
+    seq, op = ready_to_save(rig, 10 if fault == "another hash" else 8)
+    seq.num_scheduled = {"ends before": 4, "ends inside a block": 9}.get(fault, seq.num_scheduled)
+    if fault == "another hash":
+        op.snapshots[0].prefix_hash = seq.tokens.key(4).hash
     if fault == "another's slot":
         op.linear_state_id = rig.cache.slots.allocate("someone")
     assert rig.cache.resolve_cache_ops([(seq, op)]) == []
@@ -73,7 +104,7 @@ def test_a_save_is_skipped_when_it_cannot_be_promoted(fault):
 
 
 def test_the_next_step_in_flight_runs_in_the_replacement_and_restores_from_the_reserved_slot():
-    rig = Rig()
+    rig = Rig(chunk=8)
     request = rig.add(PROMPT, 3)
     first, second = rig.schedule().rows[0].op, rig.schedule().rows[0].op
     assert second == LinearStateCacheOp(second.linear_state_id, first.save_prefix_hash, first.linear_state_id)
@@ -124,8 +155,9 @@ def test_reset_unlists_a_pinned_checkpoint_and_frees_it_at_unpin():
     assert rig.tokens[request] == rig.expected(request)
 
 
-def test_reset_voids_a_pending_save():
-    rig = Rig(policy="lru")
+@either_kind
+def test_reset_voids_a_pending_save(tokens):
+    rig = Rig(policy="lru", chunk=tokens)
     rig.add(PROMPT)
     rig.schedule()
     rig.cache.reset()

@@ -38,10 +38,9 @@ def test_sparse_saves_no_more_often_when_its_chunks_are_cut_short():
 
 
 @pytest.mark.parametrize(("policy", "slabs"), [("adaptive", 20), ("adaptive", 44), ("lru", 17)])
-def test_the_size_of_a_chunk_decides_neither_saves_nor_evictions(policy, slabs):
-    def events(chunk):
-        rig, rng, prompts, events = Rig(slabs, 8, 128, policy, chunk=chunk), random.Random(0), [[]], []
-        rig.cache.checkpoints.events = events
+def test_saves_that_share_a_step_lose_no_reuse(policy, slabs):
+    def reused(chunk):
+        rig, rng, prompts = Rig(slabs, 8, 128, policy, chunk=chunk), random.Random(0), [[]]
         for token in range(25):
             start = rng.choice(prompts)[: rng.choice([0, 2500, 4500, 7000])]
             prompts.append(start + [token] * rng.choice([300, 2500, 7000]))
@@ -49,9 +48,21 @@ def test_the_size_of_a_chunk_decides_neither_saves_nor_evictions(policy, slabs):
             while rig.schedule():
                 rig.commit()
         assert rig.cache.stats.evictions
-        return events
+        return rig.cache.stats.cached_tokens
 
-    assert events(900) == events(8192)
+    assert reused(8192) >= reused(900) > 0
+
+
+def test_a_prompts_end_gets_the_only_free_slot_before_its_strides():
+    rig, prompt = Rig(9, 8, 128, chunk=8192), fresh(7000)
+    rig.add(prompt)
+    [row] = rig.schedule().rows
+    assert [(snapshot.length, snapshot.slot >= 0) for snapshot in row.op.snapshots] == [
+        (2048, False),
+        (4096, False),
+        (6144, False),
+        (6912, True),
+    ]
 
 
 def test_a_request_may_name_its_own_points():

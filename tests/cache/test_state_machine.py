@@ -1,4 +1,4 @@
-"""Arrivals, aborts, resets, moves, failures and pressure, in any order, leak, corrupt and starve nothing."""
+"""Arrivals, aborts, resets, moves, drafts, failures and pressure, in any order, leak, corrupt and starve nothing."""
 
 from unittest import mock
 
@@ -28,14 +28,14 @@ class RankMachine(RuleBasedStateMachine):
         host_slabs=st.sampled_from([0, 0, 8, 60]),
         disk=st.booleans(),
         passes=st.sampled_from([1, 3]),
+        drafts=st.sampled_from([0, 1, 7]),
         ends_in_a_flood=st.sampled_from([False, False, True]),
     )
-    def start(self, slabs, policy, stateless, slots_per_slab, chunk, skips, host_slabs, disk, passes, ends_in_a_flood):
+    def start(self, skips, passes, ends_in_a_flood, **settings):
         self.patch = mock.patch.object(admission, "MAX_PASSES", passes)  # so that short runs have overdue requests
         self.patch.start()
         self.ends_in_a_flood = ends_in_a_flood
-        memory = {"slots_per_slab": slots_per_slab, "host_slabs": host_slabs, "disk": disk}
-        self.rig = Rig(slabs, policy=policy, stateless=stateless, seqs=5, chunk=chunk, **memory)
+        self.rig = Rig(seqs=5, **settings)
         self.rig.worker.skips_after_stop = skips
         self.aborted, self.failed_steps = set(), 0
         self.reporter, self.router = Reporter(0, self.rig.scheduler), Router(1, self.rig.layout.block_size)

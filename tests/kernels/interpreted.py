@@ -8,6 +8,7 @@ import torch
 from support.kernel_cases import awkward_cases
 from support.models import completion_error, token_ids
 from warmstate import LLM, SamplingParams
+from warmstate.kernels.cases.inputs import DRAFTS
 from warmstate.kernels.cuda import backend
 from warmstate.kernels.cuda.backend import CudaKernels
 from warmstate.kernels.cuda.chunked import load_chunked_rule
@@ -25,7 +26,7 @@ def few_splits(monkeypatch):
     monkeypatch.setattr(backend, "MAX_SPLITS", 4)  # the interpreter runs programs one at a time
 
 
-@pytest.mark.parametrize("name", sorted(AWKWARD.keys() - {"embed", "sample"}))
+@pytest.mark.parametrize("name", sorted(AWKWARD.keys() - {"embed", "sample", "concat"}))
 def test_a_kernel_matches_the_reference(name):
     """The interpreter's bf16 products are wrong, so float16 stands in for the narrow type."""
     options = {"block_size": 5, "outputs": 70, "snapshots": True}
@@ -33,6 +34,11 @@ def test_a_kernel_matches_the_reference(name):
         assert compare(CudaKernels(CPU, torch.float32), case, rows=ROWS[0], **options) < 1e-4, case
         assert compare(CudaKernels(CPU, torch.float16), case, rows=ROWS[1], **options) < 5e-3, case
     assert compare(CudaKernels(CPU, torch.float16), AWKWARD[name][0], rows=ROWS[0], **options) < 5e-3
+
+
+@pytest.mark.parametrize("name", ["causal_conv", "recurrence", "attention"])
+def test_rows_with_rejected_drafts_and_empty_rows(name):
+    assert compare(CudaKernels(CPU, torch.float32), AWKWARD[name][0], rows=DRAFTS, rejects=True) < 1e-4
 
 
 def test_attention_with_no_split(monkeypatch):
@@ -64,9 +70,10 @@ def test_long_rows_reach_fla_and_come_back_to_their_slots(monkeypatch):
     kernels.chunked_rule = load_chunked_rule()
     delta_rule, mamba = AWKWARD["recurrence"]
     assert compare(kernels, delta_rule, rows=[(0, 64), (5, 3), (9, 70), (0, 1)]) < 1e-4
-    assert compare(kernels, delta_rule, rows=[(0, 64)], snapshots=True) < 1e-4
+    assert compare(kernels, delta_rule, rows=[(0, 64), (5, 3)], snapshots=True) < 1e-4
     assert compare(kernels, mamba, rows=[(0, 64)]) < 1e-4
-    assert calls == [([0, 64, 134], [[0, 0], [1, 0], [1, 1]])], "fla has neither snapshots nor Mamba-2"
+    assert calls[0] == ([0, 64, 134], [[0, 0], [1, 0], [1, 1]])
+    assert [bounds for bounds, _ in calls[1:]] == [[0, 1], [0, 31], [0, 32]], "one for each snapshot, none for Mamba-2"
 
 
 def test_the_recurrent_kernel_stands_by_for_a_chunked_one_that_fails():

@@ -5,6 +5,7 @@ import torch
 
 from support.kernel_cases import awkward_cases
 from warmstate.kernels.cases import CASES
+from warmstate.kernels.cases.inputs import DRAFTS
 from warmstate.kernels.cpu.backend import CpuKernels, instruction_sets
 from warmstate.kernels.dims import AttentionDims, ConvDims, ExpertDims, KernelCase, MatmulDims, RecurrenceDims
 from warmstate.kernels.interface import Batch, BatchRow, Draw, Snapshot
@@ -42,6 +43,29 @@ def test_a_kernel_matches_the_reference_at_awkward_sizes(isa, precision, name):
         for rows, block_size in zip(ROWS, (16, 5, 32, 16), strict=True):
             error = compare(kernels, case, rows=rows, block_size=block_size, outputs=33, snapshots=True)
             assert error <= tolerance(kernels), case
+
+
+@pytest.mark.parametrize("name", ["causal_conv", "recurrence", "attention"])
+def test_rows_with_rejected_drafts_and_empty_rows(isa, name):
+    for case in AWKWARD[name]:
+        assert compare(CpuKernels(torch.float32, 3, False, isa), case, rows=DRAFTS, rejects=True) < 1e-4, case
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("heads", "kv_heads", "width"), [(8, 2, 256), (9, 3, 64), (2, 2, 48), (5, 1, 16)])
+def test_a_querys_attention_has_the_same_bits_in_any_chunk(isa, dtype, heads, kv_heads, width):
+    length, pages = 800, list(range(50))
+    q, gate = torch.randn(2, length, heads * width)
+    kv = torch.randn(len(pages), 2, kv_heads, 16, width).to(dtype)
+
+    def attend(start, end, threads):
+        batch = Batch.of([BatchRow([0] * (end - start), start, 0, 0, pages)], 16, CPU)
+        return CpuKernels(dtype, threads, False, isa).attention(q[start:end], gate[start:end], 0.2, kv, batch).clone()
+
+    whole = attend(0, length, 2)
+    chunks = [(0, 1), (3, 9), (255, 256), (256, 257), (253, 259), (500, 570), (510, 514), (799, 800), (793, 800)]
+    for threads, (start, end) in enumerate(chunks):
+        assert torch.equal(attend(start, end, 1 + threads % 3), whole[start:end]), (start, end)
 
 
 @pytest.mark.parametrize("case", EXTREME, ids=lambda case: case.kernel)

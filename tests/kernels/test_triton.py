@@ -58,8 +58,9 @@ def test_every_kernel_compiles_to_a_cubin_at_real_shapes(capability, monkeypatch
     cases = [case for name in names for case in SHAPES[name].kernel_cases()]
     others = awkward_cases(lanes=16)  # for the variants that no named shape has
     cases += [*others["add"], *others["rms_norm"], others["matmul"][2], others["experts"][1]]
+    cases += [others["attention"][1], others["causal_conv"][1]]
     for case in dict.fromkeys(cases):
-        if case.kernel in ("embed", "sample"):
+        if case.kernel in ("embed", "sample", "concat"):
             continue
         for rows in ([(900, 1)], [(0, 1100), (50, 1)]):
             for fp8 in {False, kernels.keeps_fp8 and case.kernel in ("matmul", "experts")}:

@@ -122,7 +122,7 @@ def test_these_checks_notice_any_lost_field_of_a_state(model, monkeypatch, name)
 
 
 def test_a_promotion_moves_no_bytes(model):
-    llm = engine(model())
+    llm = engine(model(), max_num_batched_tokens=32)
     scheduler, worker = llm._engine.scheduler, llm._engine.worker
     scheduler.add(*llm._intake.requests(llm._intake.prompt(token_ids(40)), GREEDY))
     step = scheduler.schedule()

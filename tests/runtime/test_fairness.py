@@ -56,7 +56,7 @@ def test_the_oldest_prompt_keeps_a_quarter_of_each_step():
 def test_equally_long_prompts_finish_one_after_the_other():
     rig = Rig(slabs=512)
     first, _ = rig.add(fresh(640)), rig.add(fresh(640))
-    assert steps_to_first_token(rig, first, 12) == 11
+    assert steps_to_first_token(rig, first, 12) == 10
 
 
 @pytest.mark.parametrize("flood_priority", [0, -1])

@@ -16,7 +16,7 @@ def awkward_cases(lanes):
     """Head widths and conv channels are multiples of `lanes`."""
     attention = [
         AttentionDims(6, 2, 3 * lanes, 12, qk_norm=True, output_gate=True),
-        AttentionDims(2, 2, 3 * lanes, 3 * lanes),
+        AttentionDims(2, 2, 3 * lanes, 3 * lanes, skips_first_key=True),
         AttentionDims(5, 1, 2 * lanes, 0),
     ]
     dims = {
@@ -28,12 +28,17 @@ def awkward_cases(lanes):
             ExpertDims(3, 2, 40, 20),
         ],
         "add": [203],
+        "concat": [203],
         "rms_norm": [203],
         "add_rms_norm": [203],
         "gated_rms_norm": [GatedNormDims(80, 40), GatedNormDims(150, 75, gate_first=True)],
         "rotate_and_store": attention,
         "attention": attention,
-        "causal_conv": [ConvDims(11 * lanes, 4), ConvDims(3 * lanes, 2, bias=True), ConvDims(3 * lanes, 3, gated=True)],
+        "causal_conv": [
+            ConvDims(11 * lanes, 4),
+            ConvDims(3 * lanes, 2, bias=True, silu=False),
+            ConvDims(3 * lanes, 3, gated=True),
+        ],
         "recurrence": [RecurrenceDims(1, 2, 24, 5 * lanes), RecurrenceDims(2, 4, 12, 2 * lanes, delta_rule=False)],
         "copy_slots": [(3, 50)],
         "sample": [1003],

@@ -120,13 +120,34 @@ def publish(folder):
     tensors = {
         n.replace("model.", "model.language_model.", 1): t for n, t in load_file(folder / "model.safetensors").items()
     }
-    tensors |= {"model.visual.merger.weight": torch.ones(3), "mtp.fc.weight": torch.ones(3)}
+    tensors |= {"model.visual.merger.weight": torch.ones(3)}
     shards = {name: f"part-{len(name) % 3}.safetensors" for name in tensors}
     for shard in set(shards.values()):
         save_file({name: tensors[name] for name in tensors if shards[name] == shard}, folder / shard)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     (folder / "model.safetensors").unlink()
     return folder
+
+
+def add_draft_head(tensors):
+    """Makes the model lean towards each token's successor, and adds an MTP head that mostly says so too."""
+    random, table = torch.Generator().manual_seed(2), tensors["model.embed_tokens.weight"]
+    hidden = table.shape[1]
+
+    def noise(*shape):
+        return (torch.randn(shape, generator=random) / shape[-1] ** 0.5).bfloat16()
+
+    layer = {
+        name.removeprefix("model.layers.1."): t for name, t in tensors.items() if name.startswith("model.layers.1.")
+    }
+    head = {f"mtp.layers.0.{name}": noise(*tensor.shape) for name, tensor in layer.items()}
+    head |= {f"mtp.{name}.weight": noise(hidden) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    head["mtp.fc.weight"] = torch.cat([3 * torch.eye(hidden).bfloat16(), noise(hidden, hidden)], 1)
+    return tensors | head | {"lm_head.weight": table.roll(7, 0), "model.embed_tokens.weight": 8 * table}
+
+
+def write_with_head(folder, config):
+    return edit_tensors(write_model(folder, config | {"tie_word_embeddings": False}), add_draft_head)
 
 
 def split_experts(tensors, gate_up=("gate_proj", "up_proj"), down="down_proj"):
@@ -193,6 +214,8 @@ RECIPES = {
     "published": lambda f: publish(write_model(f)),
     "moe": lambda f: write_model(f, MOE),
     "moe_published": lambda f: publish(edit_tensors(write_model(f, MOE), split_experts)),
+    "mtp": lambda f: write_with_head(f, TINY),
+    "mtp_moe": lambda f: edit_tensors(write_with_head(f, MOE), split_experts),
     "next": write_next,
     "fp8": lambda f: edit_config(edit_tensors(write_next(f), lambda t: to_fp8(t, False)), quantization_config=FP8),
     "fp8_widened": lambda f: edit_tensors(write_next(f), lambda t: to_fp8(t, True)),

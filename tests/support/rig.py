@@ -48,6 +48,8 @@ class TokenWorker(TokenMemory):
                 "pages": [],
                 "stop": join.stop_ids,
                 "halted": False,
+                "computed": 0,
+                "max_length": join.max_length,
                 "poisoned": join.params is POISON,
             }
         results = [self._run(row, self.sessions[row.session]) for row in step.rows]
@@ -56,13 +58,14 @@ class TokenWorker(TokenMemory):
             self.steps_to_fail = max(self.steps_to_fail - 1, 0)
             for row in step.rows:
                 self.states[row.op.linear_state_id] = "half written"
+                self.states |= {snapshot.slot: "half written" for snapshot in row.op.snapshots}
                 self.sessions[row.session]["halted"] = True
             return StepResult([], 0.01, "the device is on fire")
         return StepResult(results, 0.01)
 
     def _run(self, row, session):
         op, ids, pages, size = row.op, session["ids"], session["pages"], self.layout.block_size
-        if session["halted"]:
+        if session["halted"] or len(ids) + row.samples > session["max_length"]:
             return RowResult(RowStatus.SKIPPED)
         if op.restore_prefix_hash and self.restores_to_fail:
             self.restores_to_fail -= 1
@@ -71,21 +74,35 @@ class TokenWorker(TokenMemory):
         pages += row.new_pages
         if row.page_copy:
             self.page(row.page_copy[1]).update(self.kv[row.page_copy[0]])
-        end = row.start + row.num_tokens
+        start = max(row.start, session["computed"])
+        result = self._sample(row, session, start + row.num_tokens)
+        end = session["computed"] = start + row.num_tokens + result.drafts_accepted
         if self.layout.has_state:
             source = op.restore_src_slot_id if op.restore_prefix_hash else op.linear_state_id
-            assert not row.start or self.states.get(source) == tuple(ids[: row.start]), "wrong state"
+            assert not start or self.states.get(source) == tuple(ids[:start]), "wrong state"
             self.put_state(op.linear_state_id, tuple(ids[:end]))
+            for snapshot in op.snapshots:
+                assert start < snapshot.length < end
+                if snapshot.slot >= 0:
+                    self.put_state(snapshot.slot, tuple(ids[: snapshot.length]))
         prefixes = list(itertools.accumulate(ids[:end], lambda before, token: hash((before, token)), initial=0))[1:]
-        for at in range(row.start, end):
-            self.page(pages[at // size])[at % size] = prefixes[at]
+        for at in range(start, start + row.num_tokens + result.drafts_proposed):
+            self.page(pages[at // size])[at % size] = prefixes[at] if at < end else "a rejected draft"
         assert [self.kv[pages[at // size]].get(at % size) for at in range(end)] == prefixes, "wrong KV"
         self.tokens_run += row.num_tokens
+        return result
+
+    def _sample(self, row, session, end):
+        """Takes all the drafts that it may, and accepts some of them."""
         if not row.samples:
             return RowResult()
-        ids.append(next_token(ids[:end]))
-        session["halted"] = self.skips_after_stop and ids[-1] in session["stop"]
-        return RowResult(token_ids=ids[-1:])
+        ids = session["ids"]
+        assert end == len(ids), "the row does not end on the last token"
+        proposed = min(row.max_drafts, session["max_length"] - end - 1)
+        sampled = continuation(ids, 1 + hash((end, row.session)) % (proposed + 1), session["stop"])
+        ids += sampled
+        session["halted"] = (self.skips_after_stop or row.max_drafts) and ids[-1] in session["stop"]
+        return RowResult(token_ids=sampled, drafts_proposed=proposed, drafts_accepted=len(sampled) - 1)
 
 
 class Rig:
@@ -101,6 +118,7 @@ class Rig:
         host_slabs=0,
         disk=False,
         slots_per_slab=1,
+        drafts=0,
     ):
         state_bytes, kv_bytes = pages_per_slab * block_size, 1
         if slots_per_slab > 1:
@@ -108,7 +126,9 @@ class Rig:
         budget = slabs * pages_per_slab * block_size * kv_bytes
         self.layout = CacheLayout(budget, 0 if stateless else state_bytes, kv_bytes, block_size)
         self.scheduler = Scheduler(
-            Capacity(self.layout, self.layout.max_tokens, seqs, chunk, host_slabs * self.layout.slab_bytes, disk),
+            Capacity(
+                self.layout, self.layout.max_tokens, seqs, chunk, host_slabs * self.layout.slab_bytes, disk, drafts
+            ),
             POLICIES[policy](self.layout),
         )
         self.cache = self.scheduler.caches.device
@@ -218,7 +238,7 @@ class Rig:
         references = Counter(block.checkpoint.slot for block in blocks if block.checkpoint)
         references.update(seq.linear_state_id for seq in running)
         references.update(seq.source.slot for seq in running if seq.source)
-        references.update(promotion.replacement for promotion in cache._saving.values())
+        references.update(getattr(saving, "replacement", saving.slot) for saving in cache._saving.values())
         del references[-1]
         assert {slot: cache.slots.ref_count(slot) for slot in references} == references
         assert cache.slots.num_pinned == len({seq.source for seq in running} - {None})
@@ -230,5 +250,6 @@ class Rig:
         assert held + cache.free_bytes == layout.num_slabs * layout.slab_bytes
         assert not any(seq.pages or seq.source for seq in self.scheduler.waiting)
         for row in (row for step in self.in_flight for row in step.rows if cache is self.cache):
-            assert {row.op.linear_state_id, row.op.restore_src_slot_id} - {-1} <= references.keys()
+            snapshots = (snapshot.slot for snapshot in row.op.snapshots)
+            assert {row.op.linear_state_id, row.op.restore_src_slot_id, *snapshots} - {-1} <= references.keys()
             assert {*row.new_pages, *(row.page_copy or ())} <= used

@@ -1,10 +1,18 @@
 // Causal attention over pages. Nothing past a row's end is ever read: it may be an old state.
+//
+// Keys are taken in splits that start at fixed positions, and a query's splits are merged from the
+// first to the last. So its result has the same bits whichever queries and threads it runs with.
 #pragma once
 #include "simd.h"
 
 namespace {
 
-// One KV head of one row, and the query heads that share it.
+constexpr long SPLIT = 256;  // keys
+constexpr long BLOCK = 48;   // queries that share one reading of the keys
+constexpr long STAGED = 16;  // keys or values that are widened at once, and fit the first-level cache
+constexpr int TILE = REGISTERS * 3 / 16;  // queries in registers, each against four vectors
+
+// One KV head of one row. Its queries are numbered token by token, and within a token head by head.
 template <class T>
 struct Head {
     const float *q, *gate;
@@ -13,7 +21,14 @@ struct Head {
     const T* keys;
     const int32_t* pages;
     long page_stride, block_size, to_values;
+    long past;    // the position of the first query
     float scale;  // of the scores
+    bool skips_first_key;
+
+    // The pitch of every scratch row: off a power of two, to spread over the cache's sets.
+    long pitch() const { return width + LANES; }
+    long position(long query) const { return past + query / group; }
+    long offset(long query, long token_stride) const { return query / group * token_stride + query % group * width; }
 
     // Where the keys of tokens [first, first + count) lie.
     void locate(const T** rows, long first, long count) const {
@@ -22,203 +37,269 @@ struct Head {
             if (++offset == block_size) page++, offset = 0;
         }
     }
+};
 
-    void apply_gate(long token, long g) const {
-        float* out = y + token * stride + g * width;
-        for (long d = 0; gate && d < width; d += LANES)
-            store(out + d, load(out + d) * sigmoid(load(gate + token * gate_stride + g * width + d)));
+// What some keys give one query: a scratch row of weighted values, then these two.
+struct Tail {
+    float top, total;  // the highest score, and the sum of the weights relative to it
+};
+
+INLINE Tail& tail(float* partial, long width) { return *(Tail*)(partial + width); }
+
+// Keeps a loaded vector in a register. The compiler would rather load it again for every use.
+INLINE Floats in_register(Floats x) {
+#ifdef __AVX2__
+    asm("" : "+v"(x));
+#endif
+    return x;
+}
+
+// Writes the sum of each of four vectors.
+INLINE void store_sums(float* to, const Floats (&x)[4]) {
+#ifdef __AVX2__
+    __m256 v[4];
+    UNROLL for (int i = 0; i < 4; i++) {
+#ifdef __AVX512F__
+        v[i] = _mm512_castps512_ps256(x[i]) + _mm512_extractf32x8_ps(x[i], 1);
+#else
+        v[i] = x[i];
+#endif
+    }
+    __m256 ab = _mm256_unpacklo_ps(v[0], v[1]) + _mm256_unpackhi_ps(v[0], v[1]);
+    __m256 cd = _mm256_unpacklo_ps(v[2], v[3]) + _mm256_unpackhi_ps(v[2], v[3]);
+    __m256 all = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
+    store_as(to, _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1));
+#else
+    UNROLL for (int i = 0; i < 4; i++) to[i] = sum(x[i]);
+#endif
+}
+
+// scores[r][j] = q[r] . keys[j]. The count of keys is rounded up to a multiple of four.
+template <int ROWS>
+void score_tile(float* scores, const float* q, const float* keys, long count, long width, long pitch) {
+    for (long j = 0; j < count; j += 4, keys += 4 * pitch) {
+        Floats sums[ROWS][4] = {};
+        for (long d = 0; d < width; d += LANES) {
+            Floats queries[ROWS];
+            UNROLL for (int r = 0; r < ROWS; r++) queries[r] = load(q + r * pitch + d);
+            UNROLL for (int c = 0; c < 4; c++) {
+                Floats key = in_register(load(keys + c * pitch + d));
+                UNROLL for (int r = 0; r < ROWS; r++) sums[r][c] += queries[r] * key;
+            }
+        }
+        UNROLL for (int r = 0; r < ROWS; r++) store_sums(scores + r * SPLIT + j, sums[r]);
+    }
+}
+
+// out[r] += weights[r][j] * values[j], over j in order.
+template <int ROWS, int VECTORS>
+void mix_tile(float* out, const float* weights, const float* values, long count, long width, long pitch) {
+    for (long d = 0; d < width; d += VECTORS * LANES) {
+        Floats sums[ROWS][VECTORS];
+        UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int c = 0; c < VECTORS; c++) sums[r][c] =
+            load(out + r * pitch + d + c * LANES);
+        for (long j = 0; j < count; j++) {
+            Floats shares[ROWS];
+            UNROLL for (int r = 0; r < ROWS; r++) shares[r] = splat(weights[r * SPLIT + j]);
+            UNROLL for (int c = 0; c < VECTORS; c++) {
+                Floats value = in_register(load(values + j * pitch + d + c * LANES));
+                UNROLL for (int r = 0; r < ROWS; r++) sums[r][c] += shares[r] * value;
+            }
+        }
+        UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int c = 0; c < VECTORS; c++)
+            store(out + r * pitch + d + c * LANES, sums[r][c]);
+    }
+}
+
+// Calls body<ROWS>(first) for tiles of about equal height that cover `count` queries.
+template <class Body>
+INLINE void for_tiles(long count, const Body& body) {
+    for (long first = 0, rows; first < count; first += rows) {
+        rows = ceil_div(count - first, ceil_div(count - first, TILE));
+        with_divisor<TILE>(rows, [&]<int ROWS>() { body.template operator()<ROWS>(first); });
+    }
+}
+
+// Turns `count` scores into weights. Those from `visible` on become zero, which changes no sum.
+Tail soften(float* scores, long visible, long count) {
+    if (visible <= 0) {
+        memset(scores, 0, 4 * count);
+        return {-INFINITY, 0};
+    }
+    for (long j = visible; j < count || j % LANES; j++) scores[j] = -INFINITY;
+    Floats tops = splat(-INFINITY), total = {};
+    for (long j = 0; j < count; j += LANES) tops = most(tops, load(scores + j));
+    float top = peak(tops);
+    for (long j = 0; j < count; j += LANES) {
+        Floats weights = exp(load(scores + j) - top);
+        store(scores + j, weights);
+        total += weights;
+    }
+    return {top, sum(total)};
+}
+
+// One copy of this serves every caller, so the compiler cannot round two of them differently.
+__attribute__((noinline)) void merge_split(float* so_far, float* next, long width) {
+    Tail &old = tail(so_far, width), added = tail(next, width);
+    if (added.top == -INFINITY) return;  // the split starts after this query
+    float top = most(old.top, added.top), fade = expf(old.top - top), share = expf(added.top - top);
+    for (long d = 0; d < width; d += LANES) store(so_far + d, load(so_far + d) * fade + load(next + d) * share);
+    old = {top, old.total * fade + added.total * share};
+}
+
+// Queries [first, first + count) of a head, with this thread's scratch memory for them.
+template <class T>
+struct Block {
+    const Head<T> head;
+    long first, count;
+    float *q, *staged, *scores, *partials[2];
+
+    Block(const Head<T>& head, long first, long count) : head(head), first(first), count(count) {
+        long pitch = head.pitch();
+        q = scratch<float>(pool::LOCAL, (3 * count + STAGED) * pitch + count * SPLIT);
+        staged = q + count * pitch;
+        scores = staged + STAGED * pitch;
+        partials[0] = scores + count * SPLIT;
+        partials[1] = partials[0] + count * pitch;
+        for (long i = 0; i < count; i++)
+            for (long d = 0, from = head.offset(first + i, head.stride); d < head.width; d += LANES)
+                store(q + i * pitch + d, load(head.q + from + d) * head.scale);
+    }
+
+    long keys() const { return head.position(first + count - 1) + 1; }
+
+    // Widens rows [from, from + STAGED) of `total`, and asks for the next ones. Returns how many there are.
+    long stage(const T* const* rows, long offset, long from, long total) const {
+        long present = least(STAGED, total - from), width = head.width, pitch = head.pitch();
+        for (long j = 0; j < present; j++) {
+            long ahead = from + j + STAGED;
+            if (ahead < total) prefetch(rows[ahead] + offset, width * sizeof(T));
+            else if (!offset) prefetch(rows[ahead % total] + head.to_values, width * sizeof(T));
+            const T* row = rows[from + j] + offset;
+            float* to = staged + j * pitch;
+            for (long d = 0; d < width; d += LANES) store(to + d, load(row + d));
+        }
+        return present;
+    }
+
+    // Writes what one split gives each query.
+    void attend_split(long split, float* out) const {
+        long start = split * SPLIT, total = least(SPLIT, keys() - start), width = head.width, pitch = head.pitch();
+        const T* rows[SPLIT];
+        head.locate(rows, start, total);
+        for (long j = 0; j < total; j += STAGED) {
+            long present = stage(rows, 0, j, total);
+            for_tiles(count, [&]<int ROWS>(long i) {
+                score_tile<ROWS>(scores + i * SPLIT + j, q + i * pitch, staged, present, width, pitch);
+            });
+        }
+        for (long i = 0; i < count; i++) {
+            long position = head.position(first + i);
+            if (head.skips_first_key && !split && position) scores[i * SPLIT] = -INFINITY;
+            memset(out + i * pitch, 0, 4 * width);
+            tail(out + i * pitch, width) = soften(scores + i * SPLIT, least(position + 1 - start, total), total);
+        }
+        with_divisor<4>(width / LANES, [&]<int VECTORS>() {
+            for (long j = 0; j < total; j += STAGED) {
+                long present = stage(rows, head.to_values, j, total);
+                for_tiles(count, [&]<int ROWS>(long i) {
+                    mix_tile<ROWS, VECTORS>(out + i * pitch, scores + i * SPLIT + j, staged, present, width, pitch);
+                });
+            }
+        });
     }
 };
 
-// Prefill: each lane is one query, so the softmax needs no sum across lanes.
-
-constexpr long QUERIES = 2 * LANES, KEYS = 32, TILE = REGISTERS / 4;
-
-// sums[r] += a[r * row_stride + i * step] * b[i], over i.
-INLINE void outer_products(Floats (&sums)[TILE][2], const float* a, long row_stride, long step, const Floats (*b)[2],
-                           long count) {
-    for (long i = 0; i < count; i++, a += step)
-        UNROLL for (int r = 0; r < TILE; r++) UNROLL for (int v = 0; v < 2; v++) sums[r][v] +=
-            a[r * row_stride] * b[i][v];
-}
-
-// Queries are numbered token by token, and within a token head by head.
+// Writes a query's output, once all its splits have been merged.
 template <class T>
-void attend_block(const Head<T> head, long first, long count, long past) {
-    long width = head.width, padded = width + LANES;  // off a power of two, to spread over the cache's sets
-    auto q = (Floats(*)[2])scratch<float>(pool::LOCAL, 2 * width * QUERIES + KEYS * padded), out = q + width;
-    auto staged = (float*)(out + width);
-    memset(q, 0, 2 * width * sizeof *q);
-    Ints last[2] = {};  // the last key that each query sees
-    float scale = head.scale;
-    for (long i = 0; i < count; i++) {
-        long token = (first + i) / head.group, g = (first + i) % head.group;
-        last[i / LANES][i % LANES] = past + token;
-        for (long d = 0; d < width; d++) ((float*)q[d])[i] = head.q[token * head.stride + g * width + d] * scale;
-    }
-
-    Floats top[2] = {splat(-INFINITY), splat(-INFINITY)}, total[2] = {};
-    for (long start = 0, end = past + (first + count - 1) / head.group + 1; start < end; start += KEYS) {
-        long keys = least(KEYS, end - start);
-        const T* rows[KEYS];
-        head.locate(rows, start, keys);
-        auto stage = [&](long offset) {
-            for (long j = 0; j < keys; j++)
-                for (long d = 0; d < width; d += LANES) store(staged + j * padded + d, load(rows[j] + offset + d));
-        };
-
-        Floats scores[KEYS][2], fade[2];
-        stage(0);
-        for (long j = 0; j < keys; j += TILE) {
-            Floats sums[TILE][2] = {};
-            outer_products(sums, staged + j * padded, padded, 1, q, width);
-            UNROLL for (int r = 0; r < TILE; r++) UNROLL for (int v = 0; v < 2; v++) scores[j + r][v] =
-                last[v] >= int(start + j + r) ? sums[r][v] : splat(-INFINITY);
-        }
-        for (int v = 0; v < 2; v++) {
-            Floats before = top[v];
-            for (long j = 0; j < keys; j++) top[v] = most(top[v], scores[j][v]);
-            fade[v] = exp(before - top[v]);
-            total[v] *= fade[v];
-            for (long j = 0; j < keys; j++) total[v] += scores[j][v] = exp(scores[j][v] - top[v]);
-        }
-        stage(head.to_values);
-        for (long d = 0; d < width; d += TILE) {
-            Floats sums[TILE][2];
-            UNROLL for (int r = 0; r < TILE; r++) UNROLL for (int v = 0; v < 2; v++) sums[r][v] =
-                out[d + r][v] * fade[v];
-            outer_products(sums, staged + d, 1, padded, scores, keys);
-            UNROLL for (int r = 0; r < TILE; r++) UNROLL for (int v = 0; v < 2; v++) out[d + r][v] = sums[r][v];
-        }
-    }
-
-    for (long i = 0; i < count; i++) {
-        long token = (first + i) / head.group, g = (first + i) % head.group;
-        float share = 1 / total[i / LANES][i % LANES];
-        for (long d = 0; d < width; d++) head.y[token * head.stride + g * width + d] = ((float*)out[d])[i] * share;
-        head.apply_gate(token, g);
+__attribute__((noinline)) void finish_query(const Head<T>& head, long query, float* merged) {
+    float *y = head.y + head.offset(query, head.stride), share = 1 / tail(merged, head.width).total;
+    const float* gate = head.gate ? head.gate + head.offset(query, head.gate_stride) : nullptr;
+    for (long d = 0; d < head.width; d += LANES) {
+        Floats out = load(merged + d) * share;
+        store(y + d, gate ? out * sigmoid(load(gate + d)) : out);
     }
 }
 
-// Decode: the context is split among threads. Each split leaves, for each query head, its weighted
-// values, then its highest score and the sum of its weights.
-
-constexpr long SPLIT = 256;
-
-template <int HEADS, class T>
-void attend_split(const Head<T> head, long g, long first, long count, float* partials) {
-    constexpr long AHEAD = 8;
-    long width = head.width, size = width + LANES;
-    const T* rows[SPLIT];
-    head.locate(rows, first, count);
-    float scores[HEADS][SPLIT], scale = head.scale;
-    for (long j = 0; j < count; j++) {
-        prefetch(rows[least(j + AHEAD, count - 1)], width * sizeof(T));
-        prefetch(rows[j] + head.to_values, width * sizeof(T));
-        Floats sums[HEADS] = {};
-        for (long d = 0; d < width; d += LANES) {
-            Floats key = load(rows[j] + d);
-            UNROLL for (int h = 0; h < HEADS; h++) sums[h] += load(head.q + (g + h) * width + d) * key;
-        }
-        UNROLL for (int h = 0; h < HEADS; h++) scores[h][j] = sum(sums[h]) * scale;
-    }
-    for (int h = 0; h < HEADS; h++) {
-        for (long j = count; j % LANES; j++) scores[h][j] = -INFINITY;
-        Floats tops = splat(-INFINITY), total = {};
-        for (long j = 0; j < count; j += LANES) tops = most(tops, load(scores[h] + j));
-        float top = peak(tops);
-        for (long j = 0; j < count; j += LANES) {
-            Floats weights = exp(load(scores[h] + j) - top);
-            store(scores[h] + j, weights);
-            total += weights;
-        }
-        partials[(g + h) * size + width] = top;
-        partials[(g + h) * size + width + 1] = sum(total);
-    }
-    with_divisor<REGISTERS / 8>(width / LANES, [&]<int VECTORS>() {
-        for (long d = 0; d < width; d += VECTORS * LANES) {
-            Floats sums[HEADS][VECTORS] = {};
-            for (long j = 0; j < count; j++) UNROLL for (int c = 0; c < VECTORS; c++) {
-                    Floats value = load(rows[j] + head.to_values + d + c * LANES);
-                    UNROLL for (int h = 0; h < HEADS; h++) sums[h][c] += scores[h][j] * value;
-                }
-            UNROLL for (int h = 0; h < HEADS; h++) UNROLL for (int c = 0; c < VECTORS; c++)
-                store(partials + (g + h) * size + d + c * LANES, sums[h][c]);
-        }
-    });
-}
-
+// Runs one block of queries over all its keys.
 template <class T>
-void merge_splits(const Head<T> head, const float* partials, long splits) {
-    long width = head.width, step = head.group * (width + LANES);
-    for (long g = 0; g < head.group; g++, partials += width + LANES) {
-        float top = -INFINITY, total = 0, *y = head.y + g * width;
-        for (long s = 0; s < splits; s++) top = most(top, partials[s * step + width]);
-        memset(y, 0, 4 * width);
-        for (long s = 0; s < splits; s++) {
-            float weight = expf(partials[s * step + width] - top);
-            total += weight * partials[s * step + width + 1];
-            for (long d = 0; d < width; d++) y[d] += weight * partials[s * step + d];
-        }
-        for (long d = 0; d < width; d++) y[d] /= total;
-        head.apply_gate(0, g);
+void attend_block(const Head<T>& head, long first, long count) {
+    Block<T> block(head, first, count);
+    auto [merged, next] = block.partials;
+    long pitch = head.pitch();
+    block.attend_split(0, merged);
+    for (long split = 1; split * SPLIT < block.keys(); split++) {
+        block.attend_split(split, next);
+        for (long i = 0; i < count; i++) merge_split(merged + i * pitch, next + i * pitch, head.width);
+    }
+    for (long i = 0; i < count; i++) finish_query(head, first + i, merged + i * pitch);
+}
+
+// Merges splits that lie end to end, each with a partial for every query of the head.
+template <class T>
+void merge_splits(const Head<T>& head, long queries, long splits, float* partials) {
+    long pitch = head.pitch();
+    for (long i = 0; i < queries; i++, partials += pitch) {
+        for (long split = 1; split < splits; split++)
+            merge_split(partials, partials + split * queries * pitch, head.width);
+        finish_query(head, i, partials);
     }
 }
 
-void attention(float* y, const float* q, const float* gate, long gate_stride, float scale, long heads, void* kv,
-               bool kv_is_bf16, long page_stride, long kv_heads, long block_size, long width, long rows,
-               const int32_t* starts, const int32_t* lengths, const int32_t* page_ids, const int32_t* page_starts) {
+// Threads share a long row by blocks of queries, and a row of one block by splits of its keys.
+void attention(float* y, const float* q, const float* gate, long gate_stride, float scale, bool skips_first_key,
+               long heads, void* kv, bool kv_is_bf16, long page_stride, long kv_heads, long block_size, long width,
+               long rows, const int32_t* starts, const int32_t* lengths, const int32_t* page_ids,
+               const int32_t* page_starts) {
     struct Task {
         long row, kv_head, part, partials;
     };
-    long group = heads / kv_heads, split_size = group * (width + LANES), count = 0, splits = 0;
-    auto queries = [&](long row) -> long { return starts[row + 1] - starts[row]; };
+    long group = heads / kv_heads, count = 0, floats = 0;
+    auto queries = [&](long row) { return (starts[row + 1] - starts[row]) * group; };
+    auto by_splits = [&](long row) { return queries(row) && queries(row) <= BLOCK && lengths[row] > SPLIT; };
     auto parts = [&](long row) {
-        return queries(row) == 1 ? ceil_div(lengths[row], SPLIT) : ceil_div(queries(row) * group, QUERIES);
+        return by_splits(row) ? ceil_div(lengths[row], SPLIT) : ceil_div(queries(row), BLOCK);
     };
     for (long row = 0; row < rows; row++) count += kv_heads * parts(row);
     Task *tasks = scratch<Task>(pool::TASKS, count + rows * kv_heads), *merges = tasks + count, *merges_end = merges;
     for (long row = 0, i = 0; row < rows; row++)
         for (long kv_head = 0; kv_head < kv_heads; kv_head++) {
-            if (queries(row) == 1) *merges_end++ = {row, kv_head, 0, splits * split_size};
-            for (long part = 0; part < parts(row); part++, splits += queries(row) == 1)
-                tasks[i++] = {row, kv_head, part, splits * split_size};
+            if (by_splits(row)) *merges_end++ = {row, kv_head, 0, floats};
+            for (long part = 0; part < parts(row); part++) {
+                tasks[i++] = {row, kv_head, part, floats};
+                if (by_splits(row)) floats += queries(row) * (width + LANES);
+            }
         }
-    float* partials = scratch<float>(pool::PARTIALS, splits * split_size);
+    float* partials = scratch<float>(pool::PARTIALS, floats);
 
     with_cache_type(kv, kv_is_bf16, [&]<class T>(T* pages) {
         auto head_of = [&](const Task& task) -> Head<T> {
             long start = starts[task.row], column = task.kv_head * group * width, stride = heads * width;
-            return {q + start * stride + column,
-                    gate ? gate + start * gate_stride + column : nullptr,
-                    y + start * stride + column,
-                    stride,
-                    gate_stride,
-                    group,
-                    width,
-                    pages + task.kv_head * block_size * width,
-                    page_ids + page_starts[task.row],
-                    page_stride,
-                    block_size,
-                    kv_heads * block_size * width,
-                    scale};
+            return {.q = q + start * stride + column,
+                    .gate = gate ? gate + start * gate_stride + column : nullptr,
+                    .y = y + start * stride + column,
+                    .stride = stride,
+                    .gate_stride = gate_stride,
+                    .group = group,
+                    .width = width,
+                    .keys = pages + task.kv_head * block_size * width,
+                    .pages = page_ids + page_starts[task.row],
+                    .page_stride = page_stride,
+                    .block_size = block_size,
+                    .to_values = kv_heads * block_size * width,
+                    .past = lengths[task.row] - (starts[task.row + 1] - start),
+                    .scale = scale,
+                    .skips_first_key = skips_first_key};
         };
         parallel(count, [&](long i) {
             const Task& task = tasks[i];
-            long length = lengths[task.row], tokens = queries(task.row);
-            if (tokens > 1) {
-                long first = task.part * QUERIES;
-                return attend_block(head_of(task), first, least(QUERIES, tokens * group - first), length - tokens);
-            }
-            with_divisor<4>(group, [&]<int HEADS>() {
-                long first = task.part * SPLIT;
-                for (long g = 0; g < group; g += HEADS)
-                    attend_split<HEADS>(head_of(task), g, first, least(SPLIT, length - first),
-                                        partials + task.partials);
-            });
+            long total = queries(task.row), first = task.part * BLOCK;
+            if (by_splits(task.row)) Block<T>(head_of(task), 0, total).attend_split(task.part, partials + task.partials);
+            else attend_block(head_of(task), first, least(BLOCK, total - first));
         });
-        parallel_rows(merges_end - merges, [&](long i) {
-            merge_splits(head_of(merges[i]), partials + merges[i].partials, parts(merges[i].row));
+        parallel(merges_end - merges, [&](long i) {
+            const Task& task = merges[i];
+            merge_splits(head_of(task), queries(task.row), parts(task.row), partials + task.partials);
         });
     });
 }

@@ -10,16 +10,17 @@ constexpr long MAX_CONV_KERNEL = 8;
 INLINE Floats as_stored(const float*, Floats x) { return x; }
 INLINE Floats as_stored(const bf16*, Floats x) { return (Floats)(round_to_bf16(x) & 0xffff0000); }
 
-// With gates, which have x's stride, y = out_gate * conv(in_gate * x). Without, y = silu(conv(x)).
+// With gates, which have x's stride, y = out_gate * conv(in_gate * x). Without, y = conv(x), through silu if asked.
 void causal_conv(float* y, const float* x, const float* in_gate, const float* out_gate, long x_stride, long channels,
-                 const float* weight, const float* bias, long conv_kernel, void* state, bool state_is_bf16,
-                 long slot_stride, long rows, const int32_t* starts, const int32_t* slots,
-                 const int32_t* has_initial_state, const int32_t* snapshot_slots) {
+                 const float* weight, const float* bias, bool has_silu, long conv_kernel, void* state,
+                 bool state_is_bf16, long slot_stride, long rows, const int32_t* starts, const int32_t* slots,
+                 const int32_t* has_initial_state, const int32_t* kept_lengths, const int32_t* snapshot_slots) {
     constexpr long SPAN = 512;
     long spans = ceil_div(channels, SPAN), kept = conv_kernel - 1;
     with_cache_type(state, state_is_bf16, [&](auto* windows) {
         parallel(rows * spans, [&](long task) {
             long row = task / spans, first = task % spans * SPAN, count = least(SPAN, channels - first);
+            if (starts[row] == starts[row + 1]) return;
             auto window = windows + slots[row] * slot_stride + first;
 
             // The last inputs, oldest first. The pointers rotate at each token.
@@ -42,14 +43,16 @@ void causal_conv(float* y, const float* x, const float* in_gate, const float* ou
                     Floats total = bias ? load(bias + first + c) : Floats{};
                     for (long j = 0; j < conv_kernel; j++)
                         total += load(inputs[j] + c) * load(weight + j * channels + first + c);
-                    store(y + t * channels + first + c, out_gate ? total * load(out_gate + at) : silu(total));
+                    if (out_gate) total *= load(out_gate + at);
+                    else if (has_silu) total = silu(total);
+                    store(y + t * channels + first + c, total);
                 }
                 float* oldest = inputs[0];
                 for (long j = 0; j < kept; j++) inputs[j] = inputs[j + 1];
                 inputs[kept] = oldest;
                 if (snapshot_slots[t] >= 0) save(snapshot_slots[t]);
+                if (t + 1 - starts[row] == kept_lengths[row]) save(slots[row]);
             }
-            save(slots[row]);
         });
     });
 }
@@ -61,7 +64,7 @@ struct RecurrentHead {
     };
     const float *q, *k, *v;
     float* y;
-    long stride, y_stride, length, key_dim, value_dim;
+    long stride, y_stride, length, kept_length, key_dim, value_dim;
     const Scalars* scalars;
     float skip;
     float* states;  // this head's state in slot 0
@@ -90,8 +93,9 @@ void run_strip(const RecurrentHead head, long column, long slot, bool warm, floa
         const float *q = head.q + t * head.stride, *k = head.k + t * head.stride,
                     *v = head.v + t * head.stride + column;
         const float* next_k = last ? k : k + head.stride;
-        float* written = last ? state : strip;
-        long to_stride = last ? head.value_dim : WIDTH;
+        bool is_kept = t + 1 == head.kept_length;
+        float* written = last && is_kept ? state : strip;
+        long to_stride = last && is_kept ? head.value_dim : WIDTH;
         if (!last) {
             prefetch(q + head.stride, 4 * head.key_dim);
             prefetch(next_k + head.stride, 4 * head.key_dim);
@@ -108,7 +112,7 @@ void run_strip(const RecurrentHead head, long column, long slot, bool warm, floa
         float* to = written;
         for (long i = 0; i < head.key_dim; i++, to += to_stride) {
             // A decode is bound by memory, so the next head's strip is fetched while this one is written.
-            if (last) prefetch(to + head.key_dim * head.value_dim, 4 * WIDTH);
+            if (last) prefetch(state + (head.key_dim + i) * head.value_dim, 4 * WIDTH);
             float k_i = k[i], q_i = q[i], next_i = next_k[i];
             UNROLL for (int c = 0; c < VECTORS; c++) {
                 Floats s = load(strip + i * WIDTH + c * LANES) * decay + k_i * update[c];
@@ -121,10 +125,13 @@ void run_strip(const RecurrentHead head, long column, long slot, bool warm, floa
             Floats result = DELTA_RULE ? out[c] * q_scale : out[c] + head.skip * load(v + c * LANES);
             store(head.y + t * head.y_stride + column + c * LANES, result);
         }
-        if (long snapshot = head.snapshot_slots[t]; snapshot >= 0)
+        auto save = [&](long to_slot) {
+            float* target = head.states + to_slot * head.slot_stride + column;
             for (long i = 0; i < head.key_dim; i++)
-                memcpy(head.states + snapshot * head.slot_stride + i * head.value_dim + column, written + i * to_stride,
-                       4 * WIDTH);
+                memcpy(target + i * head.value_dim, written + i * to_stride, 4 * WIDTH);
+        };
+        if (head.snapshot_slots[t] >= 0) save(head.snapshot_slots[t]);
+        if (is_kept && !last) save(slot);
     }
 }
 
@@ -132,9 +139,11 @@ void run_strip(const RecurrentHead head, long column, long slot, bool warm, floa
 void recurrence(float* y, const float* qkv, long stride, const float* gates, long gates_stride, const float* decay,
                 const float* skip, float beta_scale, float min_dt, float max_dt, long key_heads, long heads,
                 long key_dim, long value_dim, float* states, long slot_stride, long rows, const int32_t* starts,
-                const int32_t* slots, const int32_t* has_initial_state, const int32_t* snapshot_slots) {
+                const int32_t* slots, const int32_t* has_initial_state, const int32_t* kept_lengths,
+                const int32_t* snapshot_slots) {
     parallel(rows * heads, [&](long task) {
         long row = task / heads, h = task % heads, start = starts[row], length = starts[row + 1] - start;
+        if (!length) return;
         float* strip = scratch<float>(pool::LOCAL, key_dim * 4 * LANES + 4 * length);
         auto scalars = (RecurrentHead::Scalars*)(strip + key_dim * 4 * LANES);
         const float* q = qkv + start * stride + h / (heads / key_heads) * key_dim;
@@ -158,6 +167,7 @@ void recurrence(float* y, const float* qkv, long stride, const float* gates, lon
                               .stride = stride,
                               .y_stride = heads * value_dim,
                               .length = length,
+                              .kept_length = kept_lengths[row],
                               .key_dim = key_dim,
                               .value_dim = value_dim,
                               .scalars = scalars,
@@ -172,6 +182,14 @@ void recurrence(float* y, const float* qkv, long stride, const float* gates, lon
         // Mamba-2 recalls nothing, which leaves registers for a wider strip.
         if (skip) with_divisor<4>(value_dim / LANES, [&]<int N>() { run.template operator()<N, false>(); });
         else with_divisor<REGISTERS / 8>(value_dim / LANES, [&]<int N>() { run.template operator()<N, true>(); });
+    });
+}
+
+// Puts each row of `right` after the same row of `left`. All three are contiguous.
+void concat(float* y, const float* left, const float* right, long rows, long width) {
+    parallel_rows(rows, [&](long row) {
+        memcpy(y + 2 * row * width, left + row * width, 4 * width);
+        memcpy(y + (2 * row + 1) * width, right + row * width, 4 * width);
     });
 }
 

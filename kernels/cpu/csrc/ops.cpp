@@ -51,6 +51,7 @@ constexpr Op OPS[] = {
     OP(recurrence),
     OP(rotate_and_store),
     OP(attention),
+    OP(concat),
     OP(copy_rows),
     OP(sample),
     {},

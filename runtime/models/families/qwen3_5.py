@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from warmstate.runtime.models.draft_head import DraftHeadSpec
 from warmstate.runtime.models.families.config import (
     LINEAR,
     attention_dims,
@@ -53,4 +54,5 @@ def describe_hybrid(config: Any, linear_spec: type[GatedDeltaSpec], mlp_at: Call
             blocks += pre_norm_layer(depth, linear, "linear_attn", mlp_at(depth))
         else:
             blocks += pre_norm_layer(depth, attention, "self_attn", mlp_at(depth))
-    return Dims(config.vocab_size, hidden, tuple(blocks), eps, norm_offset=1.0)
+    head = DraftHeadSpec.like(attention, mlp=blocks[-1].mixer)
+    return Dims(config.vocab_size, hidden, tuple(blocks), eps, norm_offset=1.0, possible_head=head)

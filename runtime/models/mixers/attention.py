@@ -26,6 +26,7 @@ class AttentionSpec(MixerSpec):
     full_qk_norm: bool = False  # one norm across all heads
     norm_names: tuple[str, str] = ("q_norm", "k_norm")
     out_name: str = "o_proj"
+    field_name: str = "kv"
 
     @property
     def query_size(self) -> int:
@@ -38,7 +39,7 @@ class AttentionSpec(MixerSpec):
     def cache_fields(self, shard: Shard) -> list[CacheField]:
         # KV heads are repeated when shards outnumber them.
         kv_heads = shard.size(max(self.dims.kv_heads, shard.count))
-        return [CacheField("kv", "token", (2, kv_heads, self.dims.head_dim))]
+        return [CacheField(self.field_name, "token", (2, kv_heads, self.dims.head_dim))]
 
     def kernel_cases(self) -> list[KernelCase]:
         cases = [KernelCase("rotate_and_store", self.dims), KernelCase("attention", self.dims)]
@@ -62,6 +63,7 @@ class AttentionSpec(MixerSpec):
             return load.norm(f"{at}.{q_name}", q_width), load.norm(f"{at}.{k_name}", k_width)
 
         return Attention(
+            field_name=self.field_name,
             index=index,
             in_proj=load.pack([q, k, v, *gate]),
             query_size=self.query_size,
@@ -70,12 +72,14 @@ class AttentionSpec(MixerSpec):
             head_norms=norms(dims.head_dim, dims.head_dim) if dims.qk_norm else None,
             rotary=load.rotary if dims.rotary_dim else None,
             scale=dims.head_dim**-0.5 if self.scale is None else self.scale,
+            skips_first_key=dims.skips_first_key,
             out_proj=load.weight(f"{at}.{self.out_name}", self.hidden, self.query_size),
         )
 
 
 @dataclass
 class Attention:
+    field_name: str
     index: int
     in_proj: Weight  # q, k, v, then any gate
     query_size: int
@@ -84,16 +88,21 @@ class Attention:
     head_norms: tuple[Norm, Norm] | None
     rotary: Rotary | None
     scale: float
+    skips_first_key: bool
     out_proj: Weight
 
     def __call__(self, kernels: Kernels, x: Tensor, cache: CacheTensors, batch: Batch) -> Tensor:
+        q, gate = self.store(kernels, x, cache, batch)
+        y = kernels.attention(q, gate, self.scale, cache[self.field_name][self.index], batch, self.skips_first_key)
+        return kernels.matmul(y, self.out_proj)
+
+    def store(self, kernels: Kernels, x: Tensor, cache: CacheTensors, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """Writes the tokens' keys and values to their pages. Returns their queries and any gate."""
         projected = kernels.matmul(x, self.in_proj)
         qkv, gate = projected.tensor_split([self.query_size + 2 * self.kv_size], dim=1)
         if self.full_norms:
             q, k, _ = qkv.tensor_split([self.query_size, self.query_size + self.kv_size], dim=1)
             kernels.rms_norm(q, self.full_norms[0])
             kernels.rms_norm(k, self.full_norms[1])
-        kv = cache["kv"][self.index]
-        q = kernels.rotate_and_store(qkv, self.head_norms, self.rotary, kv, batch)
-        y = kernels.attention(q, gate if gate.numel() else None, self.scale, kv, batch)
-        return kernels.matmul(y, self.out_proj)
+        q = kernels.rotate_and_store(qkv, self.head_norms, self.rotary, cache[self.field_name][self.index], batch)
+        return q, gate if gate.numel() else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from warmstate.kernels.dims import ConvDims, RecurrenceDims
@@ -42,6 +43,7 @@ class RecurrentLayer:
         qkv, z, gates = projected.tensor_split([qkv_size, qkv_size + value_size], dim=1)
         if self.gates_proj:
             gates = kernels.matmul(x, self.gates_proj)
-        qkv = kernels.causal_conv(qkv, self.conv, cache["conv"][self.index], batch)
-        y = kernels.recurrence(qkv, gates, self.rule, cache["ssm"][self.index], batch)
+        window, state = cache["conv"][self.index], cache["ssm"][self.index]
+        qkv = batch.run_logged(partial(kernels.causal_conv, qkv, self.conv, window, batch))
+        y = batch.run_logged(partial(kernels.recurrence, qkv, gates, self.rule, state, batch))
         return kernels.matmul(kernels.gated_rms_norm(y, z, self.norm), self.out_proj)

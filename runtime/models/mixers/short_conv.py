@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from warmstate.kernels.dims import ConvDims, KernelCase
@@ -50,5 +51,5 @@ class ShortConv:
 
     def __call__(self, kernels: Kernels, x: Tensor, cache: CacheTensors, batch: Batch) -> Tensor:
         b, c, x = kernels.matmul(x, self.in_proj).tensor_split(3, dim=1)
-        y = kernels.causal_conv(x, self.conv, cache["conv"][self.index], batch, gates=(b, c))
+        y = batch.run_logged(partial(kernels.causal_conv, x, self.conv, cache["conv"][self.index], batch, gates=(b, c)))
         return kernels.matmul(y, self.out_proj)

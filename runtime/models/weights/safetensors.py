@@ -13,7 +13,7 @@ from warmstate.runtime.models.weights.source import Progress, WeightSource
 
 NESTED_PREFIX = re.compile(r"^model\.(language_model\.)+")  # some training tools repeat it
 MLX_PREFIX = "language_model.model."
-UNUSED_PREFIXES = ("model.visual.", "mtp.", "model.mtp.")
+UNUSED_PREFIXES = ("model.visual.",)
 UNUSED_SUFFIX = ".rotary_emb.inv_freq"
 
 
@@ -35,6 +35,9 @@ class SafetensorsSource(WeightSource):
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread
+
+    def has_prefix(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self._unread)
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._find(name).shape
@@ -58,6 +61,12 @@ class SafetensorsSource(WeightSource):
         scales = self.tensor(f"{name}_scale_inv", *experts, -(-outputs // tall), -(-inputs // wide))
         return Matrix(values, scales.float().repeat_interleave(tall, -2)[..., :outputs, :])
 
+    def discard(self, prefix: str) -> list[str]:
+        names = [name for name in self._unread if name.startswith(prefix)]
+        for name in names:
+            del self._unread[name]
+        return names
+
     def finish(self) -> None:
         if self._unread:
             first = next(iter(self._unread.values()))
@@ -71,7 +80,7 @@ class SafetensorsSource(WeightSource):
     def _add(self, stored: StoredTensor) -> None:
         if stored.name.startswith(MLX_PREFIX):
             raise StartupError(f"{stored.file} is an MLX export, which is not supported: use the original checkpoint")
-        name = NESTED_PREFIX.sub("model.", stored.name)
+        name = NESTED_PREFIX.sub("model.", stored.name).replace("model.mtp.", "mtp.", 1)
         for published, ours in self._renames:
             name = name.replace(published, ours, 1)
         if name.startswith(UNUSED_PREFIXES) or name.endswith(UNUSED_SUFFIX):

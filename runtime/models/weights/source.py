@@ -21,6 +21,10 @@ class WeightSource(ABC):
     def __contains__(self, name: str) -> bool: ...
 
     @abstractmethod
+    def has_prefix(self, prefix: str) -> bool:
+        """Whether any unread tensor's name starts with `prefix`."""
+
+    @abstractmethod
     def shape(self, name: str) -> tuple[int, ...]: ...
 
     @abstractmethod
@@ -29,6 +33,10 @@ class WeightSource(ABC):
     @abstractmethod
     def matrix(self, name: str, *shape: int) -> Matrix:
         """Gives a matrix in its stored format."""
+
+    @abstractmethod
+    def discard(self, prefix: str) -> list[str]:
+        """Gives up the unread tensors whose names start with `prefix`, and returns those names."""
 
     @abstractmethod
     def finish(self) -> None:

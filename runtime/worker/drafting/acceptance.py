@@ -1,0 +1,26 @@
+"""Estimates how often drafts are right."""
+
+DECAY = 0.97  # so about the last 30 trials count
+PRIOR_TRIALS = 3  # the weight of what was expected before any trial
+
+
+class AcceptanceRate:
+    def __init__(self) -> None:
+        self._right = self._tried = 0.0
+
+    def estimate(self, prior: float = 0.5) -> float:
+        return (self._right + PRIOR_TRIALS * prior) / (self._tried + PRIOR_TRIALS)
+
+    def record(self, is_right: bool) -> None:
+        self._right = DECAY * self._right + is_right
+        self._tried = DECAY * self._tried + 1
+
+
+def trials(guesses: list[int], sampled: list[int]) -> list[bool]:
+    """Says of each guess whether it was right, up to the first that was wrong."""
+    outcomes = []
+    for guess, token in zip(guesses, sampled, strict=False):
+        outcomes.append(guess == token)
+        if guess != token:
+            break
+    return outcomes

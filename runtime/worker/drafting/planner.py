@@ -1,0 +1,96 @@
+"""Chooses how many drafts each row gets, for the most tokens a second by the times that it has measured."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from typing import NamedTuple
+
+# The numbers of drafts that a step may have: few enough that each has a time of its own.
+TOTALS = (*range(8), 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 192)
+MIN_GAIN = 1.02  # over a step with no drafts; anything less is noise
+PROBE_STEPS = 32  # one step in this many tries a neighbour of the best plan, so that no estimate goes stale
+SMOOTHING = 0.3
+OUTLIER = 1.25  # a time this far above the average was disturbed, and one this far below shows that the average was
+
+
+class Offer(NamedTuple):
+    """The drafts that one row could have."""
+
+    chances: list[float]  # for each, that it and all before it are right
+    needs_head: bool  # if so, each costs a pass of the MTP head, which rows share
+
+
+class _Plan(NamedTuple):
+    counts: list[int]  # for each row
+    tokens_per_second: float
+
+
+class DraftPlanner:
+    def __init__(self, max_tokens: int) -> None:
+        self._max_tokens = max_tokens  # in a step with drafts
+        self._model_seconds: defaultdict[int, dict[int, float]] = defaultdict(dict)  # by rows, then by drafts
+        self._head_seconds: dict[int, float] = {}  # of one pass, by the step's rows
+        self._steps = 0
+
+    def has_room(self, rows: int) -> bool:
+        return rows < self._max_tokens
+
+    def plan(self, offers: list[Offer]) -> list[int]:
+        """Gives each row's number of drafts."""
+        if 0 not in self._model_seconds[len(offers)]:
+            return [0] * len(offers)
+        plans = self._plans(offers)
+        best = max(range(len(plans)), key=lambda i: plans[i].tokens_per_second)
+        if plans[best].tokens_per_second < MIN_GAIN * plans[0].tokens_per_second:
+            best = 0
+        self._steps += 1
+        probes, since_probe = divmod(self._steps, PROBE_STEPS)
+        if not since_probe:
+            best = best - 1 if best and probes % 2 else min(best + 1, len(plans) - 1)
+        return plans[best].counts
+
+    def record_model(self, rows: int, drafts: int, seconds: float) -> None:
+        _record(self._model_seconds[rows], drafts, seconds)
+
+    def record_head(self, rows: int, seconds_per_pass: float) -> None:
+        _record(self._head_seconds, rows, seconds_per_pass)
+
+    def _plans(self, offers: list[Offer]) -> list[_Plan]:
+        """Lists the plan for each total, from none up. The likeliest drafts go in first."""
+        rows = len(offers)
+        measured = self._model_seconds[rows]
+        most = min(self._max_tokens - rows, max(rows, 2 * max(measured)))  # not far beyond what is known
+        ranked = sorted((-chance, row) for row, offer in enumerate(offers) for chance in offer.chances)
+        counts, tokens, passes = [0] * rows, float(rows), 0
+        plans = [_Plan(counts[:], tokens / _estimate(measured, 0))]
+        for total, (negated_chance, row) in enumerate(ranked[:most], start=1):
+            counts[row] += 1
+            tokens -= negated_chance
+            if offers[row].needs_head:
+                passes = max(passes, counts[row])
+            if total in TOTALS:
+                seconds = _estimate(measured, total) + passes * self._head_seconds.get(rows, 0)
+                plans.append(_Plan(counts[:], tokens / seconds))
+        return plans
+
+
+def _record(times: dict[int, float], key: int, seconds: float) -> None:
+    average = times.get(key)
+    if average is None or OUTLIER * seconds < average:
+        times[key] = seconds
+    else:
+        times[key] = average + SMOOTHING * (min(seconds, OUTLIER * average) - average)
+
+
+def _estimate(measured: dict[int, float], drafts: int) -> float:
+    """Gives a step's time: as measured, or else on the line through the nearest totals. More is never quicker."""
+    totals = sorted(measured)
+    above = bisect_left(totals, drafts)
+    if above == len(totals):
+        last = totals[-1]
+        slope = max(0.0, measured[last] - measured[0]) / last if last else 0.0
+        return measured[last] + slope * (drafts - last)
+    ceiling = min(measured[total] for total in totals[above:])
+    if totals[above] == drafts:
+        return ceiling
+    low, high = totals[above - 1], totals[above]
+    return min(ceiling, measured[low] + (measured[high] - measured[low]) * (drafts - low) / (high - low))
