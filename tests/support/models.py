@@ -143,11 +143,13 @@ def add_draft_head(tensors):
     head = {f"mtp.layers.0.{name}": noise(*tensor.shape) for name, tensor in layer.items()}
     head |= {f"mtp.{name}.weight": noise(hidden) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
     head["mtp.fc.weight"] = torch.cat([3 * torch.eye(hidden).bfloat16(), noise(hidden, hidden)], 1)
-    return tensors | head | {"lm_head.weight": table.roll(7, 0), "model.embed_tokens.weight": 8 * table}
+    return tensors | head | {"lm_head.weight": table.roll(7, 0), "model.embed_tokens.weight": 5 * table}
 
 
 def write_with_head(folder, config):
-    return edit_tensors(write_model(folder, config | {"tie_word_embeddings": False}), add_draft_head)
+    """It ends in an attention layer, on which transformers models the head."""
+    config = config | {"tie_word_embeddings": False, "num_hidden_layers": 4, "layer_types": config["layer_types"][:4]}
+    return edit_tensors(write_model(folder, config), add_draft_head)
 
 
 def split_experts(tensors, gate_up=("gate_proj", "up_proj"), down="down_proj"):

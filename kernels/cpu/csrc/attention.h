@@ -7,9 +7,9 @@
 
 namespace {
 
-constexpr long SPLIT = 256;  // keys
-constexpr long BLOCK = 48;   // queries that share one reading of the keys
-constexpr long STAGED = 16;  // keys or values that are widened at once, and fit the first-level cache
+constexpr long SPLIT = 256;               // keys
+constexpr long BLOCK = 48;                // queries that share one reading of the keys
+constexpr long STAGED = 16;               // keys or values that are widened at once, and fit the first-level cache
 constexpr int TILE = REGISTERS * 3 / 16;  // queries in registers, each against four vectors
 
 // One KV head of one row. Its queries are numbered token by token, and within a token head by head.
@@ -74,12 +74,15 @@ INLINE void store_sums(float* to, const Floats (&x)[4]) {
 #endif
 }
 
+// Both products ask for the rows at `next` at the pace of their own, so that memory works while they do.
+
 // scores[r][j] = q[r] . keys[j]. The count of keys is rounded up to a multiple of four.
-template <int ROWS>
-void score_tile(float* scores, const float* q, const float* keys, long count, long width, long pitch) {
+template <int ROWS, class T>
+void score_tile(float* scores, const float* q, const float* keys, long count, long width, long pitch, const T* next) {
     for (long j = 0; j < count; j += 4, keys += 4 * pitch) {
         Floats sums[ROWS][4] = {};
-        for (long d = 0; d < width; d += LANES) {
+        for (long d = 0; d < width; d += LANES, next += 4 * LANES) {
+            prefetch(next, 4 * LANES * sizeof(T));
             Floats queries[ROWS];
             UNROLL for (int r = 0; r < ROWS; r++) queries[r] = load(q + r * pitch + d);
             UNROLL for (int c = 0; c < 4; c++) {
@@ -92,13 +95,15 @@ void score_tile(float* scores, const float* q, const float* keys, long count, lo
 }
 
 // out[r] += weights[r][j] * values[j], over j in order.
-template <int ROWS, int VECTORS>
-void mix_tile(float* out, const float* weights, const float* values, long count, long width, long pitch) {
+template <int ROWS, int VECTORS, class T>
+void mix_tile(float* out, const float* weights, const float* values, long count, long width, long pitch,
+              const T* next) {
     for (long d = 0; d < width; d += VECTORS * LANES) {
         Floats sums[ROWS][VECTORS];
         UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int c = 0; c < VECTORS; c++) sums[r][c] =
             load(out + r * pitch + d + c * LANES);
-        for (long j = 0; j < count; j++) {
+        for (long j = 0; j < count; j++, next += VECTORS * LANES) {
+            prefetch(next, VECTORS * LANES * sizeof(T));
             Floats shares[ROWS];
             UNROLL for (int r = 0; r < ROWS; r++) shares[r] = splat(weights[r * SPLIT + j]);
             UNROLL for (int c = 0; c < VECTORS; c++) {
@@ -168,13 +173,10 @@ struct Block {
 
     long keys() const { return head.position(first + count - 1) + 1; }
 
-    // Widens rows [from, from + STAGED) of `total`, and asks for the next ones. Returns how many there are.
+    // Widens rows [from, from + STAGED) of `total`. Returns how many there are.
     long stage(const T* const* rows, long offset, long from, long total) const {
         long present = least(STAGED, total - from), width = head.width, pitch = head.pitch();
         for (long j = 0; j < present; j++) {
-            long ahead = from + j + STAGED;
-            if (ahead < total) prefetch(rows[ahead] + offset, width * sizeof(T));
-            else if (!offset) prefetch(rows[ahead % total] + head.to_values, width * sizeof(T));
             const T* row = rows[from + j] + offset;
             float* to = staged + j * pitch;
             for (long d = 0; d < width; d += LANES) store(to + d, load(row + d));
@@ -189,8 +191,9 @@ struct Block {
         head.locate(rows, start, total);
         for (long j = 0; j < total; j += STAGED) {
             long present = stage(rows, 0, j, total);
+            const T* next = j + STAGED < total ? rows[j + STAGED] : rows[0] + head.to_values;
             for_tiles(count, [&]<int ROWS>(long i) {
-                score_tile<ROWS>(scores + i * SPLIT + j, q + i * pitch, staged, present, width, pitch);
+                score_tile<ROWS>(scores + i * SPLIT + j, q + i * pitch, staged, present, width, pitch, next);
             });
         }
         for (long i = 0; i < count; i++) {
@@ -202,8 +205,10 @@ struct Block {
         with_divisor<4>(width / LANES, [&]<int VECTORS>() {
             for (long j = 0; j < total; j += STAGED) {
                 long present = stage(rows, head.to_values, j, total);
+                const T* next = rows[least(j + STAGED, total - 1)] + head.to_values;
                 for_tiles(count, [&]<int ROWS>(long i) {
-                    mix_tile<ROWS, VECTORS>(out + i * pitch, scores + i * SPLIT + j, staged, present, width, pitch);
+                    mix_tile<ROWS, VECTORS>(out + i * pitch, scores + i * SPLIT + j, staged, present, width, pitch,
+                                            next);
                 });
             }
         });
@@ -294,7 +299,8 @@ void attention(float* y, const float* q, const float* gate, long gate_stride, fl
         parallel(count, [&](long i) {
             const Task& task = tasks[i];
             long total = queries(task.row), first = task.part * BLOCK;
-            if (by_splits(task.row)) Block<T>(head_of(task), 0, total).attend_split(task.part, partials + task.partials);
+            if (by_splits(task.row))
+                Block<T>(head_of(task), 0, total).attend_split(task.part, partials + task.partials);
             else attend_block(head_of(task), first, least(BLOCK, total - first));
         });
         parallel(merges_end - merges, [&](long i) {

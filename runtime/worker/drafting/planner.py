@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 # The numbers of drafts that a step may have: few enough that each has a time of its own.
-TOTALS = (*range(8), 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 192)
+TOTALS = (*range(8), 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224)
 MIN_GAIN = 1.02  # over a step with no drafts; anything less is noise
 PROBE_STEPS = 32  # one step in this many tries a neighbour of the best plan, so that no estimate goes stale
 SMOOTHING = 0.3
@@ -30,6 +30,7 @@ class DraftPlanner:
         self._model_seconds: defaultdict[int, dict[int, float]] = defaultdict(dict)  # by rows, then by drafts
         self._head_seconds: dict[int, float] = {}  # of one pass, by the step's rows
         self._steps = 0
+        self._was_slow = False  # the last step
 
     def has_room(self, rows: int) -> bool:
         return rows < self._max_tokens
@@ -49,7 +50,17 @@ class DraftPlanner:
         return plans[best].counts
 
     def record_model(self, rows: int, drafts: int, seconds: float) -> None:
-        _record(self._model_seconds[rows], drafts, seconds)
+        measured = self._model_seconds[rows]
+        average = measured.get(drafts, seconds)
+        is_slow = seconds > OUTLIER * average
+        if is_slow and self._was_slow:
+            del measured[drafts]  # twice in a row is no disturbance
+        self._was_slow = is_slow
+        if OUTLIER * seconds < average:
+            # Steps have become quicker, as when a long context has left, so larger ones deserve a new try.
+            for total in [total for total in measured if total > drafts]:
+                del measured[total]
+        _record(measured, drafts, seconds)
 
     def record_head(self, rows: int, seconds_per_pass: float) -> None:
         _record(self._head_seconds, rows, seconds_per_pass)
