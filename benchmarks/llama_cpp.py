@@ -2,6 +2,11 @@
 
 python -m benchmarks.llama_cpp
 python -m benchmarks.llama_cpp --shape lfm2-350m --precisions bf16 --short
+
+With --same-file both serve one GGUF file: the one given, or the Q4_K_M of a folder or of --shape.
+
+python -m benchmarks.llama_cpp --same-file MODEL.gguf
+python -m benchmarks.llama_cpp --same-file --shape qwen3.5-35b-a3b --layers 4 --short
 """
 
 import argparse
@@ -16,7 +21,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
@@ -25,8 +30,11 @@ from benchmarks.common import DEFAULT_SHAPE, GREEDY, WORK, complete, medians, mo
 from benchmarks.tables import print_table
 from warmstate.api.cli.child import ChildServer
 from warmstate.api.cli.client import Client, Reply
-from warmstate.runtime.models.shapes import SHAPES
+from warmstate.runtime.hub import open_model
+from warmstate.runtime.models.shapes import CONFIGS, SHAPES
 from warmstate.runtime.models.spec import Dims
+from warmstate.runtime.models.weights.gguf.file import read_gguf
+from warmstate.runtime.synthetic import write_model
 from warmstate.runtime.worker.sizing import usable_cores
 
 OURS, PEER = "warmstate", "llama.cpp"
@@ -42,6 +50,27 @@ SPEEDS = {
 }
 
 
+class Setting(NamedTuple):
+    """One way to serve a file."""
+
+    side: str
+    flags: str
+    drafts: bool = False
+    short: bool = False  # whether the long context is left out
+
+
+PEER_DRAFTS = "--spec-type draft-mtp --spec-draft-n-max"
+SAME_FILE_SETTINGS = [
+    Setting(OURS, """--speculative-config '{"method": "none"}'"""),
+    Setting(OURS, "", drafts=True),
+    Setting(PEER, ""),
+    Setting(PEER, "-fa off"),
+    Setting(PEER, f"{PEER_DRAFTS} 1", drafts=True, short=True),
+    Setting(PEER, f"{PEER_DRAFTS} 2", drafts=True),
+    Setting(PEER, f"{PEER_DRAFTS} 3", drafts=True, short=True),
+]
+
+
 @contextlib.contextmanager
 def server(name: str, shape: str, precision: str, threads: int, peer_flags: str) -> Iterator[Client]:
     kind, flags = PRECISIONS[precision]
@@ -53,15 +82,19 @@ def server(name: str, shape: str, precision: str, threads: int, peer_flags: str)
             yield Client(child.url)
 
 
-def speeds(client: Client, short: bool) -> dict[str, float]:
+def speeds(client: Client, short: bool, vocab: int = sys.maxsize, one_stream_tokens: int = 48) -> dict[str, float]:
     """Tokens a second. Prefill is timed to the first token, and one stream's decode from there on."""
-    together(client, [token_ids(32) for _ in range(8)], 4)
-    prefill = statistics.median(complete(client, token_ids(512), 1).first_token_seconds for _ in range(3))
-    one = statistics.median(complete(client, token_ids(8), 48).tokens_per_second for _ in range(3))
-    eight = 8 * 64 / together(client, [token_ids(1) for _ in range(8)], 64)
+
+    def prompt(count: int) -> list[int]:
+        return [token % vocab for token in token_ids(count)]
+
+    together(client, [prompt(32) for _ in range(8)], 4)
+    prefill = statistics.median(complete(client, prompt(512), 1).first_token_seconds for _ in range(3))
+    one = statistics.median(complete(client, prompt(8), one_stream_tokens).tokens_per_second for _ in range(3))
+    eight = 8 * 64 / together(client, [prompt(1) for _ in range(8)], 64)
     figures = [512 / prefill, one, eight]
     if not short:
-        long = complete(client, token_ids(4096), 64)
+        long = complete(client, prompt(4096), 64)
         figures += [4096 / long.first_token_seconds, long.tokens_per_second]
     return dict(zip(SPEEDS, figures, strict=False))
 
@@ -147,9 +180,69 @@ def draw(results: dict[tuple[str, str], dict[str, float]], precisions: list[str]
     figure.savefig(path, dpi=130)
 
 
+def same_file(model: str, shape: str, layers: int | None) -> Path:
+    """Gives the GGUF file that is named, or makes the Q4_K_M of a folder or of a shape."""
+    if model:
+        path = Path(model).absolute()
+        return path if path.is_file() else peer.convert(path, "Q4_K_M")
+    if not layers:
+        return peer.convert(model_folder(shape), "Q4_K_M")
+    folder, config = WORK / f"{shape}-{layers}-layers", CONFIGS[shape]
+    if not (folder / "chat_template.jinja").exists():
+        write_model(folder, config | {"num_hidden_layers": layers, "layer_types": config["layer_types"][:layers]})
+    return peer.convert(folder, "Q4_K_M")
+
+
+@contextlib.contextmanager
+def file_server(file: Path, setting: Setting, threads: int, peer_flags: str) -> Iterator[Client]:
+    if setting.side == PEER:
+        with peer.serve(file, threads, shlex.split(f"{peer_flags} {setting.flags}")) as url:
+            yield Client(url)
+    else:
+        with ChildServer(file, "--threads", threads, "--cache-memory", "2GiB", *shlex.split(setting.flags)) as child:
+            yield Client(child.url)
+
+
+def fastest(results: dict[Setting, dict[str, float]], side: str, drafts: bool, speed: str) -> Setting:
+    """Gives a side's setting for one figure. Ours is fixed. Where drafts are allowed, the peer may do without them."""
+    if side == OURS:
+        return next(setting for setting in results if (setting.side, setting.drafts) == (OURS, drafts))
+    allowed = [setting for setting in results if setting.side == PEER and (drafts or not setting.drafts)]
+    return max(allowed, key=lambda setting: results[setting].get(speed, 0))
+
+
+def compare_on_file(file: Path, args: argparse.Namespace) -> None:
+    """Tries every setting in the first round, and in later ones those that were fastest at something."""
+    has_head = any(".nextn." in name for name in read_gguf(file).tensors)
+    vocab = open_model(str(file)).dims.vocab
+    rounds: dict[Setting, list[dict[str, float]]] = {s: [] for s in SAME_FILE_SETTINGS if has_head or not s.drafts}
+    measured = list(SPEEDS)[:3] if args.short else list(SPEEDS)
+    cells = [(drafts, speed) for drafts in sorted({False, has_head}) for speed in measured]
+    for number in range(args.rounds):
+        for setting in list(rounds)[:: -1 if number % 2 else 1]:
+            with file_server(file, setting, args.threads, args.peer_flags) as client:
+                figures = speeds(client, args.short or setting.short, vocab, one_stream_tokens=96)
+            print(*setting[:2], *(f"{figure:.4g}" for figure in figures.values()), file=sys.stderr, flush=True)
+            rounds[setting].append(figures)
+        results = {setting: medians(figures) for setting, figures in rounds.items()}
+        if number == 0:
+            best = {fastest(results, side, *cell) for side in (OURS, PEER) for cell in cells}
+            rounds = {setting: figures for setting, figures in rounds.items() if setting in best}
+    rows = []
+    for drafts, speed in cells:
+        our_setting, their_setting = (fastest(results, side, drafts, speed) for side in (OURS, PEER))
+        ours, theirs = results[our_setting][speed], results[their_setting][speed]
+        cost = f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"
+        rows.append([speed, "allowed" if drafts else "off", *cost, their_setting.flags])
+    print(f"{file.name}, {args.threads} threads, medians of {args.rounds}. {PEER} runs with {args.peer_flags}\n")
+    print_table(["tokens/s", "drafts", OURS, PEER, "ratio", "its further flags"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default=DEFAULT_SHAPE)
+    parser.add_argument("--same-file", nargs="?", const="", metavar="MODEL", help="a GGUF file or a folder")
+    parser.add_argument("--layers", type=int, help="with --same-file, keep only the first layers of --shape")
     parser.add_argument("--short", action="store_true", help="leave out the long context, the chats and the chart")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=usable_cores())
@@ -159,6 +252,9 @@ def main() -> None:
     args = parser.parse_args()
 
     peer.build()
+    if args.same_file is not None:
+        compare_on_file(same_file(args.same_file, args.shape, args.layers), args)
+        return
     limits = measure_limits(args.threads)
     print(
         f"{args.threads} threads. Limits: " + ", ".join(f"{rate / 1e9:.0f} G {unit}/s" for unit, rate in limits.items())

@@ -1,6 +1,10 @@
 """How long a checkpoint of very many small tensors takes to load, as an FP8 MoE release has them.
 
 python -m benchmarks.loading
+
+With --gguf: how long a GGUF file takes to load, and the most memory that its worker ever holds.
+
+python -m benchmarks.loading --gguf MODEL.gguf
 """
 
 import argparse
@@ -10,12 +14,17 @@ from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
+from benchmarks.common import complete, together, token_ids
 from benchmarks.tables import print_table
 from warmstate import LLM
+from warmstate.api.cli.child import ChildServer
+from warmstate.api.cli.client import Client
+from warmstate.runtime.hub import open_model
 from warmstate.runtime.models.shapes import with_experts
 from warmstate.runtime.synthetic import TINY, write_model
 
 TENSORS_PER_EXPERT = 3 * len(TINY["layer_types"])
+CACHE_GIB = 0.5
 
 
 def write_checkpoint(folder: Path, experts: int) -> int:
@@ -32,11 +41,35 @@ def write_checkpoint(folder: Path, experts: int) -> int:
     return len(tensors)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tensors", type=int, nargs="+", default=[15_000, 60_000])
+def worker_peak_gib(file: Path, vocab: int) -> float:
+    """Serves a long prompt and eight streams, and then reads the worker's high-water mark."""
+    prompts = [[token % vocab for token in token_ids(count)] for count in (1024, *[32] * 8)]
+    with ChildServer(file, "--cache-memory", f"{CACHE_GIB}GiB") as child:
+        client = Client(child.url)
+        complete(client, prompts[0], 8)
+        together(client, prompts[1:], 8)
+        pid = client.http.get("/v1/cache/stats/0").json()["worker_pid"]
+        return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 2**20
+
+
+def gguf_files(files: list[Path]) -> None:
+    """The time is that of `LLM()`, from the header to recorded decodes, once Python's imports are done."""
     rows = []
-    for wanted in parser.parse_args().tensors:
+    for file in files:
+        spec = open_model(str(file))
+        size = sum(part.stat().st_size for part in spec.gguf_parts) / 2**30
+        peak = worker_peak_gib(file, spec.dims.vocab)
+        started = time.perf_counter()
+        LLM(file, device="cpu", cache_memory=f"{CACHE_GIB}GiB")
+        seconds = time.perf_counter() - started
+        sizes = (f"{gib:.2f}" for gib in (size, peak, 1.15 * size + CACHE_GIB + 0.7))
+        rows.append([file.name, *sizes, f"{seconds:.1f}", f"{seconds / size:.1f}"])
+    print_table(["file", "GiB", "worker's peak", "1.15 x file + cache + 0.7", "seconds to load", "seconds a GiB"], rows)
+
+
+def many_tensors(counts: list[int]) -> None:
+    rows = []
+    for wanted in counts:
         with tempfile.TemporaryDirectory() as folder:
             count = write_checkpoint(Path(folder), -(-wanted // TENSORS_PER_EXPERT))
             started = time.perf_counter()
@@ -44,6 +77,17 @@ def main() -> None:
             seconds = time.perf_counter() - started
         rows.append([f"{count:,}", f"{seconds:.1f}", f"{1e6 * seconds / count:.0f}"])
     print_table(["tensors", "seconds until ready", "µs a tensor"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tensors", type=int, nargs="+", default=[15_000, 60_000])
+    parser.add_argument("--gguf", type=Path, nargs="+", metavar="FILE")
+    args = parser.parse_args()
+    if args.gguf:
+        gguf_files(args.gguf)
+    else:
+        many_tensors(args.tensors)
 
 
 if __name__ == "__main__":

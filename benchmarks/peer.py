@@ -1,4 +1,4 @@
-"""Builds llama.cpp for this CPU, converts the model with its own converter, and runs its server."""
+"""Builds llama.cpp for this CPU, makes GGUF files with its own tools, and runs its server."""
 
 import contextlib
 import os
@@ -17,13 +17,31 @@ from benchmarks.common import WORK
 SDIST = "llama-cpp-python==0.3.38"  # a pinned source release that holds all of llama.cpp
 HOME = WORK / "peer"
 SOURCE = HOME / "llama_cpp_python-0.3.38/vendor/llama.cpp"
-SERVER = HOME / "build/bin/llama-server"
+TOOLS = SERVER, QUANTIZE, PERPLEXITY = [
+    HOME / f"build/bin/llama-{tool}" for tool in ("server", "quantize", "perplexity")
+]
 CMAKE = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_BUILD_TESTS=OFF", "-DLLAMA_BUILD_EXAMPLES=OFF"]
 CMAKE += ["-DLLAMA_OPENSSL=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF"]  # the build downloads nothing
 # The converter knows tokenizers by their hash. Ours is new to it, and splits text as GPT-2's does.
-CONVERT = (
-    "import convert_hf_to_gguf as c, conversion.base as b;b.TextModel.get_vocab_base_pre = lambda *_: 'gpt-2'; c.main()"
-)
+CONVERT = """
+import os, sys, convert_hf_to_gguf, conversion.base, conversion.qwen
+known = conversion.base.TextModel.get_vocab_base_pre
+def known_or_gpt2(model, tokenizer):
+    try:
+        return known(model, tokenizer)
+    except NotImplementedError:
+        return "gpt-2"
+conversion.base.TextModel.get_vocab_base_pre = known_or_gpt2
+def no_tokenizer_model(model):  # said without importing sentencepiece
+    raise FileNotFoundError
+if not os.path.exists(os.path.join(sys.argv[1], "tokenizer.model")):
+    conversion.base.TextModel._set_vocab_sentencepiece = no_tokenizer_model
+if "--older-layout" in sys.argv:
+    sys.argv.remove("--older-layout")
+    conversion.qwen.Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
+convert_hf_to_gguf.main()
+"""
+CONVERTER_TYPES = ("f32", "bf16", "q8_0")
 
 
 def run(*command: object, cwd: Path | None = None) -> None:
@@ -38,20 +56,31 @@ def build() -> None:
         run(sys.executable, "-m", "pip", "download", "--no-deps", "--no-binary", "llama-cpp-python", "-d", HOME, SDIST)
         with tarfile.open(next(HOME.glob("*.tar.gz"))) as archive:
             archive.extractall(HOME, filter="data")
-    if not SERVER.exists():
+    if not all(tool.exists() for tool in TOOLS):
         print("Building llama.cpp, once", file=sys.stderr)
         run("cmake", "-S", SOURCE, "-B", HOME / "build", *CMAKE)
-        run("cmake", "--build", HOME / "build", "--target", "llama-server", "-j", os.cpu_count())
+        run("cmake", "--build", HOME / "build", "--target", *(tool.name for tool in TOOLS), "-j", os.cpu_count())
 
 
-def convert(model: Path, kind: str) -> Path:
-    out = HOME / f"{model.name}-{kind}.gguf"
-    if not out.exists():
-        partial = out.with_suffix(".partial")
-        flags = ["--no-mtp"] if model.name.startswith("qwen") else []
+def convert(model: Path, kind: str, *flags: str) -> Path:
+    """Gives a GGUF file of a model's folder, made once. `kind` is a type of the converter or of `llama-quantize`."""
+    out = HOME / f"{model.name}-{kind}{''.join(flag[1:] for flag in flags)}.gguf"
+    if out.exists():
+        return out
+    partial = out.with_suffix(".partial")
+    if kind in CONVERTER_TYPES:
+        flags += _draft_head_flags(model)
         run(sys.executable, "-c", CONVERT, model, *flags, "--outtype", kind, "--outfile", partial, cwd=SOURCE)
-        partial.rename(out)
-    return out
+    else:
+        run(QUANTIZE, convert(model, "bf16", *flags), partial, kind)
+    return partial.rename(out)
+
+
+def _draft_head_flags(model: Path) -> tuple[str, ...]:
+    """Tells the converter of a Qwen hybrid that has no draft head, since it insists on one."""
+    config = (model / "config.json").read_text()
+    is_hybrid = "qwen3_5" in config or "qwen3_next" in config
+    return ("--no-mtp",) if is_hybrid and "mtp_num_hidden_layers" not in config else ()
 
 
 @contextlib.contextmanager

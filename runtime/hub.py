@@ -1,27 +1,53 @@
-"""Opens a model by folder or hub name, and reads its configuration."""
+"""Opens a model by file, folder or hub name, and reads its configuration."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from warmstate.kernels.params import FP8_BLOCK
 from warmstate.runtime.errors import StartupError, first_line
-from warmstate.runtime.models import rope
+from warmstate.runtime.models import draft_head, rope
 from warmstate.runtime.models.families import FAMILIES
 from warmstate.runtime.models.families.config import UnsupportedConfig
+from warmstate.runtime.models.loader import HEAD
 from warmstate.runtime.models.mixers.attention import AttentionSpec
 from warmstate.runtime.models.spec import Dims, ModelSpec
-from warmstate.runtime.models.weights.download import locate
+from warmstate.runtime.models.weights.download import download_shards, locate
+from warmstate.runtime.models.weights.gguf.file import is_gguf, read_gguf
+from warmstate.runtime.models.weights.gguf.folder import write_folder
+from warmstate.runtime.models.weights.inventory import Footprint
+from warmstate.runtime.models.weights.opening import open_weights
+from warmstate.runtime.models.weights.scheme import read_scheme
 
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty")
 
 
-def open_model(name: str) -> ModelSpec:
-    """Reads the configuration, and downloads the weights only if it is one that we can run."""
-    folder = locate(name, weights=False)
-    spec = read_spec(folder / "config.json", name)
-    locate(name, commit=folder.name)
-    return spec
+def open_model(name: str, commit: str | None = None) -> ModelSpec:
+    """Reads the configuration and the weights' headers. Safetensors are downloaded only for a config that we run."""
+    location = locate(name, commit)
+    if location.path.is_file():
+        spec = _read_gguf_spec(location.path, name)
+    else:
+        spec = read_spec(location.path / "config.json", name)
+        download_shards(name, location)
+    return _weighed(replace(spec, commit=location.commit))
+
+
+def read_dims(name: str) -> Dims:
+    """Reads only the architecture of a model, or of a lone config.json."""
+    path = locate(name).path
+    if path.is_dir():
+        path /= "config.json"
+    return (_read_gguf_spec(path, name) if is_gguf(path) else read_spec(path, name)).dims
+
+
+def on_this_host(spec: ModelSpec) -> ModelSpec:
+    """Finds the model's files on another host of a cluster than the one that opened it."""
+    if spec.folder.is_dir() and all(part.is_file() for part in spec.gguf_parts):
+        return spec
+    is_local_file = spec.gguf_parts and not spec.commit
+    here = open_model(str(spec.gguf_parts[0]) if is_local_file else spec.name, spec.commit)
+    return replace(spec, folder=here.folder, gguf_parts=here.gguf_parts)
 
 
 def read_spec(path: Path, name: str) -> ModelSpec:
@@ -42,11 +68,29 @@ def read_spec(path: Path, name: str) -> ModelSpec:
         raise StartupError(f"{path} is not a valid {model_type} config: {first_line(error)}") from error
 
 
+def _read_gguf_spec(path: Path, name: str) -> ModelSpec:
+    file = read_gguf(path)
+    return replace(read_spec(write_folder(file) / "config.json", name), gguf_parts=file.parts)
+
+
+def _weighed(spec: ModelSpec) -> ModelSpec:
+    """Adds what the weights will take in memory. As in the loader, a tied head is a copy only if it is equal."""
+    source = open_weights(spec)
+    tensors = source.inventory()
+    tables = [f"{table}.weight" for table in (spec.dims.embedding, HEAD)]
+    if spec.tied_embeddings and all(table in source for table in tables):
+        embedding, head = (source.matrix(table, spec.dims.vocab, spec.dims.hidden) for table in tables)
+        if embedding.equals(head):
+            del tensors[tables[1]]
+    drafting = [tensors.pop(name) for name in list(tensors) if name.startswith(draft_head.PREFIX)]
+    return replace(spec, footprint=Footprint.of(tensors.values()), draft_footprint=Footprint.of(drafting))
+
+
 def _describe(name: str, folder: Path, model_type: str, top: dict[str, Any], generation: dict[str, Any]) -> ModelSpec:
     from transformers import AutoConfig
 
     text = top.get("text_config", top)
-    fp8_block = _fp8_block(top, text)
+    scheme = read_scheme(top, text)
     text_type = model_type + "_text" if model_type.startswith("qwen3_5") else model_type
     config: Any = AutoConfig.for_model(**text | {"model_type": text_type})
     dims = FAMILIES[model_type](config)
@@ -61,7 +105,7 @@ def _describe(name: str, folder: Path, model_type: str, top: dict[str, Any], gen
         rotary_frequencies=frequencies,
         rotary_scale=scale,
         tied_embeddings=tied if text is top else top.get("tie_word_embeddings", tied),
-        fp8_block=fp8_block,
+        scheme=scheme,
         eos_token_ids=_eos_token_ids(top, text, generation),
         sampling_defaults={key: generation[key] for key in SAMPLING_DEFAULTS if generation.get(key) is not None},
     )
@@ -94,20 +138,3 @@ def _eos_token_ids(*configs: dict[str, Any]) -> frozenset[int]:
         if eos is not None:
             ids.update(eos if isinstance(eos, list) else [eos])
     return frozenset(ids)
-
-
-def _fp8_block(top: dict[str, Any], text: dict[str, Any]) -> tuple[int, int] | None:
-    """Gives the block size of an FP8 checkpoint, and refuses any other quantisation."""
-    quantization = top.get("quantization_config") or text.get("quantization_config") or {}
-    method, block = quantization.get("quant_method"), quantization.get("weight_block_size")
-    if method == "fp8" and block and block[1] == FP8_BLOCK:
-        return block[0], block[1]
-    if method == "fp8":
-        form = f"fp8 with blocks of {block}"
-    elif isinstance(top.get("quantization"), dict) and "bits" in top["quantization"]:
-        form = "MLX"
-    elif quantization:
-        form = method or "unnamed"
-    else:
-        return None
-    raise StartupError(f"{form} checkpoints are not supported: use bf16, or FP8 in blocks {FP8_BLOCK} wide")

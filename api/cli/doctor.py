@@ -15,18 +15,17 @@ from warmstate.runtime.models.shapes import SHAPES
 from warmstate.runtime.models.spec import Dims
 from warmstate.runtime.sizes import format_size
 
-Shape = Annotated[str, Option(help=f"A model's folder or config.json, or one of: {', '.join(SHAPES)}.")]
+Shape = Annotated[str, Option(help=f"A model as for serve, a config.json, or one of: {', '.join(SHAPES)}.")]
 
 
 def read_shape(shape: str) -> Dims:
     if shape.lower() in SHAPES:
         return SHAPES[shape.lower()]
-    path = Path(shape)
-    if not path.exists():
+    if "/" not in shape and not Path(shape.partition(":")[0]).exists():
         raise StartupError(f"{shape} is no folder or file, and none of {', '.join(SHAPES)}")
-    from warmstate.runtime.hub import read_spec
+    from warmstate.runtime.hub import read_dims
 
-    return read_spec(path / "config.json" if path.is_dir() else path, shape).dims
+    return read_dims(shape)
 
 
 def doctor(

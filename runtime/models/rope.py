@@ -21,6 +21,8 @@ def rotary_frequencies(config: Any) -> tuple[tuple[float, ...], float]:
         raise UnsupportedConfig(f"rope type {rope['rope_type']!r}", f"plain RoPE, {', '.join(FIXED_ROPE_TYPES)}")
     width = rotary_dim(config)
     frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, width, 2) / width)
+    if divisors := getattr(config, "rope_divisors", None):  # from a GGUF file
+        frequencies /= torch.tensor(divisors)
     return tuple(frequencies.tolist()), 1.0
 
 

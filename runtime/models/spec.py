@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from warmstate.kernels.dims import KernelCase, MatmulDims
+from warmstate.runtime.models.weights.inventory import NOTHING, Footprint
+from warmstate.runtime.models.weights.scheme import Scheme
 
 if TYPE_CHECKING:
     from warmstate.runtime.models.decoder import Mixer
@@ -158,17 +160,21 @@ class Dims:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    name: str  # a hub name or a folder, as given
-    folder: Path
+    name: str  # a hub name, a folder or a file, as given
+    folder: Path  # has the config and the tokenizer, and any safetensors
     model_type: str
     dims: Dims
     max_positions: int
     rotary_frequencies: tuple[float, ...]  # none for a model without RoPE
     rotary_scale: float
     tied_embeddings: bool
-    fp8_block: tuple[int, int] | None
+    scheme: Scheme
     eos_token_ids: frozenset[int]  # the config's and the generation config's
     sampling_defaults: dict[str, float]
+    gguf_parts: tuple[Path, ...] = ()
+    commit: str | None = None  # of a hub model
+    footprint: Footprint = NOTHING  # of the weights, without the draft head
+    draft_footprint: Footprint = NOTHING
 
     @cached_property
     def identity(self) -> str:
@@ -180,5 +186,5 @@ class ModelSpec:
 
     @property
     def parameters(self) -> int:
-        tables = 1 if self.tied_embeddings else 2
-        return self.dims.body_parameters(active=False) + tables * self.dims.vocab * self.dims.hidden
+        """The number of weights that are held wide, which is all of an unquantised model's."""
+        return self.footprint.wide_weights

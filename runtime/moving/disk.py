@@ -22,7 +22,7 @@ from warmstate.cache.tiers.messages import DiskNews
 from warmstate.runtime.config import EngineConfig
 from warmstate.runtime.errors import StartupError
 from warmstate.runtime.models.spec import ModelSpec
-from warmstate.runtime.models.weights.shards import shard_names
+from warmstate.runtime.models.weights.opening import weight_files
 from warmstate.runtime.moving import files
 from warmstate.runtime.moving.files import ENTRY, SEGMENT, DamagedError
 from warmstate.runtime.moving.folder import Entry, Folder, Run, runs_of
@@ -38,8 +38,8 @@ FRAMING_BYTES_PER_PAGE = 384
 def identity_of(spec: ModelSpec, config: EngineConfig) -> str:
     """Hashes all that decides a checkpoint's bytes, besides its tokens and salt. It reads every weight."""
     weights = xxh3_128()
-    for name in shard_names(spec.folder):
-        with open(spec.folder / name, "rb") as shard:
+    for path in weight_files(spec):
+        with open(path, "rb") as shard:
             while piece := shard.read(1 << 20):
                 weights.update(piece)
     facts = [spec.identity, weights.hexdigest(), config.itemsize, config.quantization, config.block_size]

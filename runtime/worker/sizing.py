@@ -20,6 +20,8 @@ from warmstate.runtime.worker.host_memory import HostMemory
 from warmstate.runtime.worker.memory import PADDING_SLABS, DeviceMemory
 
 MAX_DEFAULT_CPU_CACHE = 4 << 30
+BYTES_PER_WEIGHT = {"int8": 33 / 32, "int4": 18 / 32}  # with their scales
+COARSE_BYTES_PER_WEIGHT = BYTES_PER_WEIGHT["int8"]
 GRAPH_BYTES = 512 << 20  # left on a GPU for recorded decodes
 
 
@@ -107,6 +109,20 @@ def profile_gpu_budget(config: EngineConfig, spec: ModelSpec, model: Decoder) ->
     return max(0, int(total * config.gpu_memory_utilization) - (total - free) - reserved)
 
 
+def weight_bytes(config: EngineConfig, spec: ModelSpec) -> int:
+    """Estimates the weights' size on the CPU, with the draft head and its coarse output matrix if it will be loaded."""
+    wide = bytes_per_wide_weight(config)
+    size = spec.footprint.nbytes(wide)
+    draft_head = spec.draft_footprint.nbytes(wide)
+    if draft_head and spec.dims.possible_head and config.speculative.wants_head:
+        size += draft_head + int(spec.dims.vocab * spec.dims.hidden * COARSE_BYTES_PER_WEIGHT)
+    return size
+
+
+def bytes_per_wide_weight(config: EngineConfig) -> float:
+    return BYTES_PER_WEIGHT[config.quantization] if config.quantization else config.itemsize
+
+
 def _layout(config: EngineConfig, spec: ModelSpec, budget: int) -> CacheLayout:
     dims, itemsize = spec.dims, config.itemsize
     return CacheLayout(budget, dims.state_bytes(itemsize), dims.kv_bytes_per_token(itemsize), config.block_size)
@@ -122,7 +138,7 @@ def _check_tiers(config: EngineConfig, spec: ModelSpec) -> None:
 
 def _cpu_budget(config: EngineConfig, spec: ModelSpec, budget: int | None, memory: HostMemory) -> int:
     """Checks that the cache that was asked for fits beside the weights, or chooses one that does."""
-    weights = int(spec.parameters * (33 / 32 if config.quantization else config.itemsize))
+    weights = weight_bytes(config, spec)
     host_cache = parse_size(config.host_cache_memory or 0)
     if budget is None:
         room = memory.bytes_per_rank - weights - host_cache

@@ -8,16 +8,18 @@ import torch
 
 from warmstate.cache.events import Tier
 from warmstate.kernels.backends import choose_kernels
+from warmstate.kernels.formats import Format
 from warmstate.kernels.reference import Kernels
 from warmstate.kernels.selfcheck import check_and_repair
 from warmstate.runtime.config import Capacity, EngineConfig, WorkerInfo
 from warmstate.runtime.errors import StartupError, first_line
+from warmstate.runtime.hub import on_this_host as on_this_host
 from warmstate.runtime.models import draft_head
 from warmstate.runtime.models.decoder import Decoder
 from warmstate.runtime.models.loader import load_model
 from warmstate.runtime.models.spec import ModelSpec
-from warmstate.runtime.models.weights.download import locate
-from warmstate.runtime.models.weights.safetensors import SafetensorsSource
+from warmstate.runtime.models.weights.inventory import widening_warning
+from warmstate.runtime.models.weights.opening import open_weights
 from warmstate.runtime.models.weights.source import Progress, WeightSource
 from warmstate.runtime.moving.disk import DiskCache
 from warmstate.runtime.moving.mover import Mover
@@ -28,7 +30,7 @@ from warmstate.runtime.worker.drafting.drafter import Drafter
 from warmstate.runtime.worker.grammar import GrammarCompiler
 from warmstate.runtime.worker.memory import DeviceMemory, host_bytes
 from warmstate.runtime.worker.runner import Runner
-from warmstate.runtime.worker.sizing import plan_capacity, profile_gpu_budget
+from warmstate.runtime.worker.sizing import bytes_per_wide_weight, plan_capacity, profile_gpu_budget
 from warmstate.runtime.worker.worker import Worker
 
 
@@ -40,14 +42,15 @@ def start_worker(
     On a restart, a disk cache that cannot be used is left out, with a warning.
     """
     spec = on_this_host(spec)
-    source = SafetensorsSource(spec, progress)
+    kernels, missing = kernels_for(config)
+    source = open_weights(spec, progress, kernels.dtype)
     warnings: list[str] = []
     spec = _with_draft_head(spec, config, source, warnings.append)
-    kernels, missing = kernels_for(config)
+    formats = _stored_formats(source, config, warnings.append)
     if config.quantization and not kernels.int8:
         raise StartupError(f"int8 cannot run: {missing}")
     try:
-        checks = check_and_repair(kernels, spec.dims.kernel_cases(), fp8=spec.fp8_block is not None)
+        checks = check_and_repair(kernels, spec.dims.kernel_cases(), fp8=Format.FP8 in formats)
         faults = {check.kernel: check.fault for check in checks if check.fault}
         # The native kernels have the one thread pool. PyTorch's would spin against it.
         torch.set_num_threads(config.threads or 1 if missing or faults else 1)
@@ -60,13 +63,6 @@ def start_worker(
     if missing:
         worker.info.warnings.append(missing)
     return worker
-
-
-def on_this_host(spec: ModelSpec) -> ModelSpec:
-    """Finds the model's files on another host of a cluster than the one that opened it."""
-    if spec.folder.is_dir():
-        return spec
-    return replace(spec, folder=locate(spec.name, commit=spec.folder.name))
 
 
 def kernels_for(config: EngineConfig) -> tuple[Kernels, str | None]:
@@ -89,6 +85,14 @@ def assemble(spec: ModelSpec, config: EngineConfig, model: Decoder, is_restart: 
     info = WorkerInfo(capacity, os.getpid(), model.kernels.name, warnings=warnings)
     mover = _mover(capacity, memory, disk)
     return Worker(model, memory, runner, drafter, GrammarCompiler(spec.folder, spec.dims.vocab), mover, info)
+
+
+def _stored_formats(source: WeightSource, config: EngineConfig, warn: Callable[[str], object]) -> set[Format]:
+    """Gives the formats in which the weights will come, and warns of any that are widened."""
+    tensors = source.inventory().values()
+    if warning := widening_warning(tensors, bytes_per_wide_weight(config)):
+        warn(warning)
+    return {tensor.format for tensor in tensors}
 
 
 def _with_draft_head(

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from support.gguf_files import write_gguf
+
 NAME = "someone/tiny"
 TOKEN = "a-token-for-tests"
 FIRST, SECOND = "1" * 40, "2" * 40
@@ -123,3 +125,31 @@ def test_an_interrupted_download_is_never_served_and_the_next_start_finishes_it(
     assert "not all in the cache" in hub.open(HF_HUB_OFFLINE="1")
     hub.cut_short = None
     assert hub.open() == hub.own_files
+
+
+@pytest.fixture
+def gguf_hub(hub, tmp_path):
+    """A repository with a model in two parts, a second quantisation, a vision tower and a stray config."""
+    write_gguf(tmp_path / "source", parts=2)
+    parts = sorted((tmp_path / "source").glob("*.gguf"))
+    hub.own_files = {f"Q8_0/{path.name.replace('model', 'tiny-Q8_0')}": path.read_bytes() for path in parts}
+    hub.files = hub.own_files | {"tiny-Q4_K_M.gguf": b"other weights", "mmproj-Q8_0.gguf": b"", "config.json": b"{}"}
+    return hub
+
+
+def downloaded(hub):
+    [snapshot] = hub.home.glob("hub/*/snapshots/*")
+    return {str(path.relative_to(snapshot)): path.read_bytes() for path in snapshot.rglob("*") if path.is_file()}
+
+
+def test_one_quantisation_is_downloaded_with_its_parts_and_then_serves_offline(gguf_hub):
+    gguf_hub.next_commit = SECOND
+    small_files = gguf_hub.open(f"{NAME}:q8_0")
+    assert "tokenizer.json" in small_files and downloaded(gguf_hub) == gguf_hub.own_files
+    assert gguf_hub.open(f"{NAME}:Q8_0", HF_HUB_OFFLINE="1") == small_files
+
+
+def test_a_repository_with_several_quantisations_lists_them(gguf_hub):
+    assert gguf_hub.open().endswith(f"as in {NAME}:Q4_K_M. It has Q8_0, Q4_K_M")
+    assert gguf_hub.open(f"{NAME}:Q2_K").endswith("has no one file for 'Q2_K'. It has Q8_0, Q4_K_M")
+    assert downloaded(gguf_hub).keys() == {"config.json"}

@@ -47,6 +47,12 @@ def test_a_stored_head_that_differs_is_used_though_the_config_says_tied(copy):
     assert not is_tied(llm) and error_against(llm, folder) < EXACT
 
 
+@pytest.mark.parametrize(("head", "extra"), [(lambda table: table, 0), (lambda table: table.flip(0), 1000 * 96)])
+def test_the_memory_estimate_counts_a_stored_head_only_if_it_differs(model, copy, head, extra):
+    folder = edit_tensors(copy(), lambda t: t | {HEAD: head(t[EMBEDDING])})
+    assert open_model(str(folder)).footprint.wide_weights - open_model(str(model())).footprint.wide_weights == extra
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -79,11 +85,11 @@ def test_large_tensors_are_mapped_and_give_the_same_model(model, monkeypatch):
     assert error_against(load(model("published")), model()) < EXACT
 
 
-def test_each_header_is_parsed_once(model, monkeypatch):
+def test_each_header_is_parsed_once_for_its_sizes_and_once_to_load(model, monkeypatch):
     folder, opened, safe_open = model("moe_published"), [], shards.safe_open
     monkeypatch.setattr(shards, "safe_open", lambda path, *rest: opened.append(path.name) or safe_open(path, *rest))
     load(folder)
-    assert opened == shards.shard_names(folder)
+    assert opened == 2 * shards.shard_names(folder)
 
 
 def test_yarn_raises_the_length_limit(copy):

@@ -42,5 +42,5 @@ def test_a_tensor_in_two_shards_is_refused(model, tmp_path):
 def test_weights_in_another_format_are_refused(model, tmp_path):
     folder = shutil.copytree(model(), tmp_path / "model")
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    with pytest.raises(StartupError, match="only safetensors are read"):
+    with pytest.raises(StartupError, match="only safetensors and GGUF are read"):
         LLM(folder, cache_memory="4MiB")

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 class GroupedDeltaSpec(GatedDeltaSpec):
     def projections(self, load: Loader, at: str) -> list[Matrix]:
+        if f"{at}.in_proj_qkv.weight" in load.source:  # GGUF files have them apart
+            return super().projections(load, at)
         dims = self.dims
         group = dims.value_heads // dims.key_heads
         qkvz = load.matrix(f"{at}.in_proj_qkvz", dims.qkv_size + dims.value_size, self.hidden)

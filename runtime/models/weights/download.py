@@ -1,8 +1,12 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub."""
+"""Finds a model's files, on this host or on the Hugging Face hub."""
 
+import glob
+import logging
 from pathlib import Path
+from typing import NamedTuple
 
 from warmstate.runtime.errors import StartupError, first_line
+from warmstate.runtime.models.weights.gguf.choice import choose
 from warmstate.runtime.models.weights.shards import INDEX_FILE, WEIGHTS_FILE, shard_names
 
 # Only what is read: offline, the client refuses a cache that lacks any of the hub's files that match.
@@ -11,26 +15,88 @@ SMALL_FILES += ["tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"]
 SMALL_FILES += ["special_tokens_map.json", "added_tokens.json", "additional_chat_templates/*.jinja"]
 
 
-def locate(name: str, weights: bool = True, commit: str | None = None) -> Path:
-    """Gives a model's folder, downloading it if need be.
+class Location(NamedTuple):
+    path: Path  # a GGUF file, or the folder of a safetensors model
+    commit: str | None = None  # of a hub model
 
-    A hub model's folder is named after its commit, which by default is the latest.
+
+def locate(name: str, commit: str | None = None) -> Location:
+    """Finds a file, a folder or a hub model. The last two may end in a GGUF quantisation, such as ":Q4_K_M".
+
+    From the hub it downloads a GGUF model whole, and any other without its weights. The default commit is the latest.
     """
-    if Path(name).is_dir():
-        return Path(name).resolve()
-    if name.startswith(("/", ".", "~")) or Path(name).exists():
-        raise StartupError(f"{name} is not a folder")
-    folder = _download(name, commit, SMALL_FILES)
-    return _download(name, folder.name, [WEIGHTS_FILE, *shard_names(folder)]) if weights else folder
+    if Path(name).is_file():
+        return Location(Path(name).absolute())  # not resolved: a link's target may have no other parts beside it
+    place, wanted = name, None
+    if ":" in name and not Path(name).is_dir():
+        place, _, wanted = name.rpartition(":")
+    if Path(place).is_dir():
+        return Location(_in_folder(place, wanted))
+    if place.startswith(("/", ".", "~")) or place.lower().endswith(".gguf") or Path(place).exists():
+        raise StartupError(f"{name} is not a folder or a file")
+    return _on_hub(place, wanted, commit)
+
+
+def download_shards(name: str, location: Location) -> None:
+    """Completes a safetensors model that `locate` found on the hub."""
+    if location.commit:
+        _download(name, location.commit, [WEIGHTS_FILE, *shard_names(location.path)])
+
+
+def _in_folder(place: str, wanted: str | None) -> Path:
+    folder = Path(place).resolve()
+    if not wanted and shard_names(folder):
+        return folder
+    files = _files_in(folder)
+    return folder / choose(place, files, wanted)[0] if wanted or _is_gguf_only(files) else folder
+
+
+def _on_hub(repo: str, wanted: str | None, commit: str | None) -> Location:
+    folder = _download(repo, commit, [] if wanted else SMALL_FILES)
+    commit = folder.name
+    if not wanted and shard_names(folder):
+        return Location(folder, commit)
+    place, files = repo, _files_on_hub(repo, commit)
+    if files is None:
+        place, files = f"{repo}, as far as it is cached,", _files_in(folder)
+    if not wanted and not _is_gguf_only(files):
+        return Location(folder, commit)
+    parts = choose(place, files, wanted)
+    return Location(_download(repo, commit, [glob.escape(part) for part in parts]) / parts[0], commit)
+
+
+def _is_gguf_only(files: list[str]) -> bool:
+    return WEIGHTS_FILE not in files and any(file.lower().endswith(".gguf") for file in files)
+
+
+def _files_in(folder: Path) -> list[str]:
+    """Lists a folder's files and those one level down, where a large quantisation keeps its parts."""
+    return [path.relative_to(folder).as_posix() for pattern in ("*", "*/*") for path in folder.glob(pattern)]
+
+
+def _files_on_hub(repo: str, commit: str) -> list[str] | None:
+    """Lists a repository's files, or gives None if the hub cannot be asked."""
+    from huggingface_hub import list_repo_files
+
+    try:
+        return list_repo_files(repo, revision=commit)
+    except Exception:  # the client has no one class for being offline, unanswered or refused
+        return None
 
 
 def _download(name: str, commit: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
+    logging.getLogger(snapshot_download.__module__).addFilter(_is_news)
     try:
         return Path(snapshot_download(name, revision=commit, allow_patterns=patterns))
     except Exception as error:
         raise StartupError(f"{name} is not a folder, and could not be downloaded: {_cause(error)}") from error
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Drops the client's warning that no file matched. A GGUF repository has none of the small files."""
+    return not record.getMessage().startswith("No files matched")
 
 
 def _cause(error: Exception) -> str:

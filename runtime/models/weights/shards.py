@@ -1,6 +1,7 @@
 """Finds a checkpoint's safetensors files, and reads single tensors out of them."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,10 @@ DTYPES = {
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
 }
 
 
@@ -30,19 +35,27 @@ class StoredTensor(NamedTuple):
     end: int
 
     def read(self) -> Tensor:
-        """Reads the tensor. Its bytes leave the process's memory when it is dropped."""
         if self.dtype not in DTYPES:
             raise StartupError(f"{self.name} is stored as {self.dtype}, which is not supported")
-        dtype, size = DTYPES[self.dtype], self.end - self.start
-        if size >= MIN_MAPPED_BYTES and self.start % dtype.itemsize == 0:
-            data = torch.from_file(str(self.file), shared=False, size=self.end, dtype=torch.uint8)[self.start :]
-        else:
-            data = torch.empty(size, dtype=torch.uint8)
-            with self.file.open("rb") as file:
-                file.seek(self.start)
-                if file.readinto(data.numpy().data) != size:
-                    raise StartupError(f"{self.file} was truncated while it was being read")
-        return data.view(dtype).view(self.shape)
+        return read_bytes(self.file, self.start, self.end).view(DTYPES[self.dtype]).view(self.shape)
+
+
+def read_bytes(path: Path, start: int, end: int) -> Tensor:
+    """Reads a run of a file, aligned for any dtype. It leaves the process's memory when it is dropped."""
+    if end - start >= MIN_MAPPED_BYTES and start % 8 == 0:
+        return torch.from_file(str(path), shared=False, size=end, dtype=torch.uint8)[start:]
+    data = torch.empty(end - start, dtype=torch.uint8)
+    with path.open("rb") as file:
+        file.seek(start)
+        if file.readinto(data.numpy().data) != len(data):
+            raise StartupError(f"{path} was truncated while it was being read")
+    return data
+
+
+def find_tensor(tensors: Mapping[str, StoredTensor], name: str) -> StoredTensor:
+    if name not in tensors:
+        raise StartupError(f"the checkpoint lacks the tensor {name}")
+    return tensors[name]
 
 
 def shard_names(folder: Path) -> list[str]:

@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
-from warmstate.kernels.params import Matrix
+from warmstate.kernels.matrix import Matrix
 from warmstate.runtime.models.spec import Shard
+from warmstate.runtime.models.weights.inventory import TensorInfo
 
 Progress = Callable[[float], object]  # takes the share that has been read
 
@@ -17,12 +19,29 @@ class WeightSource(ABC):
     A tensor that is missing, or has another shape than the one asked for, is a `StartupError`.
     """
 
-    @abstractmethod
-    def __contains__(self, name: str) -> bool: ...
+    def __init__(self, tensors: dict[str, Any], progress: Progress) -> None:
+        """Takes, by name, whatever tells the format where a tensor lies."""
+        self._unread = tensors
+        self._total = len(tensors)
+        self._progress = progress
 
-    @abstractmethod
+    def __contains__(self, name: str) -> bool:
+        return name in self._unread
+
     def has_prefix(self, prefix: str) -> bool:
         """Whether any unread tensor's name starts with `prefix`."""
+        return any(name.startswith(prefix) for name in self._unread)
+
+    def discard(self, prefix: str) -> list[str]:
+        """Gives up the unread tensors whose names start with `prefix`, and returns those names."""
+        names = [name for name in self._unread if name.startswith(prefix)]
+        for name in names:
+            del self._unread[name]
+        return names
+
+    @abstractmethod
+    def inventory(self) -> dict[str, TensorInfo]:
+        """Describes every unread tensor."""
 
     @abstractmethod
     def shape(self, name: str) -> tuple[int, ...]: ...
@@ -35,15 +54,13 @@ class WeightSource(ABC):
         """Gives a matrix in its stored format."""
 
     @abstractmethod
-    def discard(self, prefix: str) -> list[str]:
-        """Gives up the unread tensors whose names start with `prefix`, and returns those names."""
-
-    @abstractmethod
     def finish(self) -> None:
         """Raises if a tensor that matters has not been read."""
 
     def matrix_rows(self, name: str, *shape: int, shard: Shard) -> Matrix:
         """Gives one shard's slice of a matrix's outputs."""
-        whole, rows = self.matrix(name, *shape), shard.slice(shape[-2])
-        scales = None if whole.scales is None else whole.scales[..., rows, :]
-        return Matrix(whole.values[..., rows, :], scales)
+        return self.matrix(name, *shape).rows(shard.slice(shape[-2]))
+
+    def _mark_read(self, name: str) -> None:
+        del self._unread[name]
+        self._progress(1 - len(self._unread) / self._total)

@@ -1,0 +1,145 @@
+"""Checks files made by llama.cpp's own tools against transformers, and our tokenizers against its vectors.
+
+python -m benchmarks.check_gguf
+
+transformers gets the file's widened weights. To learn where each belongs without our reader, the
+converter is also given a model in which every weight is its own number.
+"""
+
+import argparse
+import random
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from benchmarks import peer
+from benchmarks.common import WORK
+from benchmarks.tables import print_table
+from warmstate import LLM, SamplingParams
+from warmstate.runtime.models.shapes import with_experts
+from warmstate.runtime.models.weights.gguf.file import read_gguf
+from warmstate.runtime.models.weights.gguf.tokenizer import build_tokenizer
+from warmstate.runtime.synthetic import SMALL, TINY, write_model
+
+TOLERANCE = 2e-3
+KINDS = ("Q4_K_M", "IQ4_XS", "Q3_K_M")
+# Three value heads to a key head: with two and two, the converter's reordering would be its own inverse.
+DENSE = SMALL | {"num_hidden_layers": 5, "layer_types": TINY["layer_types"], "linear_num_value_heads": 6}
+MOE = with_experts(DENSE | {"intermediate_size": 256}, 6, top_k=2, intermediate=256)
+PLAIN = {key: SMALL[key] for key in ("vocab_size", "hidden_size", "intermediate_size", "head_dim", "rms_norm_eps")}
+PLAIN |= {"num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2}
+LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN_ROPE = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0}
+CONTEXT = {"original_max_position_embeddings": 8192}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "norm_topk_prob": True}
+CONFIGS = {
+    "qwen35": DENSE,
+    "qwen35moe": MOE,
+    "qwen3next": MOE | {"model_type": "qwen3_next"},
+    "qwen3": PLAIN | {"model_type": "qwen3", "rope_parameters": YARN_ROPE | CONTEXT},
+    "qwen3moe": PLAIN | EXPERTS | {"model_type": "qwen3_moe"},
+    "llama": PLAIN | {"model_type": "llama", "rope_parameters": LLAMA3_ROPE | CONTEXT},
+}
+FUSED = ("--fuse-qkv", "--fuse-gate-up-exps")
+VARIANTS = [(name, ()) for name in CONFIGS]
+VARIANTS += [("qwen35", ("--older-layout",)), ("qwen35", FUSED), ("qwen35moe", FUSED), ("llama", FUSED)]
+VOCABULARIES = ("qwen35", "qwen2", "llama-bpe", "llama-spm", "gpt-2")
+
+
+def source_folders(name: str) -> tuple[Path, Path]:
+    """Gives a random model, and one whose weights are numbered in the order of its tensors' names."""
+    folder, numbered = WORK / f"check-{name}", WORK / f"check-{name}-numbered"
+    if not numbered.exists():
+        tensors = load_file(write_model(folder, CONFIGS[name]) / "model.safetensors")
+        numbers = torch.arange(sum(tensor.numel() for tensor in tensors.values()))
+        assert len(numbers) < 1 << 24, "float32 must hold every number"
+        shutil.copytree(folder, numbered)
+        save_file(_cut_like(tensors, numbers.float()), numbered / "model.safetensors")
+    return folder, numbered
+
+
+def oracle(folder: Path, file: Path, numbered_file: Path) -> Any:
+    """Loads the source model in transformers, with the file's values for every quantised weight."""
+    tensors = load_file(folder / "model.safetensors")
+    weights = torch.cat([tensors[name].float().flatten() for name in sorted(tensors)])
+    numbers = {tensor.name: tensor.data for tensor in gguf.GGUFReader(numbered_file).tensors}
+    for tensor in gguf.GGUFReader(file).tensors:
+        if tensor.tensor_type != gguf.GGMLQuantizationType.F32:
+            places = torch.tensor(numbers[tensor.name]).long()
+            weights[places] = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    assert not model.load_state_dict(_cut_like(tensors, weights), strict=False).unexpected_keys
+    return model
+
+
+@torch.no_grad()
+def logprob_errors(file: Path, model: Any) -> tuple[float, float]:
+    """Gives the largest error of a cold reply, and of one that continues it from the cache."""
+    llm = LLM(file, device="cpu", dtype="float32", cache_memory="64MiB", max_model_len=512)
+    params = SamplingParams(max_tokens=12, temperature=0, logprobs=5, ignore_eos=True)
+    rng, prompt, errors = random.Random(0), list[int](), []
+    for is_warm in (False, True):
+        prompt += rng.choices(range(10, SMALL["vocab_size"]), k=70)
+        [reply] = llm.generate([prompt], params)
+        assert bool(reply.cached_tokens) == is_warm
+        rows = model(torch.tensor([prompt + reply.token_ids[:-1]])).logits[0, len(prompt) - 1 :].log_softmax(-1)
+        scored = zip(rows, reply.logprobs, strict=True)
+        errors.append(max(abs(float(row[token]) - value) for row, score in scored for token, value in score.top))
+        prompt += reply.token_ids
+    return errors[0], errors[1]
+
+
+def check_models(names: list[str]) -> bool:
+    rows, worst = [], 0.0
+    for name, flags in (variant for variant in VARIANTS if variant[0] in names):
+        folder, numbered = source_folders(name)
+        for kind in KINDS:
+            file = peer.convert(folder, kind, *flags)
+            errors = logprob_errors(file, oracle(folder, file, peer.convert(numbered, "f32", *flags)))
+            rows.append([name, " ".join(flags), kind, *(f"{error:.1e}" for error in errors)])
+            worst = max(worst, *errors)
+    print_table(["architecture", "converted with", "type", "logprob error, cold", "warm"], rows)
+    return worst <= TOLERANCE
+
+
+def check_vocabularies() -> bool:
+    """The vectors are of text that was not normalised, so Qwen's NFC step is counted apart."""
+    rows, passed = [], True
+    for name in VOCABULARIES:
+        path = peer.SOURCE / "models" / f"ggml-vocab-{name}.gguf"
+        texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+        wanted = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
+        file, counts = read_gguf(path), []
+        for settings in ({"tokenizer.ggml.normalizer.nfc": False}, {}):
+            tokenizer = build_tokenizer(replace(file, metadata=file.metadata | settings))
+            found = [tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
+            counts.append(sum(ours == theirs for ours, theirs in zip(found, wanted, strict=True)))
+        rows.append([name, len(texts), *counts])
+        passed &= counts[0] == len(texts)
+    print_table(["vocabulary", "vectors", "equal", "equal after NFC, if the model has it"], rows)
+    return passed
+
+
+def _cut_like(tensors: dict[str, torch.Tensor], flat: torch.Tensor) -> dict[str, torch.Tensor]:
+    names = sorted(tensors)
+    runs = flat.split([tensors[name].numel() for name in names])
+    return {name: run.view(tensors[name].shape).clone() for name, run in zip(names, runs, strict=True)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--architectures", nargs="+", choices=CONFIGS, default=list(CONFIGS))
+    names = parser.parse_args().architectures
+    peer.build()
+    sys.exit(not all([check_vocabularies(), check_models(names)]))
+
+
+if __name__ == "__main__":
+    main()

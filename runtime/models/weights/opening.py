@@ -1,0 +1,29 @@
+"""Opens a model's weights, in whichever format they are."""
+
+from pathlib import Path
+
+import torch
+
+from warmstate.runtime.errors import StartupError
+from warmstate.runtime.models.spec import ModelSpec
+from warmstate.runtime.models.weights.gguf.file import read_gguf
+from warmstate.runtime.models.weights.gguf.source import GgufSource
+from warmstate.runtime.models.weights.safetensors import SafetensorsSource
+from warmstate.runtime.models.weights.shards import WEIGHTS_FILE, shard_names
+from warmstate.runtime.models.weights.source import Progress, WeightSource
+
+
+def open_weights(
+    spec: ModelSpec, progress: Progress = lambda share: None, wide: torch.dtype = torch.float32
+) -> WeightSource:
+    """Reads every header, and so finds a missing or truncated file. Types that have no kernels will become `wide`."""
+    if spec.gguf_parts:
+        return GgufSource(read_gguf(spec.gguf_parts[0]), progress, wide)
+    if not shard_names(spec.folder):
+        missing = f"{spec.folder} has no {WEIGHTS_FILE} and no index of shards"
+        raise StartupError(f"{missing}: only safetensors and GGUF are read")
+    return SafetensorsSource(spec, progress, wide)
+
+
+def weight_files(spec: ModelSpec) -> list[Path]:
+    return list(spec.gguf_parts) or [spec.folder / name for name in shard_names(spec.folder)]
