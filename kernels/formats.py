@@ -1,7 +1,9 @@
 """The formats that a weight may be stored in. No torch."""
 
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+Quantization = Literal["int8", "int4"]  # what weights may be rounded to as they are loaded
 
 
 class Format(Enum):
@@ -34,3 +36,4 @@ GGUF_BLOCKS = {
     Format.IQ4_NL: BlockSize(32, 18),
     Format.IQ4_XS: BlockSize(256, 136),
 }
+FOUR_BIT_FORMATS = {Format.INT4, Format.NVFP4, Format.Q4_0, Format.Q4_K, Format.IQ4_NL, Format.IQ4_XS}

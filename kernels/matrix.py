@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
 from warmstate.kernels.formats import GGUF_BLOCKS, Format
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FP8_BLOCK = 128  # input columns that share a scale
-SLAB = 1 << 21  # weights to work on at once, so that no large matrix is ever wide as a whole
+SLAB = 1 << 20  # weights to work on at once, so that no large matrix is ever wide as a whole
 ROW_FIELDS = ("values", "scales", "zeros", "row_scales")
 
 
@@ -59,9 +59,9 @@ class Part:
 
         return widen(self)
 
-    def same_format(self, other: Part) -> bool:
-        """Says whether the two differ only in their values, their number of outputs and their order of columns."""
-        return self._signature() == other._signature()
+    def signature(self) -> Hashable:
+        """Is equal for parts that differ only in their values, their number of outputs and their order of columns."""
+        return self.format, *((name, tensor.dtype, tensor.shape[-1]) for name, tensor in self._row_tensors().items())
 
     def same_columns(self, other: Part) -> bool:
         if self.columns is None or other.columns is None:
@@ -70,9 +70,6 @@ class Part:
 
     def _row_tensors(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in ROW_FIELDS if getattr(self, name) is not None}
-
-    def _signature(self) -> object:
-        return self.format, {name: (tensor.dtype, tensor.shape[-1]) for name, tensor in self._row_tensors().items()}
 
 
 class Matrix:
@@ -150,12 +147,9 @@ class Matrix:
         """Gives matrices of one shape a leading dimension. They are widened only if their formats differ."""
         import torch
 
-        first = experts[0].parts
-        for expert in experts:
-            same_sizes = [part.outputs for part in expert.parts] == [part.outputs for part in first]
-            if not same_sizes or not all(map(Part.same_format, expert.parts, first)):
-                return Matrix(torch.stack([expert.widened() for expert in experts]))
-        return Matrix(*(_stack([expert.parts[i] for expert in experts]) for i in range(len(first))))
+        if len({tuple((part.outputs, part.signature()) for part in expert.parts) for expert in experts}) > 1:
+            return Matrix(torch.stack([expert.widened() for expert in experts]))
+        return Matrix(*map(_stack, zip(*(expert.parts for expert in experts), strict=True)))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -188,15 +182,16 @@ class Matrix:
 
         if len(self.parts) == 1:
             return Matrix(self.parts[0].rows(index))
-        ends = torch.tensor([part.outputs for part in self.parts]).cumsum(0)
-        wanted = torch.arange(self.shape[-2])[index]
-        owners, counts = torch.bucketize(wanted, ends, right=True).unique_consecutive(return_counts=True)
-        parts = []
-        for owner, run in zip(owners.tolist(), wanted.split(counts.tolist()), strict=True):
-            part = self.parts[owner]
-            own = run - (ends[owner] - part.outputs)
-            parts.append(part.rows(slice(int(own[0]), int(own[-1]) + 1) if isinstance(index, slice) else own))
-        return Matrix(*parts)
+        starts = [0, *accumulate(part.outputs for part in self.parts)]
+        if isinstance(index, slice):
+            low, high, _ = index.indices(starts.pop())
+            placed = zip(self.parts, starts, strict=True)
+            parts = [part.rows(slice(max(low - start, 0), max(high - start, 0))) for part, start in placed]
+            return Matrix(*(part for part in parts if part.outputs))
+        owners = torch.bucketize(index.contiguous(), torch.tensor(starts[1:]), right=True)
+        owners, counts = owners.unique_consecutive(return_counts=True)
+        runs = zip(owners.tolist(), index.split(counts.tolist()), strict=True)
+        return Matrix(*(self.parts[owner].rows(run - starts[owner]) for owner, run in runs))
 
     def expert(self, index: int | slice) -> Matrix:
         """Gives a view of one expert, or of a run of them."""
@@ -216,30 +211,27 @@ class Matrix:
             return [self.rows(slice(int(run[0]), int(run[-1]) + 1)) for run in runs]
         return [self.rows(run) for run in runs]
 
-    def slabs(self, multiple: int = 1) -> Iterator[tuple[slice, Matrix]]:
-        """Cuts the outputs into runs of about `SLAB` weights for each expert, in multiples of `multiple` rows."""
-        *_, outputs, inputs = self.shape
-        step = max(1, SLAB // (inputs * multiple)) * multiple
-        for start in range(0, outputs, step):
-            rows = slice(start, min(start + step, outputs))
-            yield rows, self.rows(rows)
+    def slabs(self, outputs: int | None = None, multiple: int = 1) -> list[slice]:
+        """Cuts the first `outputs`, or all, into runs of about `SLAB` weights, in multiples of `multiple` rows."""
+        *_, rows, inputs = self.shape
+        end, step = outputs or rows, max(1, SLAB // (inputs * multiple)) * multiple
+        return [slice(start, min(start + step, end)) for start in range(0, end, step)]
 
     def equals(self, other: Matrix) -> bool:
         """Compares the weights' values, a slab at a time."""
         if self.shape != other.shape:
             return False
-        return all(slab.widened().equal(other.rows(rows).widened()) for rows, slab in self.slabs())
+        return all(self.rows(rows).widened().equal(other.rows(rows).widened()) for rows in self.slabs())
 
     def runs(self) -> list[Matrix]:
         """Cuts the outputs wherever the format or the order of columns changes."""
-        kinds: list[Part] = []
-
-        def kind(part: Part) -> int:
-            if not kinds or not (part.same_format(kinds[-1]) and part.same_columns(kinds[-1])):
-                kinds.append(part)
-            return len(kinds)
-
-        return [Matrix(*run) for _, run in groupby(self.parts, kind)]
+        runs = [[self.parts[0]]]
+        for before, part in pairwise(self.parts):
+            if part.signature() == before.signature() and part.same_columns(before):
+                runs[-1].append(part)
+            else:
+                runs.append([part])
+        return [Matrix(*run) for run in runs]
 
     def merged(self) -> Part:
         """Gives one of `runs` as a single part, which takes a copy if it has several."""

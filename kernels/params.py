@@ -22,7 +22,6 @@ class Weight:
     outputs: int  # the width of the result
     inputs: int
     activation: Activation
-    scales: Tensor | None = None
 
 
 class Norm(NamedTuple):

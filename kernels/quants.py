@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from warmstate.kernels.formats import GGUF_BLOCKS, Format
@@ -44,16 +45,20 @@ class Unpacked(NamedTuple):
 
 def widen(part: Part) -> Tensor:
     """Gives a part's weights, with columns in the order of the inputs."""
-    if part.format is Format.DENSE:
-        stored = part.values
-    elif part.format is Format.FP8:
-        assert part.scales is not None
-        stored = part.values.float() * part.scales.repeat_interleave(FP8_BLOCK, -1)[..., : part.inputs]
-    else:
-        stored = unpack(part).widened()
+    stored = widen_as_stored(part)
     if part.columns is None:
         return stored
     return stored.gather(-1, part.columns.argsort(-1).unsqueeze(-2).expand_as(stored))
+
+
+def widen_as_stored(part: Part) -> Tensor:
+    """Gives dense weights as they are, and others in float32."""
+    if part.format is Format.DENSE:
+        return part.values
+    if part.format is Format.FP8:
+        assert part.scales is not None
+        return part.values.float() * part.scales.repeat_interleave(FP8_BLOCK, -1)[..., : part.inputs]
+    return unpack(part).widened()
 
 
 def unpack(part: Part) -> Unpacked:
@@ -79,7 +84,7 @@ def pack_nibbles(codes: Tensor) -> Tensor:
 def unpack_nibbles(nibbles: Tensor) -> Tensor:
     """Undoes `pack_nibbles`."""
     wide = nibbles.to(torch.int16, memory_format=torch.contiguous_format)
-    return ((wide | wide << 4) & 0x0F0F).view(torch.uint8)
+    return ((wide | wide * 16) & 0x0F0F).view(torch.uint8)
 
 
 def _in_groups(weights: Tensor, per_group: Tensor) -> Tensor:
@@ -93,13 +98,26 @@ def _product(scales: Tensor, factors: Tensor | None) -> Tensor:
 
 
 def _half(two_bytes: Tensor) -> Tensor:
-    return two_bytes.clone(memory_format=torch.contiguous_format).view(torch.float16)
+    return _copy(two_bytes).view(torch.float16)
+
+
+def _copy(data: Tensor) -> Tensor:
+    return data.clone(memory_format=torch.contiguous_format)
 
 
 def _bit_fields(data: Tensor, bits: int, run: int) -> Tensor:
     """Splits bytes into fields. Each `run` bytes give all their lowest fields, then all their next ones, and so on."""
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8)[:, None]
-    return (data.unflatten(-1, (-1, 1, run)) >> shifts).bitwise_and_((1 << bits) - 1).flatten(-3)
+    mask = (1 << bits) - 1
+    if run == 1:
+        table = torch.arange(256)[:, None] >> torch.arange(0, 8, bits) & mask
+        return F.embedding(data.int(), table.to(torch.uint8)).flatten(-2)
+    words = _copy(data).view(torch.int64).unflatten(-1, (-1, run // 8))  # eight bytes at once are far quicker
+    fields = torch.stack([words >> shift for shift in range(0, 8, bits)], dim=-2)
+    return fields.flatten(-3).view(torch.uint8).bitwise_and_(mask)
+
+
+def _with_high_bits(low: Tensor, high: Tensor) -> Tensor:
+    return low.add_(high, alpha=16)
 
 
 def _q4_0(blocks: Tensor) -> Unpacked:
@@ -108,7 +126,7 @@ def _q4_0(blocks: Tensor) -> Unpacked:
 
 def _q5_0(blocks: Tensor) -> Unpacked:
     scale, high, low = blocks.split([2, 4, 16], -1)
-    return Unpacked(_bit_fields(low, 4, 16) | _bit_fields(high, 1, 1) << 4, _half(scale), zeros=16)
+    return Unpacked(_with_high_bits(_bit_fields(low, 4, 16), _bit_fields(high, 1, 1)), _half(scale), zeros=16)
 
 
 def _q8_0(blocks: Tensor) -> Unpacked:
@@ -129,12 +147,12 @@ def _q4_k(blocks: Tensor) -> Unpacked:
 
 def _q5_k(blocks: Tensor) -> Unpacked:
     header, high, low = blocks.split([16, 32, 128], -1)
-    return _with_mins(_bit_fields(low, 4, 32) | _bit_fields(high, 1, 32) << 4, header)
+    return _with_mins(_with_high_bits(_bit_fields(low, 4, 32), _bit_fields(high, 1, 32)), header)
 
 
 def _q6_k(blocks: Tensor) -> Unpacked:
     low, high, factors, scale = blocks.split([128, 64, 16, 2], -1)
-    codes = _bit_fields(low, 4, 64) | _bit_fields(high, 2, 32) << 4
+    codes = _with_high_bits(_bit_fields(low, 4, 64), _bit_fields(high, 2, 32))
     return Unpacked(codes, _half(scale), zeros=32, factors=factors.view(torch.int8))
 
 
@@ -144,7 +162,7 @@ def _iq4_nl(blocks: Tensor) -> Unpacked:
 
 def _iq4_xs(blocks: Tensor) -> Unpacked:
     scale, high, low, codes = blocks.split([2, 2, 4, 128], -1)
-    factors = (_bit_fields(low, 4, 1) | _bit_fields(high, 2, 1) << 4).view(torch.int8) - 32
+    factors = _with_high_bits(_bit_fields(low, 4, 1), _bit_fields(high, 2, 1)).view(torch.int8) - 32
     return Unpacked(_bit_fields(codes, 4, 16), _half(scale), factors=factors, levels=IQ4_LEVELS)
 
 

@@ -14,8 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warmstate.kernels.dims import Activation
+from warmstate.kernels.formats import Quantization
 from warmstate.kernels.interface import NO_SNAPSHOT, Batch, Draw
 from warmstate.kernels.params import Conv, Experts, GatedNorm, Matrix, Norm, Recurrence, Rotary, Routing, Weight
+from warmstate.kernels.rounding import INT4_GROUP, round_to_int4
 
 T = TypeVar("T")
 
@@ -26,11 +28,12 @@ class CaptureError(Exception):
 
 class Kernels:
     name = "reference"
-    int8 = False  # whether `pack` quantises
     graph_sizes: tuple[int, ...] = ()  # decode batch sizes worth recording with `capture`
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, quantization: Quantization | None = None) -> None:
         self.device = device
+        self.int8 = bool(quantization)  # SHIM
+        self.quantization = quantization  # the reference rounds to int4, and not to int8
         self.dtype = dtype  # of weights, KV and the conv window
         self.activation_dtype = torch.float32 if device.type == "cpu" else dtype
 
@@ -46,9 +49,11 @@ class Kernels:
         """Switches a kernel that failed its check to a second fast version, and names it."""
         return None
 
-    def pack(self, matrix: Matrix, activation: Activation = Activation.NONE) -> Weight:
-        *_, rows, inputs = matrix.values.shape
-        data = matrix.widened().to(self.device, self.dtype, copy=True)
+    def pack(self, matrix: Matrix, activation: Activation = Activation.NONE, sensitive: bool = False) -> Weight:
+        """Copies a matrix into the back end's layout. A `sensitive` one is never rounded to int4."""
+        *_, rows, inputs = matrix.shape
+        rounded = Matrix(*(round_to_int4(part, self._int4_group(sensitive)) for part in matrix.parts))
+        data = rounded.widened().to(self.device, self.dtype, copy=True)
         return Weight(data, rows // activation.rows_per_output, inputs, activation)
 
     def pack_coarse(self, matrix: Matrix) -> Weight | None:
@@ -212,6 +217,9 @@ class Kernels:
             if rows := [i for i, draw in enumerate(draws) if draw.temperature and (draw.top_k > 0) == limited]:
                 tokens[rows] = _gumbel_sample(logits[rows], [draws[i] for i in rows])
         return tokens
+
+    def _int4_group(self, sensitive: bool) -> int:
+        return INT4_GROUP if self.quantization == "int4" and not sensitive else 0
 
 
 def recurrence_inputs(qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor) -> tuple[Tensor, ...]:

@@ -1,6 +1,6 @@
 """Compares a back end's kernels with the reference on its own device, and replaces any that fail."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from warmstate.kernels.dims import KernelCase
 from warmstate.kernels.reference import Kernels
 
 # These share a weight layout, so they stand or fall together.
-WEIGHT_KERNELS = ("pack", "embed", "matmul", "experts")
+WEIGHT_KERNELS = ("pack", "pack_coarse", "embed", "matmul", "experts")
 STATE_KERNELS = ("causal_conv", "recurrence")
 
 
@@ -22,7 +22,7 @@ class KernelCheck(NamedTuple):
 
 
 def tolerance(kernels: Kernels) -> float:
-    if kernels.int8:
+    if kernels.quantization:
         return 6e-2
     return 1e-4 if kernels.dtype == torch.float32 else 3e-2
 
@@ -41,12 +41,25 @@ def difference(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:
     return worst
 
 
+def reference_for(kernels: Kernels) -> Kernels:
+    reference = Kernels(kernels.device, kernels.dtype, kernels.quantization)
+    reference.activation_dtype = kernels.activation_dtype
+    return reference
+
+
 def compare(kernels: Kernels, case: KernelCase, **options: Any) -> float:
     """Runs a case on these kernels and on the reference, and gives the difference."""
-    reference = Kernels(kernels.device, kernels.dtype)
-    reference.activation_dtype = kernels.activation_dtype
-    got, want = (prepare(side, case, **options)() for side in (kernels, reference))
+    got, want = (prepare(side, case, **options)() for side in (kernels, reference_for(kernels)))
     return difference(got, want)
+
+
+def fault_of(kernels: Kernels, measure_difference: Callable[[], float]) -> str | None:
+    """Runs a comparison, and says in one line what is wrong, if anything is."""
+    try:
+        error = measure_difference()
+    except Exception as exception:
+        return f"{type(exception).__name__}: {exception}".splitlines()[0]
+    return None if error <= tolerance(kernels) else f"differs from the reference by {error:.1e}"
 
 
 def check_and_repair(kernels: Kernels, cases: Sequence[KernelCase], fp8: bool = False) -> list[KernelCheck]:
@@ -56,31 +69,27 @@ def check_and_repair(kernels: Kernels, cases: Sequence[KernelCase], fp8: bool = 
         own = [case for case in cases if case.kernel == name]
         if not own or getattr(type(kernels), name) is getattr(Kernels, name):
             continue
-        fault = _find_fault(kernels, own, fp8)
+        fault = _find_fault(kernels, own)
         if fault:
-            fault = f"{fault}; using {_repair(kernels, own, fp8)}"
+            fault = f"{fault}; using {_repair(kernels, own)}"
         checks.append(KernelCheck(name, fault))
     return checks
 
 
-def _find_fault(kernels: Kernels, cases: Sequence[KernelCase], fp8: bool) -> str | None:
+def _find_fault(kernels: Kernels, cases: Sequence[KernelCase]) -> str | None:
     batches: list[dict[str, Any]] = [{"rows": MIXED}, {"rows": DECODES}]
     if cases[0].kernel in STATE_KERNELS:
         batches[0]["snapshots"] = True
     if cases[0].kernel in (*STATE_KERNELS, "attention"):
         batches.append({"rows": DRAFTS, "rejects": True})
-    try:
-        error = max(compare(kernels, case, fp8=fp8, **batch) for case in cases for batch in batches)
-    except Exception as exception:
-        return f"{type(exception).__name__}: {exception}".splitlines()[0]
-    return None if error <= tolerance(kernels) else f"differs from the reference by {error:.1e}"
+    return fault_of(kernels, lambda: max(compare(kernels, case, **batch) for case in cases for batch in batches))
 
 
-def _repair(kernels: Kernels, cases: Sequence[KernelCase], fp8: bool) -> str:
+def _repair(kernels: Kernels, cases: Sequence[KernelCase]) -> str:
     """Replaces a faulty kernel, and names what took its place."""
     name = cases[0].kernel
     stand_by = kernels.use_stand_by(name)
-    if stand_by and not _find_fault(kernels, cases, fp8):
+    if stand_by and not _find_fault(kernels, cases):
         return stand_by
     for replaced in WEIGHT_KERNELS if name in WEIGHT_KERNELS else (name,):
         setattr(kernels, replaced, getattr(Kernels, replaced).__get__(kernels))

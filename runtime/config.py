@@ -12,7 +12,7 @@ from warmstate.runtime.speculative import SpeculativeConfig
 
 Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["auto", "bfloat16", "float32"]
-Quantization = Literal["int8"]
+Quantization = Literal["int8", "int4"]
 
 
 @dataclass(frozen=True)

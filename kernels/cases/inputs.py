@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from warmstate.kernels.cases.matrices import random_matrix
 from warmstate.kernels.dims import Activation
+from warmstate.kernels.formats import Format
 from warmstate.kernels.interface import Batch, BatchRow, Snapshot
-from warmstate.kernels.params import FP8_BLOCK, Matrix, Norm, Weight
+from warmstate.kernels.params import Norm, Weight
 from warmstate.kernels.reference import Kernels
 
 Run = Callable[[], Sequence[Tensor]]  # runs a kernel; returns its output and what it changed
@@ -31,11 +33,11 @@ class Inputs:
         rows: Sequence[tuple[int, int]] = MIXED,
         block_size: int = 16,
         outputs: int = 200,
-        fp8: bool = False,
+        format: Format = Format.DENSE,
         snapshots: bool = False,
         rejects: bool = False,
     ) -> None:
-        self.kernels, self.block_size, self.outputs, self.fp8 = kernels, block_size, outputs, fp8
+        self.kernels, self.block_size, self.outputs, self.format = kernels, block_size, outputs, format
         self._random = torch.Generator().manual_seed(0)
         counts = [-(-(past + new) // block_size) for past, new in rows]
         pages = torch.randperm(sum(counts), generator=self._random).split(counts)
@@ -69,11 +71,8 @@ class Inputs:
 
     def weight(self, *shape: int, activation: Activation = Activation.NONE) -> Weight:
         *experts, outputs, inputs = shape
-        values = self.normal(*experts, outputs * activation.rows_per_output, inputs)
-        if not self.fp8:
-            return self.kernels.pack(Matrix((values / inputs**0.5).bfloat16()), activation)
-        scales = self.normal(*values.shape[:-1], -(-inputs // FP8_BLOCK)).abs() / inputs**0.5
-        return self.kernels.pack(Matrix(values.to(torch.float8_e4m3fn), scales), activation)
+        stored = *experts, outputs * activation.rows_per_output, inputs
+        return self.kernels.pack(random_matrix(self.format, stored, self._random), activation)
 
     def slots(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Makes one layer's state in every slot, with a gap between slots."""

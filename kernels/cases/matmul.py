@@ -2,7 +2,7 @@
 
 from warmstate.kernels.cases.inputs import Inputs, Run
 from warmstate.kernels.dims import ExpertDims, MatmulDims
-from warmstate.kernels.params import Experts, Matrix, Routing
+from warmstate.kernels.params import Experts, Routing
 
 
 def matmul(inputs: Inputs, dims: MatmulDims) -> Run:
@@ -12,7 +12,7 @@ def matmul(inputs: Inputs, dims: MatmulDims) -> Run:
 
 
 def embed(inputs: Inputs, width: int) -> Run:
-    table = inputs.kernels.pack(Matrix(inputs.normal(inputs.outputs, width).bfloat16()))
+    table = inputs.weight(inputs.outputs, width)
     return lambda: [inputs.kernels.embed(inputs.batch.token_ids, table, 1.5)]
 
 

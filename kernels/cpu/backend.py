@@ -1,5 +1,6 @@
 """The native kernels behind the common interface. Activations are always float32."""
 
+import math
 import struct
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -8,15 +9,20 @@ import torch
 from torch import Tensor
 
 from warmstate.kernels.cpu import _native
-from warmstate.kernels.cpu.memory import Heap, Recycler
+from warmstate.kernels.cpu.layouts import BFLOAT16, FLOAT32, INT8
+from warmstate.kernels.cpu.memory import Recycler
+from warmstate.kernels.cpu.packing import PackedWeight, Packer, Precision
 from warmstate.kernels.cpu.recording import OnlyViews
 from warmstate.kernels.dims import Activation
+from warmstate.kernels.formats import Quantization
 from warmstate.kernels.interface import Batch, Draw
 from warmstate.kernels.params import Conv, Experts, GatedNorm, Matrix, Norm, Recurrence, Rotary, Weight
 from warmstate.kernels.reference import Kernels
+from warmstate.kernels.rounding import INT4_GROUP
 
 T = TypeVar("T")
-GROUP = 64  # as in csrc/formats.h
+COARSE_GROUP = 128
+COARSE_SHARE = 0.75  # a coarse copy that is any larger, beside the exact one, is not worth its memory
 MAX_CONV_KERNEL = 8  # as in csrc/linear_state.h
 
 
@@ -25,22 +31,18 @@ def instruction_sets() -> list[str]:
     return list(_native.instruction_sets())
 
 
-class CoarseWeight(Weight):
-    """It is in int8, whatever the other weights are in."""
-
-
 class CpuKernels(Kernels):
     graph_sizes = tuple(range(1, 33))
 
-    def __init__(self, dtype: torch.dtype, threads: int, int8: bool = False, isa: str | None = None) -> None:
-        super().__init__(torch.device("cpu"), dtype)
+    def __init__(
+        self, dtype: torch.dtype, threads: int, quantization: Quantization | None = None, isa: str | None = None
+    ) -> None:
+        super().__init__(torch.device("cpu"), dtype, quantization)
         isa = isa or instruction_sets()[0]
         self.name = f"cpu ({isa})"
-        self.int8 = int8
-        self._bits = 8 if int8 else 8 * dtype.itemsize
-        self._lanes, ops = _native.instruction_sets()[isa]
+        lanes, ops = _native.instruction_sets()[isa]
         self._ops = {name: (address, struct.Struct(f"q{format}")) for name, (address, format) in ops.items()}
-        self._weights = Heap()
+        self._packer = Packer(self._call, lanes)
         self._activations, self._recorded_activations = Recycler(), Recycler()
         self._recording: list[bytes] | None = None
         _native.set_threads(threads)
@@ -62,43 +64,37 @@ class CpuKernels(Kernels):
 
         return replay
 
-    def pack(self, matrix: Matrix, activation: Activation = Activation.NONE) -> Weight:
-        return self._pack(matrix, activation, self._bits)
+    def pack(self, matrix: Matrix, activation: Activation = Activation.NONE, sensitive: bool = False) -> Weight:
+        """With a `quantization`, dense weights that are not rounded to int4 are rounded to int8."""
+        if self.quantization:
+            precision = Precision(INT8, int4_group=self._int4_group(sensitive))
+        else:
+            precision = Precision(FLOAT32, float_inputs=True) if self.dtype == torch.float32 else Precision(BFLOAT16)
+        return self._packer.pack(matrix, activation, precision)
 
     def pack_coarse(self, matrix: Matrix) -> Weight | None:
-        return None if self.int8 else CoarseWeight(**vars(self._pack(matrix, Activation.NONE, 8)))
-
-    def _pack(self, matrix: Matrix, activation: Activation, bits: int) -> Weight:
-        values = matrix.widened().to(self.dtype).contiguous()
-        *experts, rows, inputs = values.shape
-        count = experts[0] if experts else 1
-        outputs = rows // activation.rows_per_output
-        panel = 2 * self._lanes
-        group_bytes = panel * (GROUP + 2 if bits == 8 else GROUP * bits // 8)
-        matrix_bytes = -(-rows // panel) * -(-inputs // GROUP) * group_bytes
-        data = self._weights.take(count * matrix_bytes).view(count, -1)
-        self._call("pack", data, bits, values, _is_bf16(values), count, outputs, inputs, activation)
-        return Weight(data, outputs, inputs, activation)
+        exact = Precision(INT8 if self.quantization else BFLOAT16)
+        group = math.gcd(matrix.shape[-1], COARSE_GROUP)
+        coarse = Precision(INT8, int4_group=max(group, INT4_GROUP))
+        if self._packer.matrix_bytes(matrix, coarse) > COARSE_SHARE * self._packer.matrix_bytes(matrix, exact):
+            return None
+        return self._packer.pack(matrix, Activation.NONE, coarse)
 
     def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1.0) -> Tensor:
         y = self._activations.empty(len(token_ids), weight.inputs)
-        self._call("embed", y, token_ids, len(y), weight.data, self._bits, weight.inputs, scale)
+        self._call("embed", y, token_ids, len(y), _description(weight), scale)
         return y
 
     def matmul(self, x: Tensor, weight: Weight) -> Tensor:
         y = self._activations.empty(len(x), weight.outputs)
-        shape = weight.outputs, weight.inputs, weight.activation
-        bits = 8 if isinstance(weight, CoarseWeight) else self._bits
-        self._call("matmul", y, x, x.stride(0), len(x), weight.data, bits, *shape)
+        self._call("matmul", y, x, x.stride(0), len(x), _description(weight))
         return y
 
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
         y = self._activations.empty(*x.shape)
         up, down, routing = experts
         inputs = x, router_logits, router_logits.shape[1], shared, len(x)
-        weights = up.data, up.activation, down.data, self._bits
-        shape = len(down.data), down.outputs, down.inputs
-        self._call("experts", y, *inputs, *weights, *shape, *routing)
+        self._call("experts", y, *inputs, _description(up), _description(down), len(down.data), *routing)
         return y
 
     def add(self, x: Tensor, delta: Tensor, scale: float = 1.0) -> None:
@@ -191,6 +187,11 @@ class CpuKernels(Kernels):
             _native.run(call)
         else:
             self._recording.append(call)
+
+
+def _description(weight: Weight) -> Tensor:
+    assert isinstance(weight, PackedWeight)
+    return weight.description
 
 
 def _is_bf16(tensor: Tensor) -> bool:

@@ -11,7 +11,9 @@ from triton import next_power_of_2 as padded
 
 from warmstate.kernels.cuda import attention, linear_state, matmul, norms
 from warmstate.kernels.cuda.chunked import MIN_CHUNKED_TOKENS, ChunkedPrefill, load_chunked_rule
+from warmstate.kernels.cuda.weights import Run, StoredWeight, Uploader
 from warmstate.kernels.dims import Activation
+from warmstate.kernels.formats import Format, Quantization
 from warmstate.kernels.interface import Batch
 from warmstate.kernels.params import Conv, Experts, GatedNorm, Matrix, Norm, Recurrence, Rotary, Weight
 from warmstate.kernels.reference import Kernels
@@ -25,9 +27,9 @@ class CudaKernels(Kernels):
     name = "cuda"
     graph_sizes: tuple[int, ...] = (1, 2, 4, 8, *range(16, 129, 16), *range(160, 257, 32))
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, quantization: Quantization | None = None) -> None:
         """On a CPU device the kernels must be interpreted."""
-        super().__init__(device, dtype)
+        super().__init__(device, dtype, quantization)
         on_gpu = device.type == "cuda"
         self.activation_dtype = dtype
         self.keeps_fp8 = on_gpu and torch.cuda.get_device_capability(device) >= (9, 0)
@@ -58,24 +60,32 @@ class CudaKernels(Kernels):
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
         kernel[grid](*arguments, **constants)
 
-    def pack(self, matrix: Matrix, activation: Activation = Activation.NONE) -> Weight:
-        if matrix.scales is None or not self.keeps_fp8:
-            return super().pack(matrix, activation)
-        values, scales = (part.to(self.device, copy=True).contiguous() for part in (matrix.values, matrix.scales))
-        *_, rows, inputs = values.shape
-        return Weight(values, rows // activation.rows_per_output, inputs, activation, scales)
+    def pack(self, matrix: Matrix, activation: Activation = Activation.NONE, sensitive: bool = False) -> Weight:
+        """Dense weights go to cuBLAS, as FP8 does where it cannot be kept. The rest stay at about their size."""
+        wide = {Format.DENSE} if self.keeps_fp8 else {Format.DENSE, Format.FP8}
+        int4_group = self._int4_group(sensitive)
+        if not int4_group and all(part.format in wide for part in matrix.parts):
+            return super().pack(matrix, activation, sensitive)
+        uploader = Uploader(self.device, self.dtype, self.keeps_fp8, int4_group)
+        runs = [uploader.run(run) for run in matrix.runs()]
+        *_, rows, inputs = matrix.shape
+        return StoredWeight(runs[0].stored.values, rows // activation.rows_per_output, inputs, activation, runs)
+
+    def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1.0) -> Tensor:
+        if not isinstance(weight, StoredWeight):
+            return super().embed(token_ids, weight, scale)
+        y, first = token_ids.new_empty(len(token_ids), weight.inputs, dtype=self.dtype), 0
+        for run in weight.runs:
+            grid, tensors = (len(y), cdiv(weight.inputs, 1024)), (tuple(run.stored), run.levels, run.columns)
+            sizes = {"FIRST": first, "OUTPUTS": run.rows, "INPUTS": weight.inputs, "DEPTH": 1024}
+            self.launch(matmul.embed, grid, y, token_ids, scale, *tensors, **sizes, **run.constants)
+            first += run.rows
+        return y
 
     def matmul(self, x: Tensor, weight: Weight) -> Tensor:
-        if weight.scales is not None:
+        if isinstance(weight, StoredWeight):
             return self._tiled_matmul(x, weight, len(x), 16 if len(x) <= 32 else 64)
-        y = F.linear(x, weight.data)
-        if weight.activation is Activation.NONE:
-            return y
-        out = x.new_empty(len(x), weight.outputs)
-        grid = len(x), cdiv(weight.outputs, 1024)
-        gated = weight.activation is Activation.SWIGLU
-        self.launch(matmul.activate, grid, out, y, weight.outputs, GATED=gated, BLOCK=1024)
-        return out
+        return self._activate(F.linear(x, weight.data), weight)
 
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
         """Sorts the choices into tiles on the device, with no size that the host must wait for."""
@@ -252,26 +262,52 @@ class CudaKernels(Kernels):
         grid = cdiv(size, 4096), len(state), len(pairs)
         self.launch(linear_state.copy_slots, grid, table, state, *state.stride()[:2], size, BLOCK=4096)
 
+    def _activate(self, y: Tensor, weight: Weight) -> Tensor:
+        if weight.activation is Activation.NONE:
+            return y
+        out = y.new_empty(len(y), weight.outputs)
+        grid = len(y), cdiv(weight.outputs, 1024)
+        gated = weight.activation is Activation.SWIGLU
+        self.launch(matmul.activate, grid, out, y, weight.outputs, GATED=gated, BLOCK=1024)
+        return out
+
     def _tiled_matmul(
         self, x: Tensor, weight: Weight, rows: int, height: int, tiles: tuple[Tensor, Tensor] | None = None
     ) -> Tensor:
-        y, columns = x.new_empty(rows, weight.outputs), 32 if height == 16 else 64
+        """Applies the activation inside the product, unless the weight has several formats."""
+        runs = weight.runs if isinstance(weight, StoredWeight) else [Run.dense(weight.data)]
+        if len(runs) == 1:
+            y = x.new_empty(rows, weight.outputs)
+            self._multiply(y, x, runs[0], weight.activation, height, tiles)
+            return y
+        widths = [run.rows for run in runs]
+        y = x.new_empty(rows, sum(widths))
+        for run, own in zip(runs, y.split(widths, dim=1), strict=True):
+            self._multiply(own, x, run, Activation.NONE, height, tiles)
+        return self._activate(y, weight)
+
+    def _multiply(
+        self, y: Tensor, x: Tensor, run: Run, activation: Activation, height: int, tiles: tuple[Tensor, Tensor] | None
+    ) -> None:
+        (rows, outputs), width = y.shape, 32 if height == 16 else 64
+        expert_columns = run.columns
+        if run.columns is not None and run.columns.dim() == 1:
+            x, expert_columns = x.index_select(1, run.columns), None
         self.launch(
             matmul.tiled_matmul,
-            (len(tiles[0]) if tiles else cdiv(rows, height), cdiv(weight.outputs, columns)),
-            *(y, x, x.stride(0), rows, weight.data, _or(weight.scales, x), *(tiles or (x, x))),
-            OUTPUTS=weight.outputs,
-            INPUTS=weight.inputs,
-            GATED=int(weight.activation is Activation.SWIGLU),
-            RELU2=weight.activation is Activation.RELU2,
-            FP8=weight.scales is not None,
-            GROUPED=tiles is not None,
+            (len(tiles[0]) if tiles else cdiv(rows, height), cdiv(outputs, width)),
+            *(y, y.stride(0), x, x.stride(0), rows),
+            *(tuple(run.stored), run.levels, expert_columns, *(tiles or (None, None))),
+            OUTPUTS=outputs,
+            INPUTS=x.shape[1],
+            GATED=int(activation is Activation.SWIGLU),
+            RELU2=activation is Activation.RELU2,
             ROWS_PER_INPUT=rows // len(x),
             ROWS=height,
-            COLUMNS=columns,
+            COLUMNS=width,
             DEPTH=128 if height == 16 else 64,
+            **run.constants,
         )
-        return y
 
 
 def _or(tensor: Tensor | None, unread: Tensor) -> Tensor:

@@ -1,11 +1,10 @@
-"""What cuBLAS does not do: activations, matmuls on FP8 weights, and matmuls grouped by expert."""
+"""What cuBLAS does not do: activations, quantised weights, and matmuls grouped by expert.
+
+`stored` and the constants of its format are those of a `weights.Run`.
+"""
 
 import triton
 import triton.language as tl
-
-from warmstate.kernels.params import FP8_BLOCK
-
-SCALE_BLOCK = tl.constexpr(FP8_BLOCK)
 
 
 @triton.jit
@@ -24,51 +23,129 @@ def activate(y: tl.tensor, x: tl.tensor, width: tl.tensor, GATED: tl.constexpr, 
 
 
 @triton.jit
-def _times(
-    total: tl.tensor, x: tl.tensor, weights: tl.tensor, scales: tl.tensor, output: tl.tensor, is_output: tl.tensor,
-    base: tl.tensor, INPUTS: tl.constexpr, FP8: tl.constexpr, DEPTH: tl.constexpr,
+def _decode(
+    stored: tl.tuple, levels: tl.tensor, output: tl.tensor, is_output: tl.tensor, base: tl.tensor,
+    INPUTS: tl.constexpr, CODE_BITS: tl.constexpr, ZERO: tl.constexpr, SCALE_SPAN: tl.constexpr,
+    FACTOR_SPAN: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Adds x times one slab of the weights. FP8 is widened here, and scaled after the product."""
-    depth = base + tl.arange(0, DEPTH)[:, None]
-    w = tl.load(weights + output[None, :] * INPUTS + depth, mask=is_output[None, :] & (depth < INPUTS), other=0.0)
-    if FP8:
-        scale = tl.load(scales + output * tl.cdiv(INPUTS, SCALE_BLOCK) + base // SCALE_BLOCK, mask=is_output, other=0)
-        total += tl.dot(x, w.to(x.dtype), input_precision="ieee") * scale[None, :]
+    """Gives float32 [outputs, DEPTH] from codes. Scales are read once for each FACTOR_SPAN inputs."""
+    values, scales, zeros, factors, mins, min_factors = stored
+    row, is_row = output[:, None], is_output[:, None]
+    PER_BYTE: tl.constexpr = 8 // CODE_BITS
+    byte = base // PER_BYTE + tl.arange(0, DEPTH // PER_BYTE)[None, :]
+    codes = tl.load(values + row * (INPUTS // PER_BYTE) + byte, mask=is_row & (byte < INPUTS // PER_BYTE), other=0)
+    if CODE_BITS == 4:
+        codes = tl.interleave(codes & 15, codes >> 4)
+    w = codes.to(tl.float32) - ZERO if levels is None else tl.load(levels + codes)
+    w = tl.reshape(w, (output.shape[0], DEPTH // FACTOR_SPAN, FACTOR_SPAN))
+
+    start = base + FACTOR_SPAN * tl.arange(0, DEPTH // FACTOR_SPAN)[None, :]
+    inside = is_row & (start < INPUTS)
+    scale_at = row * (INPUTS // SCALE_SPAN) + start // SCALE_SPAN
+    factor_at = row * (INPUTS // FACTOR_SPAN) + start // FACTOR_SPAN
+    scale = tl.load(scales + scale_at, mask=inside, other=0).to(tl.float32)
+    if factors is not None:
+        factor = tl.load(factors + factor_at, mask=inside, other=0)
+        if factor.dtype == tl.uint8:  # FP8, which older GPUs cannot convert: as fp16 it is 256 times too small
+            scale *= (factor.to(tl.int16) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 256
+        else:
+            scale *= factor.to(tl.float32)
+    if zeros is not None:
+        w -= tl.load(zeros + scale_at, mask=inside, other=0).to(tl.float32)[:, :, None]
+    w *= scale[:, :, None]
+    if mins is not None:
+        minimum = tl.load(mins + scale_at, mask=inside, other=0).to(tl.float32)
+        w -= (minimum * tl.load(min_factors + factor_at, mask=inside, other=0).to(tl.float32))[:, :, None]
+    return tl.reshape(w, (output.shape[0], DEPTH))
+
+
+@triton.jit
+def _times(
+    total: tl.tensor, x: tl.tensor, stored: tl.tuple, levels: tl.tensor, output: tl.tensor,
+    is_output: tl.tensor, base: tl.tensor, INPUTS: tl.constexpr, CODE_BITS: tl.constexpr, ZERO: tl.constexpr,
+    SCALE_SPAN: tl.constexpr, FACTOR_SPAN: tl.constexpr, DEPTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Adds x times one slab of the weights. Codes are scaled before the product, and FP8 after it."""
+    if CODE_BITS:
+        w = _decode(stored, levels, output, is_output, base, INPUTS, CODE_BITS, ZERO, SCALE_SPAN, FACTOR_SPAN, DEPTH)
+        total = tl.dot(x, tl.trans(w.to(x.dtype)), total, input_precision="ieee")
     else:
-        total = tl.dot(x, w, total, input_precision="ieee")
+        depth = base + tl.arange(0, DEPTH)[:, None]
+        w = tl.load(stored[0] + output[None, :] * INPUTS + depth, mask=is_output[None, :] & (depth < INPUTS), other=0.0)
+        if stored[1] is None:
+            total = tl.dot(x, w, total, input_precision="ieee")
+        else:
+            at = output * tl.cdiv(INPUTS, SCALE_SPAN) + base // SCALE_SPAN
+            scale = tl.load(stored[1] + at, mask=is_output, other=0)
+            total += tl.dot(x, w.to(x.dtype), input_precision="ieee") * scale[None, :]
     return total
 
 
 @triton.jit
 def tiled_matmul(
-    y: tl.tensor, x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor, weights: tl.tensor, scales: tl.tensor,
-    tile_experts: tl.tensor, tile_rows: tl.tensor, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr,
-    RELU2: tl.constexpr, FP8: tl.constexpr, GROUPED: tl.constexpr, ROWS_PER_INPUT: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    y: tl.tensor, y_stride: tl.tensor, x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor,
+    stored: tl.tuple, levels: tl.tensor, expert_columns: tl.tensor, tile_experts: tl.tensor,
+    tile_rows: tl.tensor, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr, RELU2: tl.constexpr,
+    CODE_BITS: tl.constexpr, ZERO: tl.constexpr, SCALE_SPAN: tl.constexpr, FACTOR_SPAN: tl.constexpr,
+    ROWS_PER_INPUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: tiles of rows, blocks of outputs. A grouped tile names its expert and its rows."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     output = column.to(tl.int64)
-    if GROUPED:
+    if tile_rows is not None:
         if tl.load(tile_rows + tl.program_id(0) * ROWS) >= rows:
             return
         row = tl.load(tile_rows + row)
-        output += tl.load(tile_experts + tl.program_id(0)).to(tl.int64) * (OUTPUTS * (1 + GATED))
+        expert = tl.load(tile_experts + tl.program_id(0)).to(tl.int64)
+        output += expert * (OUTPUTS * (1 + GATED))
     is_row, is_output = (row < rows)[:, None], column < OUTPUTS
     inputs = x + (row // ROWS_PER_INPUT).to(tl.int64)[:, None] * x_stride
     total, up = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for base in range(0, INPUTS, DEPTH):
         depth = base + tl.arange(0, DEPTH)[None, :]
-        part = tl.load(inputs + depth, mask=is_row & (depth < INPUTS), other=0)
-        total = _times(total, part, weights, scales, output, is_output, base, INPUTS, FP8, DEPTH)
+        inside = depth < INPUTS
+        if expert_columns is not None:
+            depth = tl.load(expert_columns + expert * INPUTS + depth, mask=inside, other=0)
+        part = tl.load(inputs + depth, mask=is_row & inside, other=0)
+        total = _times(
+            total, part, stored, levels, output, is_output, base,
+            INPUTS, CODE_BITS, ZERO, SCALE_SPAN, FACTOR_SPAN, DEPTH,
+        )  # fmt: skip
         if GATED:
-            up = _times(up, part, weights, scales, output + OUTPUTS, is_output, base, INPUTS, FP8, DEPTH)
+            up = _times(
+                up, part, stored, levels, output + OUTPUTS, is_output, base,
+                INPUTS, CODE_BITS, ZERO, SCALE_SPAN, FACTOR_SPAN, DEPTH,
+            )  # fmt: skip
     if GATED:
         total *= tl.sigmoid(total) * up
     if RELU2:
         total = tl.where(total < 0, 0, total * total)
-    tl.store(y + row.to(tl.int64)[:, None] * OUTPUTS + column[None, :], total, mask=is_row & is_output[None, :])
+    tl.store(y + row.to(tl.int64)[:, None] * y_stride + column[None, :], total, mask=is_row & is_output[None, :])
+
+
+@triton.jit
+def embed(
+    y: tl.tensor, token_ids: tl.tensor, scale: tl.tensor, stored: tl.tuple, levels: tl.tensor,
+    columns: tl.tensor, FIRST: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, CODE_BITS: tl.constexpr,
+    ZERO: tl.constexpr, SCALE_SPAN: tl.constexpr, FACTOR_SPAN: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Grid: tokens, blocks of inputs. Writes only the tokens whose rows are in this run, which starts at FIRST."""
+    token, base = tl.program_id(0).to(tl.int64) + tl.arange(0, 1), tl.program_id(1) * DEPTH
+    output = tl.load(token_ids + token).to(tl.int64) - FIRST
+    is_output = (output >= 0) & (output < OUTPUTS)
+    depth = base + tl.arange(0, DEPTH)[None, :]
+    inside = is_output[:, None] & (depth < INPUTS)
+    if CODE_BITS:
+        w = _decode(stored, levels, output, is_output, base, INPUTS, CODE_BITS, ZERO, SCALE_SPAN, FACTOR_SPAN, DEPTH)
+    else:
+        w = tl.load(stored[0] + output[:, None] * INPUTS + depth, mask=inside, other=0.0).to(tl.float32)
+        if stored[1] is not None:
+            at = output[:, None] * tl.cdiv(INPUTS, SCALE_SPAN) + depth // SCALE_SPAN
+            w *= tl.load(stored[1] + at, mask=inside, other=0)
+    if columns is not None:
+        depth = tl.load(columns + depth, mask=inside, other=0)
+    tl.store(y + token[:, None] * INPUTS + depth, w * scale, mask=inside)
 
 
 @triton.jit

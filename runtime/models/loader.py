@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from warmstate.kernels.dims import Activation
+from warmstate.kernels.format_check import FormatCheck
 from warmstate.kernels.params import Conv, Matrix, Norm, Rotary, Weight
 from warmstate.kernels.reference import Kernels
 from warmstate.runtime.errors import StartupError
@@ -25,7 +26,7 @@ def load_model(
 
     In the draft head it is only a warning, and the model comes without that head.
     """
-    load, dims = Loader(spec, source, kernels), spec.dims
+    load, dims = Loader(spec, source, kernels, warn), spec.dims
     draft_head = _draft_head(load, spec, warn)
     # The largest tensors go first, while there is most room for their second copy.
     embedding, head, coarse_head = _embedding_and_heads(load, spec, has_drafts=draft_head is not None)
@@ -46,11 +47,12 @@ def load_model(
 class Loader:
     """What mixers read their tensors with. `at` is a module's name, without ".weight"."""
 
-    def __init__(self, spec: ModelSpec, source: WeightSource, kernels: Kernels) -> None:
+    def __init__(self, spec: ModelSpec, source: WeightSource, kernels: Kernels, warn: Callable[[str], object]) -> None:
         self.source = source
         self.norm_eps = spec.dims.norm_eps
         self._norm_offset = spec.dims.norm_offset
         self._kernels = kernels
+        self._formats = FormatCheck(kernels, warn)
         self.rotary = Rotary(self._place(torch.tensor(spec.rotary_frequencies)), spec.rotary_scale)
 
     def matrix(self, at: str, outputs: int, inputs: int) -> Matrix:
@@ -59,19 +61,14 @@ class Loader:
     def weight(self, at: str, outputs: int, inputs: int) -> Weight:
         return self.pack([self.matrix(at, outputs, inputs)])
 
-    def pack(self, parts: Sequence[Matrix], activation: Activation = Activation.NONE) -> Weight:
-        """Joins matrices into one weight in the back end's layout."""
-        return self._kernels.pack(self.join(parts), activation)
+    def pack(
+        self, parts: Sequence[Matrix], activation: Activation = Activation.NONE, sensitive: bool = False
+    ) -> Weight:
+        """Joins matrices into one weight in the back end's layout. A `sensitive` one is never rounded to int4."""
+        return self._kernels.pack(self._formats.usable(Matrix.join(parts), activation), activation, sensitive)
 
     def pack_coarse(self, matrix: Matrix) -> Weight | None:
         return self._kernels.pack_coarse(matrix)
-
-    def join(self, parts: Sequence[Matrix]) -> Matrix:
-        """Puts matrices one above another."""
-        return parts[0] if len(parts) == 1 else _combine(parts, torch.cat)
-
-    def stack(self, experts: Sequence[Matrix]) -> Matrix:
-        return _combine(experts, torch.stack)
 
     def vector(self, name: str, *shape: int) -> Tensor:
         """Reads a small tensor to the device, in float32."""
@@ -120,22 +117,10 @@ def _embedding_and_heads(load: Loader, spec: ModelSpec, has_drafts: bool) -> tup
     if spec.tied_embeddings:
         names = [name for name in names if f"{name}.weight" in load.source] or [dims.embedding]
     tables = [load.matrix(name, dims.vocab, dims.hidden) for name in names]
-    if spec.tied_embeddings and len(tables) == 2 and _same(*tables):
+    if spec.tied_embeddings and len(tables) == 2 and tables[0].equals(tables[1]):
         tables.pop()
     coarse = load.pack_coarse(tables[-1]) if has_drafts else None
     weights = []
     while tables:  # each stored table is let go as soon as it is packed
-        weights.append(load.pack([tables.pop(0)]))
+        weights.append(load.pack([tables.pop(0)], sensitive=True))
     return weights[0], weights[-1], coarse
-
-
-def _same(a: Matrix, b: Matrix) -> bool:
-    return torch.equal(a.widened(), b.widened())
-
-
-def _combine(parts: Sequence[Matrix], combine: Callable[[list[Tensor]], Tensor]) -> Matrix:
-    """Keeps FP8 if every part has it."""
-    scales = [part.scales for part in parts if part.scales is not None]
-    if len(scales) == len(parts):
-        return Matrix(combine([part.values for part in parts]), combine(scales))
-    return Matrix(combine([part.widened() for part in parts]))

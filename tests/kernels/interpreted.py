@@ -6,13 +6,16 @@ import pytest
 import torch
 
 from support.kernel_cases import awkward_cases
+from support.matrices import STORED, weight_results
 from support.models import completion_error, token_ids
 from warmstate import LLM, SamplingParams
 from warmstate.kernels.cases.inputs import DRAFTS
 from warmstate.kernels.cuda import backend
 from warmstate.kernels.cuda.backend import CudaKernels
 from warmstate.kernels.cuda.chunked import load_chunked_rule
-from warmstate.kernels.selfcheck import check_and_repair, compare
+from warmstate.kernels.formats import FOUR_BIT_FORMATS, Format
+from warmstate.kernels.reference import Kernels
+from warmstate.kernels.selfcheck import check_and_repair, compare, difference
 from warmstate.runtime.worker import startup
 from warmstate.runtime.worker.runner import Runner
 
@@ -52,7 +55,27 @@ def test_fp8_weights_are_widened_inside_the_kernel(case):
     kernels = CudaKernels(CPU, torch.float32)
     kernels.keeps_fp8 = True
     for rows in ROWS:
-        assert compare(kernels, case, rows=rows, outputs=70, fp8=True) < 1e-4
+        assert compare(kernels, case, rows=rows, outputs=70, format=Format.FP8) < 1e-4
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_every_stored_format_is_widened_inside_the_kernel(name):
+    kernels = CudaKernels(CPU, torch.float32)
+    kernels.keeps_fp8 = True
+    got, want = (weight_results(side, STORED[name], 2, inputs=256) for side in (kernels, Kernels(CPU, torch.float32)))
+    assert difference(got, want) < 1e-4
+
+
+@pytest.mark.parametrize(("name", "inputs"), [("Q4_0", 96), ("NVFP4", 272), ("int4, by row", 138)])
+def test_rows_of_codes_may_end_inside_a_tile(name, inputs):
+    kernels, matrix, x = CudaKernels(CPU, torch.float16), STORED[name](21, inputs), torch.randn(40, inputs)
+    assert difference([kernels.matmul(x.half(), kernels.pack(matrix))], [x @ matrix.widened().T]) < 5e-3
+
+
+@pytest.mark.parametrize("name", [format.name for format in Format if format in FOUR_BIT_FORMATS | {Format.DENSE}])
+def test_four_bits_stay_four_bits_on_the_device(name):
+    [run] = CudaKernels(CPU, torch.float16, "int4").pack(STORED[name](8, 1024)).runs
+    assert 8 * sum(tensor.nbytes for tensor in run.stored if tensor is not None) / (8 * 1024) <= 4.75
 
 
 def test_long_rows_reach_fla_and_come_back_to_their_slots(monkeypatch):

@@ -3,9 +3,12 @@
 import pytest
 import torch
 
+from support.matrices import STORED
 from support.models import completion_error, token_ids
 from warmstate import LLM, SamplingParams
 from warmstate.kernels.backends import choose_kernels
+from warmstate.kernels.dims import Activation
+from warmstate.kernels.format_check import FormatCheck
 from warmstate.kernels.selfcheck import check_and_repair
 from warmstate.runtime.models.shapes import SHAPES
 
@@ -13,12 +16,19 @@ pytestmark = pytest.mark.gpu
 GREEDY = SamplingParams(max_tokens=8, temperature=0, logprobs=0, ignore_eos=True)
 
 
-@pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("shape", ["qwen3.5-9b", "qwen3.5-35b-a3b", "granite-4.0-h-350m", "lfm2-350m"])
-def test_the_kernels_pass_their_self_check(shape, fp8):
-    kernels, missing = choose_kernels(torch.device("cuda"), torch.bfloat16, 1, False)
+def test_the_kernels_pass_their_self_check(shape):
+    kernels, missing = choose_kernels(torch.device("cuda"), torch.bfloat16, 1)
     assert not missing
-    assert [check for check in check_and_repair(kernels, SHAPES[shape].kernel_cases(), fp8) if check.fault] == []
+    assert [check for check in check_and_repair(kernels, SHAPES[shape].kernel_cases()) if check.fault] == []
+
+
+@pytest.mark.parametrize("experts", [(), (2,)])
+@pytest.mark.parametrize("activation", [Activation.NONE, Activation.SWIGLU])
+@pytest.mark.parametrize("name", STORED)
+def test_every_stored_format_passes_its_check(name, activation, experts):
+    kernels, _ = choose_kernels(torch.device("cuda"), torch.bfloat16, 1)
+    FormatCheck(kernels, pytest.fail).usable(STORED[name](*experts, 100, 2048), activation)
 
 
 @pytest.mark.parametrize("eager", [False, True])

@@ -26,7 +26,7 @@ EXTREME = [
     KernelCase("sample", 17),
 ]
 ROWS = [[(0, 1)], [(0, 2), (1, 1), (1, 2), (255, 1), (256, 1), (700, 1)], [(0, 13), (31, 33)], [(3, 131)]]
-PRECISIONS = {"float32": (torch.float32, False), "bf16": (torch.bfloat16, False), "int8": (torch.bfloat16, True)}
+PRECISIONS = {"float32": (torch.float32, None), "bf16": (torch.bfloat16, None), "int8": (torch.bfloat16, "int8")}
 
 
 @pytest.fixture(params=instruction_sets())
@@ -37,8 +37,8 @@ def isa(request):
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("name", CASES)
 def test_a_kernel_matches_the_reference_at_awkward_sizes(isa, precision, name):
-    dtype, int8 = PRECISIONS[precision]
-    kernels = CpuKernels(dtype, 3, int8, isa)
+    dtype, quantization = PRECISIONS[precision]
+    kernels = CpuKernels(dtype, 3, quantization, isa)
     for case in AWKWARD[name]:
         for rows, block_size in zip(ROWS, (16, 5, 32, 16), strict=True):
             error = compare(kernels, case, rows=rows, block_size=block_size, outputs=33, snapshots=True)
@@ -48,7 +48,7 @@ def test_a_kernel_matches_the_reference_at_awkward_sizes(isa, precision, name):
 @pytest.mark.parametrize("name", ["causal_conv", "recurrence", "attention"])
 def test_rows_with_rejected_drafts_and_empty_rows(isa, name):
     for case in AWKWARD[name]:
-        assert compare(CpuKernels(torch.float32, 3, False, isa), case, rows=DRAFTS, rejects=True) < 1e-4, case
+        assert compare(CpuKernels(torch.float32, 3, isa=isa), case, rows=DRAFTS, rejects=True) < 1e-4, case
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -70,7 +70,7 @@ def test_a_querys_attention_has_the_same_bits_in_any_chunk(isa, dtype, heads, kv
 
 @pytest.mark.parametrize("case", EXTREME, ids=lambda case: case.kernel)
 def test_a_kernel_matches_the_reference_at_extreme_sizes(isa, case):
-    kernels = CpuKernels(torch.float32, 3, False, isa)
+    kernels = CpuKernels(torch.float32, 3, isa=isa)
     for rows in ROWS:
         assert compare(kernels, case, rows=rows, block_size=5, outputs=1) <= tolerance(kernels)
 
@@ -105,21 +105,21 @@ def test_a_snapshot_outside_its_row_is_refused(tokens):
         Batch.of([BatchRow([0, 0], 0, 0, 0, [0], [Snapshot(tokens, 1)])], 16, CPU)
 
 
-@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("quantization", [None, "int8"])
 @pytest.mark.parametrize("rows", [1, 2, 5, 7, 12, 13, 25, 200])
-def test_products_of_small_integers_are_exact(isa, int8, rows):
+def test_products_of_small_integers_are_exact(isa, quantization, rows):
     """So sums are in float32 or wider, and no tolerance hides a dropped term."""
     x, w = torch.randint(-127, 128, (rows, 1000)).float(), torch.randint(-127, 128, (70, 1000)).float()
     x[:, ::64] = w[:, ::64] = 127  # makes every group's scale 1
-    kernels = CpuKernels(torch.bfloat16, 2, int8, isa)
+    kernels = CpuKernels(torch.bfloat16, 2, quantization, isa)
     assert torch.equal(kernels.matmul(x, kernels.pack(Matrix(w))), (x.double() @ w.double().T).float())
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_non_finite_input_spoils_its_own_row_and_no_other(isa, precision, poison):
-    dtype, int8 = PRECISIONS[precision]
-    kernels, x = CpuKernels(dtype, 1, int8, isa), torch.randn(3, 100)
+    dtype, quantization = PRECISIONS[precision]
+    kernels, x = CpuKernels(dtype, 1, quantization, isa), torch.randn(3, 100)
     x[1, 70] = poison
     assert kernels.matmul(x, kernels.pack(Matrix(torch.randn(40, 100)))).isfinite().sum(1).tolist() == [40, 0, 40]
 

@@ -40,9 +40,9 @@ void route_by_sigmoid(Route* routes, const float* logits, const float* bias, lon
 
 // Routes by sigmoid if there is a `bias`. A logit past the experts' own gates `shared`, which may be null.
 void experts(float* y, const float* x, const float* logits, long logits_width, const float* shared, long tokens,
-             const void* up, Activation activation, const void* down, long bits, long count, long hidden,
-             long intermediate, long top_k, bool renormalize, const float* bias, float scale, float eps) {
-    long rows = tokens * top_k;
+             const Weight* up, const Weight* down, long count, long top_k, bool renormalize, const float* bias,
+             float scale, float eps) {
+    long rows = tokens * top_k, hidden = down->outputs, intermediate = down->inputs;
     auto routes = (Route*)pool::scratch(pool::ROUTES, rows * sizeof(Route) + (rows + count + 1) * sizeof(int));
     int *token_at = (int*)(routes + rows), *starts = token_at + rows;
     parallel_rows(tokens, [&](long t) {
@@ -57,18 +57,12 @@ void experts(float* y, const float* x, const float* logits, long logits_width, c
     for (long expert = 0; expert < count; expert++) starts[expert + 1] += starts[expert];
     for (long i = 0; i < rows; i++) token_at[routes[i].place = --starts[routes[i].expert]] = i / top_k;
 
-    float *middle = scratch<float>(pool::PARTIALS, rows * (intermediate + hidden));
+    float* middle = scratch<float>(pool::PARTIALS, rows * (intermediate + hidden));
     float* results = middle + rows * intermediate;
-    with_format(bits, [&]<class Format>(Format) {
-        auto layer = [&](const auto& row, const void* matrices, Shape shape, float* out) {
-            Job *jobs = scratch<Job>(pool::TASKS, rows), *end = jobs;
-            for (long e = 0; e < count; e++)
-                end = add_jobs<Format>(end, e, starts[e], starts[e + 1] - starts[e], shape);
-            multiply<Format>(jobs, end - jobs, row, matrices, shape, out);
-        };
-        layer([=](long i) { return x + token_at[i] * hidden; }, up, {intermediate, hidden, activation}, middle);
-        layer([=](long i) { return middle + i * intermediate; }, down, {hidden, intermediate, NONE}, results);
-    });
+    auto input_row = [=](long i) { return x + token_at[i] * hidden; };
+    auto middle_row = [=](long i) { return middle + i * intermediate; };
+    multiply(middle, input_row, starts, count, *up);
+    multiply(results, middle_row, starts, count, *down);
 
     parallel_rows(tokens, [&](long t) {
         float gate = logits_width > count ? sigmoid(logits[t * logits_width + count]) : 1;

@@ -24,7 +24,9 @@ std::vector<Supported> supported() {
     bool wide = HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni");
     if (wide && HAS("avx512bf16")) sets.push_back({"avx512_bf16", &avx512_bf16});
     if (wide) sets.push_back({"avx512", &avx512});
-    if (HAS("avx2") && HAS("fma")) sets.push_back({"avx2", &avx2});
+    bool narrow = HAS("avx2") && HAS("fma") && HAS("f16c");
+    if (narrow && HAS("avxvnni")) sets.push_back({"avx_vnni", &avx_vnni});
+    if (narrow) sets.push_back({"avx2", &avx2});
 #endif
     sets.push_back({"portable", &portable});
     return sets;

@@ -39,7 +39,9 @@ constexpr const char* signature(void (*)(Args...)) {
 
 #define OP(kernel) {#kernel, signature(kernel), caller<kernel>(kernel)}
 constexpr Op OPS[] = {
-    OP(pack),
+    OP(panel_bytes),
+    OP(pack_dense),
+    OP(pack_quantized),
     OP(embed),
     OP(matmul),
     OP(experts),

@@ -19,4 +19,4 @@ struct InstructionSet {
     int lanes;
 };
 
-extern const InstructionSet portable, avx2, avx512, avx512_bf16;
+extern const InstructionSet portable, avx2, avx_vnni, avx512, avx512_bf16;

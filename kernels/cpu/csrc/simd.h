@@ -7,10 +7,19 @@
 #include "pool.h"
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+#define HAS_VNNI
+#elif defined(__AVX2__)
+#define AVX2_WITHOUT_VNNI
+#endif
 
 namespace {
 
@@ -28,10 +37,20 @@ typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+typedef int16_t Pairs __attribute__((vector_size(4 * LANES)));  // two to a lane
+typedef uint16_t UnsignedPairs __attribute__((vector_size(4 * LANES)));
 typedef int8_t Bytes __attribute__((vector_size(LANES)));
 
 struct bf16 {
     uint16_t bits;
+};
+
+struct fp16 {
+    uint16_t bits;
+};
+
+struct fp8 {  // E4M3
+    uint8_t bits;
 };
 
 template <class V>
@@ -59,6 +78,39 @@ INLINE Floats load(const bf16* from) {
     return (Floats)(__builtin_convertvector(load_as<Halves>(from), Words) << 16);
 #endif
 }
+
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+INLINE Ints load_ints(const int8_t* from) {
+#if defined(__AVX512F__)
+    return (Ints)_mm512_cvtepi8_epi32(load_as<__m128i>(from));
+#elif defined(__AVX2__)
+    return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from));
+#else
+    return __builtin_convertvector(load_as<Bytes>(from), Ints);
+#endif
+}
+
+INLINE Floats load(const int8_t* from) { return to_floats(load_ints(from)); }
+
+// Widens finite fp16 numbers that have no sign. No step makes a denormal, which would be flushed.
+INLINE Floats widen_fp16(Ints bits) {
+    return bits < 0x400 ? to_floats(bits) * 0x1p-24f : (Floats)((bits << 13) + (112 << 23));
+}
+
+INLINE Floats load(const fp16* from) {
+#if defined(__AVX512F__)
+    return _mm512_cvtph_ps(load_as<__m256i>(from));
+#elif defined(__AVX2__)
+    return _mm256_cvtph_ps(load_as<__m128i>(from));
+#else
+    Words bits = __builtin_convertvector(load_as<Halves>(from), Words);
+    return (Floats)((Words)widen_fp16((Ints)bits & 0x7fff) | bits >> 15 << 31);
+#endif
+}
+
+// For numbers that are not negative.
+INLINE Floats load(const fp8* from) { return widen_fp16(load_ints((const int8_t*)from) << 7) * 256; }
 
 // Rounds to the nearest bf16, ties to even, in the upper half of each word. NaN stays NaN.
 INLINE Words round_to_bf16(Floats x) {
@@ -96,14 +148,22 @@ INLINE T most(T a, T b) {
 
 INLINE long ceil_div(long a, long b) { return (a + b - 1) / b; }
 
+typedef float Four __attribute__((vector_size(16)));
+
+// Combines the lanes that are a multiple of four apart.
 template <class Combine>
-INLINE float fold(Floats x, Combine combine) {
-    typedef float Four __attribute__((vector_size(16)));
+INLINE Four fold_to_four(Floats x, Combine combine) {
     Four parts[LANES / 4];
     memcpy(parts, &x, sizeof x);
     UNROLL for (int half = LANES / 8; half; half /= 2) UNROLL for (int i = 0; i < half; i++) parts[i] =
         combine(parts[i], parts[i + half]);
-    return combine(combine(parts[0][0], parts[0][2]), combine(parts[0][1], parts[0][3]));
+    return parts[0];
+}
+
+template <class Combine>
+INLINE float fold(Floats x, Combine combine) {
+    Four four = fold_to_four(x, combine);
+    return combine(combine(four[0], four[2]), combine(four[1], four[3]));
 }
 
 INLINE float sum(Floats x) {
@@ -136,13 +196,24 @@ INLINE float sum_of_squares(const float* x, long count) {
     return sum(total);
 }
 
+// Has a value computed by this point, in a register. GCC would otherwise reorder a long sum, and spill its terms.
+template <class V>
+INLINE void pin(V& value) {
+#if defined(__x86_64__)
+    asm volatile("" : "+v"(value));
+#elif defined(__aarch64__)
+    asm volatile("" : "+w"(value));
+#endif
+}
+
 INLINE void prefetch(const void* from, long bytes) {
     for (long i = 0; i < bytes; i += 64) __builtin_prefetch((const char*)from + i);
 }
 
 template <class Task>
 void parallel(long count, const Task& task) {
-    pool::run(count, [](const void* context, long i) { (*(const Task*)context)(i); }, &task);
+    pool::run(
+        count, [](const void* context, long i) { (*(const Task*)context)(i); }, &task);
 }
 
 // For light work on each row. Few rows stay on this thread, where their data already is.

@@ -45,7 +45,7 @@ class MlpSpec(MixerSpec):
 
     def up_matrix(self, load: Loader, at: str) -> Matrix:
         rows = self.up_rows // len(self.up_names)
-        return load.join([load.matrix(f"{at}.{name}", rows, self.hidden) for name in self.up_names])
+        return Matrix.join([load.matrix(f"{at}.{name}", rows, self.hidden) for name in self.up_names])
 
     def down_matrix(self, load: Loader, at: str) -> Matrix:
         return load.matrix(f"{at}.{self.down_name}", self.hidden, self.intermediate_size)

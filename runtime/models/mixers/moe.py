@@ -77,7 +77,7 @@ class MoeSpec(MixerSpec):
         up, down = self._expert_matrices(load, f"{at}.{self.experts_name}")
         experts = Experts(load.pack([up], self.expert.activation), load.pack([down]), self._routing(load, at))
         shared = self.shared.build(load, f"{at}.{self.shared_name}", index) if self.shared else None
-        return Moe(load.pack(router), experts, shared, self._latent(load, at))
+        return Moe(load.pack(router, sensitive=True), experts, shared, self._latent(load, at))
 
     def _expert_matrices(self, load: Loader, at: str) -> tuple[Matrix, Matrix]:
         """Reads experts that are stored fused, or as a module each."""
@@ -86,8 +86,8 @@ class MoeSpec(MixerSpec):
             up_name = "gate_up_proj" if expert.activation is Activation.SWIGLU else "up_proj"
             up = load.source.matrix(f"{at}.{up_name}", count, expert.up_rows, expert.hidden)
             return up, load.source.matrix(f"{at}.down_proj", count, expert.hidden, expert.intermediate_size)
-        up = load.stack([expert.up_matrix(load, f"{at}.{i}") for i in range(count)])
-        return up, load.stack([expert.down_matrix(load, f"{at}.{i}") for i in range(count)])
+        up = Matrix.stack([expert.up_matrix(load, f"{at}.{i}") for i in range(count)])
+        return up, Matrix.stack([expert.down_matrix(load, f"{at}.{i}") for i in range(count)])
 
     def _routing(self, load: Loader, at: str) -> Routing:
         if not self.sigmoid:

@@ -1,0 +1,128 @@
+// Turns each format into a table of functions on whole panels, so that what calls them is compiled only once.
+#pragma once
+#include "formats.h"
+#include "quantized.h"
+
+namespace {
+
+constexpr int MOST_ROWS = 12, LONGEST_BLOCK = 256;
+
+// Multiplies a tile of `rows` prepared rows by a panel. Within a tile, inputs go by group and then by row.
+using TileProduct = void(Wide* results, long rows, const void* inputs, const void* panel, long blocks, Prefetcher&);
+
+struct Layout {
+    long block, block_bytes, prefetches;  // of weights
+    long group, group_bytes, max_rows;    // of prepared inputs
+    void (*put)(void* block, int column, const void* source, long index);
+    void (*widen)(Wide* to, const void* panel, long blocks);
+    void (*prepare)(char* to, long stride, const float* x, long inputs);
+    TileProduct* multiply;
+    // The rest is for quantised formats.
+    long decoded_group_bytes;
+    void (*decode)(char* to, const void* panel, long blocks);
+    TileProduct* multiply_decoded;
+
+    long blocks(long inputs) const { return ceil_div(inputs, block); }
+    long groups(long inputs) const { return blocks(inputs) * (block / group); }
+    long panel_bytes(long inputs) const { return blocks(inputs) * block_bytes; }
+};
+
+template <class Format, int ROWS = Format::MAX_ROWS>
+__attribute__((noinline)) void multiply_tile(Wide* results, long rows, const void* inputs, const void* panel,
+                                             long blocks, Prefetcher& prefetcher) {
+    static_assert(ROWS <= MOST_ROWS);
+    if constexpr (ROWS > 1)
+        if (rows < ROWS) return multiply_tile<Format, ROWS - 1>(results, rows, inputs, panel, blocks, prefetcher);
+    auto in = (const typename Format::Inputs*)inputs;
+    auto weights = (const typename Format::Weights*)panel;
+    Prefetcher ahead = prefetcher;
+    Floats sums[ROWS][2];
+    UNROLL for (int r = 0; r < ROWS; r++) sums[r][0] = sums[r][1] = Floats{};
+    NO_UNROLL for (long b = 0; b < blocks; b++, in += Format::BLOCK / Format::GROUP * ROWS)
+        Format::accumulate(sums, in, weights[b], ahead);
+    UNROLL for (int r = 0; r < ROWS; r++) results[r][0] = sums[r][0], results[r][1] = sums[r][1];
+    prefetcher = ahead;
+}
+
+// Prepares one row, padded with zeros to whole blocks.
+template <class Inputs, int GROUP, int BLOCK>
+void prepare_row(char* to, long stride, const float* x, long inputs) {
+    for (long k = 0; k < ceil_div(inputs, BLOCK) * BLOCK; k += GROUP, to += stride) {
+        float padded[GROUP];
+        if (k + GROUP > inputs)
+            for (long i = 0; i < GROUP; i++) padded[i] = k + i < inputs ? x[k + i] : 0;
+        ((Inputs*)to)->prepare(k + GROUP > inputs ? padded : x + k);
+    }
+}
+
+template <class Format>
+constexpr Layout layout_of() {
+    using Weights = typename Format::Weights;
+    return {
+        .block = Format::BLOCK,
+        .block_bytes = sizeof(Weights),
+        .prefetches = Format::PREFETCHES,
+        .group = Format::GROUP,
+        .group_bytes = sizeof(typename Format::Inputs),
+        .max_rows = Format::MAX_ROWS,
+        .widen =
+            [](Wide* to, const void* panel, long blocks) {
+                for (long b = 0; b < blocks; b++) Format::widen(to + b * Format::BLOCK, ((const Weights*)panel)[b]);
+            },
+        .prepare = prepare_row<typename Format::Inputs, Format::GROUP, Format::BLOCK>,
+        .multiply = multiply_tile<Format>,
+    };
+}
+
+// Its `put` takes a block of floats.
+template <class Format>
+constexpr Layout dense() {
+    Layout layout = layout_of<Format>();
+    layout.put = [](void* block, int column, const void* values, long) {
+        Format::put(*(typename Format::Weights*)block, column, (const float*)values);
+    };
+    return layout;
+}
+
+// Its `put` takes an `Unpacked`, and the index of a block there.
+template <class Codes, class Scales, int BIAS = 0>
+constexpr Layout quantized() {
+    using Format = Quantized<Codes, Scales, BIAS>;
+    using Weights = typename Format::Weights;
+    constexpr long DECODED_BYTES = sizeof(typename Format::Decoded::Weights);
+    Layout layout = layout_of<Format>();
+    layout.put = [](void* block, int column, const void* source, long index) {
+        Format::put(*(Weights*)block, column, *(const Unpacked*)source, index);
+    };
+    layout.decoded_group_bytes = DECODED_BYTES;
+    layout.decode = [](char* to, const void* panel, long blocks) {
+        for (long b = 0; b < blocks; b++, to += Format::BLOCK / Format::GROUP * DECODED_BYTES)
+            Format::decode(to, ((const Weights*)panel)[b]);
+    };
+    layout.multiply_decoded = multiply_tile<typename Format::Decoded>;
+    return layout;
+}
+
+// In the order of layouts.py.
+constexpr Layout LAYOUTS[] = {
+    dense<Float32>(),
+    dense<BFloat16>(),
+    dense<Int8>(),
+    quantized<Nibbles, PlainScales<fp16>, 8>(),                                  // Q4_0
+    quantized<LongNibbles<1>, PlainScales<fp16>, 16>(),                          // Q5_0
+    quantized<WholeBytes<255>, PlainScales<fp16>, 128>(),                        // Q8_0
+    quantized<Nibbles, FactoredMinimums>(),                                      // Q4_K
+    quantized<LongNibbles<1>, FactoredMinimums>(),                               // Q5_K
+    quantized<LongNibbles<2>, FactoredScales<fp16, int8_t, 16>, 32>(),           // Q6_K
+    quantized<TableNibbles<Iq4Table>, PlainScales<fp16>, 128>(),                 // IQ4_NL
+    quantized<TableNibbles<Iq4Table>, FactoredScales<fp16, int8_t, 32>, 128>(),  // IQ4_XS
+    quantized<TableNibbles<E2M1Table>, FactoredScales<float, fp8, 16>, 12>(),    // NVFP4
+    quantized<Nibbles, ZeroPoints<fp16, 32>>(),
+    quantized<Nibbles, ZeroPoints<bf16, 32>>(),
+    quantized<Nibbles, ZeroPoints<float, 32>>(),
+    quantized<Nibbles, ZeroPoints<float, 64>>(),
+    quantized<Nibbles, ZeroPoints<float, 128>>(),
+};
+constexpr const Layout& FLOAT32 = LAYOUTS[0];
+
+}  // namespace

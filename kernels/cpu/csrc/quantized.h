@@ -1,0 +1,105 @@
+// The formats that keep a file's quantised weights as they are. Activations get a scale for every 32.
+#pragma once
+#include <type_traits>
+
+#include "codes.h"
+#include "scales.h"
+
+namespace {
+
+template <class Codes, class Scales, int BIAS = 0>
+struct Quantized {
+    static_assert(!(BIAS && Scales::MINIMUMS));
+#ifdef HAS_VNNI
+    static constexpr bool NARROW = false;
+#else
+    static constexpr bool NARROW = Codes::MOST < 64;
+#endif
+    using Dot = std::conditional_t<NARROW, NarrowDot, WideDot>;
+
+    static constexpr int BLOCK = Scales::BLOCK, GROUP = 32, MAX_ROWS = Dot::MAX_ROWS, PREFETCHES = BLOCK / GROUP;
+    // The inputs that share an integer total. Sixteen bits hold 16 products of levels up to 15, or 8 up to 32.
+    static constexpr int SPAN = NARROW && Codes::MOST > 15 ? 16 : Scales::SPAN;
+    static_assert(!NARROW || (BIAS > Codes::MOST - BIAS ? BIAS : Codes::MOST - BIAS) * 127 * SPAN / 2 < 1 << 15);
+
+    struct Weights {
+        Scales scales;
+        Codes codes[BLOCK / GROUP];
+    };
+    using Inputs = QuantizedInputs<Dot, GROUP, SPAN, BIAS>;
+
+    // The same product, bit for bit, with nothing left to decode. It pays when many rows share a panel.
+    using Decoded = Quantized<WholeBytes<Codes::MOST>, FloatScales<Scales::SPAN, Scales::MINIMUMS>, BIAS>;
+
+    // `to` starts as zeros. `block` counts the source's blocks, row after row.
+    static void put(Weights& to, int column, const Unpacked& from, long block) {
+        to.scales.put(column, from, block);
+        const uint32_t* codes = from.codes + block * (BLOCK / 4);
+        for (Codes& group : to.codes) UNROLL for (int step = 0; step < STEPS; step++) group.put(step, column, *codes++);
+    }
+
+    static void widen(Wide* to, const Weights& from) {
+        const auto& scales = from.scales.read();
+        NO_UNROLL for (int k = 0; k < BLOCK; k += 4) {
+            Step codes = from.codes[k / GROUP].read(k % GROUP / 4);
+            UNROLL for (int v = 0; v < 2; v++) {
+                Floats scale = scales.scale(k, v), minimum = {};
+                if constexpr (Scales::MINIMUMS) minimum = scales.minimum(k, v);
+                UNROLL for (int i = 0; i < 4; i++) to[k + i][v] =
+                    scale * to_floats(byte_of(v ? codes.right : codes.left, i) - BIAS) - minimum;
+            }
+        }
+    }
+
+    static void decode(void* target, const Weights& from) {
+        auto to = (typename Decoded::Weights*)target;
+        const auto& scales = from.scales.read();
+        NO_UNROLL for (int first = 0; first < BLOCK; first += GROUP, to++) {
+            UNROLL for (int step = 0; step < STEPS; step++) {
+                Step codes = from.codes[first / GROUP].read(step);
+                store_as(to->codes[0].words[step], codes.left);
+                store_as(to->codes[0].words[step] + LANES, codes.right);
+            }
+            UNROLL for (int v = 0; v < 2; v++) {
+                UNROLL for (int k = 0; k < GROUP; k += Scales::SPAN) to->scales.values[k / Scales::SPAN][v] =
+                    scales.scale(first + k, v);
+                if constexpr (Scales::MINIMUMS) to->scales.values[GROUP / Scales::SPAN][v] = scales.minimum(first, v);
+            }
+        }
+    }
+
+    template <int ROWS>
+    static INLINE void accumulate(Floats (&sums)[ROWS][2], const Inputs* in, const Weights& weights,
+                                  Prefetcher& ahead) {
+        constexpr bool DECODED = __is_same(Quantized, Decoded);
+        const auto& scales = weights.scales.read();
+        NO_UNROLL for (size_t group = 0; group < BLOCK / GROUP; group++, in += ROWS) {
+            ahead.advance<DECODED ? 8 * PANEL : sizeof(Weights) / PREFETCHES>();
+            UNROLL for (int first = 0; first < GROUP; first += SPAN) {
+                Ints totals[ROWS][2];
+                UNROLL for (int r = 0; r < ROWS; r++) totals[r][0] = totals[r][1] =
+                    Ints{} + (BIAS ? in[r].starts[first / SPAN] : 0);
+                UNROLL for (int k = first; k < first + SPAN; k += 4)
+                    Dot::add(totals, in, k, weights.codes[group].read(k / 4));
+                add_scaled(sums, totals, in, scales, group * GROUP + first, first + SPAN == GROUP);
+            }
+        }
+    }
+
+    template <int ROWS>
+    static INLINE void add_scaled(Floats (&sums)[ROWS][2], const Ints (&totals)[ROWS][2], const Inputs* in,
+                                  const auto& scales, size_t k, bool ends_group) {
+        UNROLL for (int v = 0; v < 2; v++) {
+            Floats scale = scales.scale(k, v);
+            UNROLL for (int r = 0; r < ROWS; r++) {
+                Floats total = sums[r][v] + to_floats(Dot::finish(totals[r][v])) * (scale * in[r].scale);
+                if constexpr (Scales::MINIMUMS)
+                    if (ends_group) total -= scales.minimum(k, v) * in[r].total;
+                pin(total);
+                sums[r][v] = total;
+            }
+        }
+    }
+};
+
+}  // namespace

@@ -1,0 +1,165 @@
+"""Packs matrices into panels for the native kernels, a slab at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from warmstate.kernels.cpu.layouts import LAYOUTS, Layout, layout_of
+from warmstate.kernels.cpu.memory import Heap
+from warmstate.kernels.dims import Activation
+from warmstate.kernels.formats import Format
+from warmstate.kernels.matrix import Matrix, Part
+from warmstate.kernels.params import Weight
+from warmstate.kernels.quants import Unpacked, unpack, widen_as_stored
+from warmstate.kernels.rounding import round_to_int4
+
+SILU, TIMES = 3, 4  # csrc/packing.h's `Finish` goes on from `Activation` with these
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class PackedWeight(Weight):
+    """Its `data` is bytes: [experts or 1, the size of one matrix]."""
+
+    description: Tensor  # int64: csrc/packing.h's `Weight`
+
+
+class Precision(NamedTuple):
+    """What becomes of weights and activations. Quantised weights stay as they are, unless they are rounded."""
+
+    dense: Layout
+    float_inputs: bool = False  # whether activations are never quantised
+    int4_group: int = 0  # if not 0, weights of more than four bits are rounded to int4
+
+
+class Run(NamedTuple):
+    """Consecutive outputs in one format. With SwiGLU's `finish`, the matrix is their gates and then their ups."""
+
+    matrix: Matrix
+    layout: Layout
+    first_output: int
+    finish: int
+
+    @property
+    def gated(self) -> bool:
+        return self.finish == Activation.SWIGLU
+
+    @property
+    def outputs(self) -> int:
+        return self.matrix.shape[-2] // (2 if self.gated else 1)
+
+    @property
+    def columns(self) -> Tensor | None:
+        return self.matrix.parts[0].columns
+
+
+class Packer:
+    def __init__(self, call: Callable[..., None], lanes: int) -> None:
+        self._call, self._lanes = call, lanes
+        self._heap = Heap()
+
+    def pack(self, matrix: Matrix, activation: Activation, precision: Precision) -> PackedWeight:
+        *experts, rows, inputs = matrix.shape
+        runs = _plan(matrix, activation, precision)
+        places, size = self._place(runs, inputs)
+        data = self._heap.take((experts[0] if experts else 1) * size).view(-1, size)
+        outputs = rows // activation.rows_per_output
+        description = [data.data_ptr(), size, outputs, inputs, precision.float_inputs, len(runs)]
+        for run, (panels_at, columns_at) in zip(runs, places, strict=True):
+            description += [LAYOUTS.index(run.layout), run.first_output, run.outputs, run.finish, panels_at, columns_at]
+            if run.columns is not None:
+                data[:, columns_at : columns_at + 4 * inputs] = run.columns.view(torch.uint8)
+            for index, target in enumerate(data):
+                own = run._replace(matrix=run.matrix.expert(index)) if experts else run
+                self._fill(target[panels_at:], own, precision)
+        return PackedWeight(data, outputs, inputs, activation, torch.tensor(description))
+
+    def matrix_bytes(self, matrix: Matrix, precision: Precision) -> int:
+        """Gives the size that one matrix would have when packed."""
+        return self._place(_plan(matrix, Activation.NONE, precision), matrix.shape[-1])[1]
+
+    def _place(self, runs: list[Run], inputs: int) -> tuple[list[tuple[int, int]], int]:
+        """Gives the offset of each run's panels and of its columns, and the size of them all."""
+        places, end = [], 0
+        for run in runs:
+            start = end
+            end += _aligned(-(-run.outputs // self._panel_outputs(run)) * self._panel_bytes(run))
+            places.append((start, -1 if run.columns is None else end))
+            if run.columns is not None:
+                end += _aligned(4 * inputs)
+        return places, end
+
+    def _panel_outputs(self, run: Run) -> int:
+        return self._lanes if run.gated else 2 * self._lanes
+
+    def _panel_bytes(self, run: Run) -> int:
+        size = torch.zeros(1, dtype=torch.int64)
+        self._call("panel_bytes", size, LAYOUTS.index(run.layout), run.matrix.shape[-1])
+        return int(size)
+
+    def _fill(self, panels: Tensor, run: Run, precision: Precision) -> None:
+        width, panel_bytes = self._panel_outputs(run), self._panel_bytes(run)
+        for rows in run.matrix.slabs(run.outputs, width):
+            slab = run.matrix.rows(rows)
+            if run.gated:
+                slab = Matrix.join([slab, run.matrix.rows(slice(run.outputs + rows.start, run.outputs + rows.stop))])
+            part = round_to_int4(slab.merged(), precision.int4_group)
+            target = panels[rows.start // width * panel_bytes :]
+            shape = LAYOUTS.index(run.layout), rows.stop - rows.start, part.inputs, run.gated
+            if run.layout.format is Format.DENSE:
+                values = _dense_values(part, run.layout)
+                self._call("pack_dense", target, *shape, values, values.dtype == torch.bfloat16)
+            else:
+                self._call("pack_quantized", target, *shape, *_whole_blocks(unpack(part), run.layout))
+
+
+def _plan(matrix: Matrix, activation: Activation, precision: Precision) -> list[Run]:
+    """Cuts a matrix into runs. Gates and ups share panels only if all of them are in one format."""
+    halves: list[tuple[Matrix, int]] = [(matrix, activation)]
+    if activation is Activation.SWIGLU and len(matrix.runs()) > 1:
+        middle = matrix.shape[-2] // 2
+        halves = [(matrix.rows(slice(middle)), SILU), (matrix.rows(slice(middle, None)), TIMES)]
+    runs = []
+    for half, finish in halves:
+        first_output = 0
+        for run in half.runs():
+            sample = round_to_int4(run.parts[0].rows(slice(1)), precision.int4_group)
+            runs.append(Run(run, layout_of(sample, precision.dense), first_output, finish))
+            first_output += run.shape[-2]
+    return runs
+
+
+def _dense_values(part: Part, layout: Layout) -> Tensor:
+    values = widen_as_stored(part)
+    if layout.dtype == torch.bfloat16 or values.dtype == torch.bfloat16:
+        return values.bfloat16().contiguous()
+    return values.float().contiguous()
+
+
+def _whole_blocks(unpacked: Unpacked, layout: Layout) -> list[Tensor | None]:
+    """Gives csrc/scales.h's `Unpacked`: rows padded to whole blocks, with a scale and a zero point for each."""
+    codes, scales, zeros, factors, mins, min_factors, _ = unpacked
+    inputs = codes.shape[-1]
+    blocks, padding = -(-inputs // layout.block), -inputs % layout.block
+
+    def for_each_block(tensor: Tensor) -> Tensor:
+        return tensor.repeat_interleave(blocks // tensor.shape[-1], -1) if tensor.shape[-1] < blocks else tensor
+
+    if layout.format is Format.NVFP4:
+        assert factors is not None
+        scales = scales / 2  # the kernel's levels are doubled, to be integers
+        factors = F.pad(factors.view(torch.uint8), (0, padding * factors.shape[-1] // inputs))
+    points = None
+    if layout.format is Format.INT4:
+        points = for_each_block(torch.as_tensor(zeros, dtype=torch.uint8).expand(scales.shape))
+    codes = F.pad(codes, (0, padding)) if padding else codes
+    fields = codes, for_each_block(scales).to(layout.dtype), points, factors, mins, min_factors
+    return [None if field is None else field.contiguous() for field in fields]
+
+
+def _aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
