@@ -41,8 +41,13 @@ class HashedTokens:
 
     def extend(self, ids: Iterable[int]) -> None:
         self.ids.extend(ids)
-        for end in range(len(self.hashes) * self.block_size, len(self.ids) + 1, self.block_size):
-            self.hashes.append(self._chain(self.hashes[-1], end))
+        num_hashed = (len(self.hashes) - 1) * self.block_size
+        if len(self.ids) < num_hashed + self.block_size:
+            return
+        # This is `_chain` for each whole block, without its calls: a long prompt has ten thousand.
+        rest, width = self.ids[num_hashed:].tobytes(), self.block_size * self.ids.itemsize
+        for end in range(width, len(rest) + 1, width):
+            self.hashes.append(PrefixHash(xxh3_128_digest(self.hashes[-1] + rest[end - width : end])))
 
     def copy(self) -> "HashedTokens":
         return self.prefix(len(self))

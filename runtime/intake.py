@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from xxhash import xxh3_64_intdigest
 
-from warmstate.cache.hashing import HashedTokens, root_hash
+from warmstate.cache.hashing import HashedTokens, PrefixHash, root_hash
 from warmstate.cache.ops import SaveKind
 from warmstate.runtime.config import Capacity
 from warmstate.runtime.errors import ContextLengthError, RequestError
@@ -32,7 +32,10 @@ class Intake:
         if len(ids) > self.max_length:
             raise ContextLengthError.of(self.max_length, f"the prompt has {len(ids)}")
         self.check_ids(ids, "prompt")
-        return HashedTokens(root_hash(self._identity, cache_salt), self._block_size, ids)
+        return HashedTokens(self.root(cache_salt), self._block_size, ids)
+
+    def root(self, cache_salt: str | None) -> PrefixHash:
+        return root_hash(self._identity, cache_salt)
 
     def check_ids(self, ids: Collection[int], param: str) -> None:
         vocab = self.spec.dims.vocab

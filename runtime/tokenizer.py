@@ -48,12 +48,11 @@ class Tokenizer:
 
     def encode(self, text: str, limit: int, add_special_tokens: bool = True) -> Encoding:
         """Does not hold the GIL. A text of far more than `limit` tokens is refused part-way."""
-        if len(text) > max(limit, SLICE_CHARACTERS):
+        if _is_costly(text, limit):
             count = 0
             for start in range(0, len(text), SLICE_CHARACTERS):
                 count += len(self._core.encode_batch_fast([text[start : start + SLICE_CHARACTERS]])[0])
-                if count > limit + 1024:  # a cut can add a few tokens
-                    raise ContextLengthError.of(limit, f"the prompt has more than {count}")
+                refuse_if_far_over(text, count, limit)
         encoding: Encoding = self._core.encode_batch([text], add_special_tokens=add_special_tokens)[0]
         return encoding
 
@@ -99,6 +98,21 @@ class Tokenizer:
             if token.special or (token.content.startswith(("<", "[")) and token.content in template)
         ]
 
+    def separator_in(self, text: str) -> str | None:
+        """The commonest special token of a text, among those before which any text can be cut and encoded apart."""
+        present = [token for token in self._added.values() if token.special and token.content in text]
+        return max((token.content for token in present if self._is_always_matched(token)), key=text.count, default=None)
+
+    def _is_always_matched(self, token: tokenizers.AddedToken) -> bool:
+        """Whether an added token is matched wherever it is spelt, and leaves its neighbours as they would be alone."""
+        spelling = token.content
+        if token.normalized or token.single_word or token.lstrip or token.rstrip or re.match(r"[\w\s]", spelling):
+            return False
+        beginnings = tuple(spelling[:length] for length in range(1, len(spelling)))
+        return not any(
+            other.endswith(beginnings) or (spelling in other and other != spelling) for other in self._added_ids
+        )
+
     def _token_bytes(self, token_id: int) -> bytes:
         """Empty for the ids with which a model pads its vocabulary."""
         piece: str = self._core.id_to_token(token_id) or ""
@@ -109,6 +123,16 @@ class Tokenizer:
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
             return bytes.fromhex(byte[1])
         return piece.replace("▁", " ").encode()
+
+
+def refuse_if_far_over(text: str, count: int, limit: int) -> None:
+    """Spares encoding the rest of a long text, whose start already has `count` tokens."""
+    if count > limit + 1024 and _is_costly(text, limit):  # a cut can add a few tokens
+        raise ContextLengthError.of(limit, f"the prompt has more than {count}")
+
+
+def _is_costly(text: str, limit: int) -> bool:
+    return len(text) > max(limit, SLICE_CHARACTERS)
 
 
 @contextlib.contextmanager

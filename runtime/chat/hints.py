@@ -4,14 +4,18 @@ Each is where the prompt parts from that of a conversation which a client might 
 nothing here knows a template's tags.
 """
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
 from warmstate.cache.ops import SaveKind
+from warmstate.runtime.chat.outline import Alignment, outline
 from warmstate.runtime.chat.request import ChatRequest, Message, Part, ToolCall
-from warmstate.runtime.chat.template import MARK
+from warmstate.runtime.chat.template import MARK, ChatTemplate
+from warmstate.runtime.errors import RequestError
+from warmstate.runtime.json_types import Json
 
 MAX_BREAKPOINTS = 6  # the four that clients may set, and two that a dialect may add; each costs a rendering
 
@@ -24,15 +28,25 @@ _TOOL_ROUND = [
 ]
 
 
-def save_hints(
-    chat: ChatRequest, text: str, token_ends: Sequence[int], render: Callable[[Sequence[Message]], str]
-) -> tuple[tuple[int, SaveKind], ...]:
-    """Gives positions in tokens. `token_ends` has the offset in `text` at which each token ends."""
-    hints = []
-    for kind, variant in _variants(chat):
-        shared_tokens = bisect_right(token_ends, _common_length(text, render(variant)))
-        hints.append((shared_tokens - 1, kind))  # the last one may merge with what follows
-    return tuple(hints)
+def save_hints(chat: ChatRequest, text: str, template: ChatTemplate, options: Json) -> list[tuple[int, SaveKind]]:
+    """Gives offsets in `text`, which is the chat's prompt. They come from its outline if that can stand for it."""
+    messages = outline(chat.messages, keep=[i for i, _ in _breakpoints(chat.messages)])
+    # Where tags in a message's text are read as tags, its shape does not tell how it is rendered.
+    if len(messages) < len(chat.messages) and not template.allows_special_tokens:
+        short_chat = replace(chat, messages=messages)
+        with contextlib.suppress(RequestError):  # the template may refuse an outline
+            short_text = template.render(short_chat, options).text
+            if alignment := Alignment.of(short_text, text):
+                hints = partings(short_chat, short_text, template, options)
+                return [(alignment.offset_in_whole(offset), kind) for offset, kind in hints]
+    return partings(chat, text, template, options)
+
+
+def partings(chat: ChatRequest, text: str, template: ChatTemplate, options: Json) -> list[tuple[int, SaveKind]]:
+    """Renders each variant of the chat in full, and gives the offset at which it parts from `text`."""
+    return [
+        (_common_length(text, template.render_variant(variant, options)), kind) for kind, variant in _variants(chat)
+    ]
 
 
 def _variants(chat: ChatRequest) -> Iterator[tuple[SaveKind, list[Message]]]:
@@ -52,11 +66,16 @@ def _variants(chat: ChatRequest) -> Iterator[tuple[SaveKind, list[Message]]]:
 
     yield SaveKind.SYSTEM, [*preamble, _USER]
 
-    breakpoints = [
+    for i, end in _breakpoints(messages):
+        yield SaveKind.BREAKPOINT, _with_parts(messages, i, [*messages[i].parts[:end], *_OTHER_TEXT])
+
+
+def _breakpoints(messages: Sequence[Message]) -> list[tuple[int, int]]:
+    """The last few, each as a message's index and the number of its parts that come before."""
+    found = [
         (i, end) for i, message in enumerate(messages) for end, part in enumerate(message.parts, 1) if part.breakpoint
     ]
-    for i, end in breakpoints[-MAX_BREAKPOINTS:]:
-        yield SaveKind.BREAKPOINT, _with_parts(messages, i, [*messages[i].parts[:end], *_OTHER_TEXT])
+    return found[-MAX_BREAKPOINTS:]
 
 
 def _with_parts(messages: list[Message], index: int, parts: list[Part]) -> list[Message]:

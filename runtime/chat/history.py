@@ -41,6 +41,11 @@ def template_messages(messages: Sequence[Message], *, takes_late_system: bool, n
     return preamble + turns
 
 
+def shape_of(message: Message) -> tuple[object, ...]:
+    """What a template may branch on: the role, and which of the fields are filled."""
+    return message.role, *(key for key, value in _plain(message).items() if value)
+
+
 def _results_in_call_order(messages: Sequence[Message]) -> list[Message]:
     """Sorts each run of tool results. Templates print no call ids, so the model pairs them by position."""
     ordered: list[Message] = []

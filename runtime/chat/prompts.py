@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import partial
 
 from warmstate.cache.hashing import HashedTokens
 from warmstate.cache.ops import SaveKind
+from warmstate.runtime.chat.encoder import ChatEncoder
 from warmstate.runtime.chat.hints import save_hints
 from warmstate.runtime.chat.history import refuse_new_attachments
 from warmstate.runtime.chat.parser import ReplySyntax
@@ -35,23 +35,30 @@ class ChatIntake:
     def __init__(self, intake: Intake, template: ChatTemplate) -> None:
         self._intake = intake
         self._template = template
+        self._encoder = ChatEncoder(intake.tokenizer, template.separator)
         self._tags = intake.tokenizer.added_token_ids(THINK_OPEN, THINK_CLOSE, CALL_OPEN)
         self._line_break = intake.tokenizer.encode("\n", 8, add_special_tokens=False).ids[-1:]
 
-    def token_ids(self, chat: ChatRequest, limit: int) -> list[int]:
+    def token_ids(self, chat: ChatRequest, limit: int, cache_salt: str | None = None) -> list[int]:
         """Only tokenises, so the prompt may be longer than the context."""
         refuse_new_attachments(chat.messages)
-        text, quoted_at, _ = self._template.render(chat, self._template.options(chat))
-        return self._intake.tokenizer.encode_chat(text, quoted_at, limit, chat.add_special_tokens)[0]
+        rendered = self._template.render(chat, self._template.options(chat))
+        return self._encoder.encode(
+            rendered, self._intake.root(cache_salt), limit, chat.add_special_tokens
+        ).ids.tolist()
 
     def prompt(self, chat: ChatRequest, cache_salt: str | None = None) -> ChatPrompt:
         intake, template = self._intake, self._template
         refuse_new_attachments(chat.messages)
         tools, options = chat.callable_tools(), template.options(chat)
-        text, quoted_at, start = template.render(chat, options)
-        ids, ends = intake.tokenizer.encode_chat(text, quoted_at, intake.max_length, chat.add_special_tokens)
-        tokens = intake.prompt(ids, cache_salt)
-        hints = save_hints(chat, text, ends, partial(template.render_variant, options=options))
+        rendered = template.render(chat, options)
+        encoded = self._encoder.encode(rendered, intake.root(cache_salt), intake.max_length, chat.add_special_tokens)
+        tokens = intake.prompt(encoded.ids, cache_salt)
+        hints = tuple(
+            (encoded.tokens_within(offset) - 1, kind)  # the last token may merge with what follows
+            for offset, kind in save_hints(chat, rendered.text, template, options)
+        )
+        start = rendered.start
         grammar = self._grammar(chat, tools.values(), start)
         if grammar and not grammar.allows_text and start is ReplyStart.MAY_THINK:
             start = ReplyStart.ANSWER

@@ -58,6 +58,7 @@ class ChatTemplate:
         self._source = _read(override) if override else None
         self._reserved = {*inspect.signature(self._hf.apply_chat_template).parameters, "messages", "conversations"}
         known_tags = f"{self._source or self._hf.chat_template}{THINK_OPEN}{THINK_CLOSE}{CALL_OPEN}{CALL_CLOSE}"
+        self.allows_special_tokens = allow_special_tokens
         self._quoter = Quoter(() if allow_special_tokens else tokenizer.control_tokens(known_tags))
         try:
             self._defaults = self._checked_kwargs(default_kwargs or {})
@@ -68,6 +69,7 @@ class ChatTemplate:
 
         late = self._probe([_USER, _ASSISTANT, {"role": "system", "content": "late rule"}, _USER])
         self._takes_late_system = late.find("late rule") > late.find(MARK)
+        self.separator = tokenizer.separator_in(self._probe([_USER, _ASSISTANT, _USER]))
         self._needs_user = not self._probe([{"role": "system", "content": MARK}])
         thought = self._probe([_USER, _ASSISTANT | {"reasoning_content": "a thought"}], prompt=False)
         self._thinks = THINK_CLOSE in thought
