@@ -1,8 +1,8 @@
-"""Ordered messages between two actors, for what is sent at every step.
+"""Ordered messages between two processes, for what is sent at every step or for every request.
 
 A Ray call costs both ends a millisecond or more of CPU, which a CPU worker would rather have. So
-Ray carries a channel's address and secret, and the steps and tokens go over a plain connection.
-Nothing is unpickled from a peer that has not shown the secret.
+Ray carries a channel's address and secret, and the messages go over a plain connection.
+Each end shows its half of the secret, and nothing is unpickled from a peer that has not.
 """
 
 import asyncio
@@ -12,27 +12,34 @@ import pickle
 import secrets
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 HEADER_BYTES = 8
 HANDSHAKE_SECONDS = 10
+PROOF_BYTES = 32
 
 
 class Address(NamedTuple):
     host: str
     port: int
-    secret: bytes
+    client_proof: bytes
+    server_proof: bytes
+
+
+def _bind(host: str) -> tuple[socket.socket, Address]:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    bound = socket.create_server((host, 0), family=family)
+    proofs = secrets.token_bytes(PROOF_BYTES), secrets.token_bytes(PROOF_BYTES)
+    return bound, Address(host, bound.getsockname()[1], *proofs)
 
 
 class Listener:
     """Waits for one peer, and then stops listening."""
 
     def __init__(self, host: str) -> None:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._socket = socket.create_server((host, 0), family=family)
-        self.address = Address(host, self._socket.getsockname()[1], secrets.token_bytes(32))
+        self._socket, self.address = _bind(host)
 
     def accept(self) -> socket.socket:
         with self._socket:
@@ -40,8 +47,9 @@ class Listener:
                 peer, _ = self._socket.accept()
                 peer.settimeout(HANDSHAKE_SECONDS)
                 with contextlib.suppress(OSError):
-                    shown = peer.recv(len(self.address.secret), socket.MSG_WAITALL)
-                    if hmac.compare_digest(shown, self.address.secret):
+                    shown = peer.recv(PROOF_BYTES, socket.MSG_WAITALL)
+                    if hmac.compare_digest(shown, self.address.client_proof):
+                        peer.sendall(self.address.server_proof)
                         peer.settimeout(None)
                         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                         return peer
@@ -58,12 +66,17 @@ class Channel:
     @classmethod
     async def connect(cls, address: Address) -> "Channel":
         reader, writer = await asyncio.open_connection(address.host, address.port)
-        writer.write(address.secret)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(writer.close)
+            writer.write(address.client_proof)
+            await _expect(reader, address.server_proof)
+            on_failure.pop_all()
         return cls(reader, writer)
 
     @classmethod
-    async def accept(cls, listener: Listener) -> "Channel":
-        return cls(*await asyncio.open_connection(sock=await asyncio.to_thread(listener.accept)))
+    async def over(cls, end: socket.socket) -> "Channel":
+        """Uses one end of a socket pair. That needs no secret, since no other process can reach it."""
+        return cls(*await asyncio.open_connection(sock=end))
 
     def send(self, message: object) -> None:
         if not self._writer.is_closing():  # whoever receives from this peer will find it gone
@@ -76,6 +89,39 @@ class Channel:
 
     def close(self) -> None:
         self._writer.close()
+
+
+class Server:
+    """Takes any number of peers on an event loop."""
+
+    def __init__(self, server: asyncio.Server, address: Address) -> None:
+        self._server = server
+        self.address = address
+
+    @classmethod
+    async def start(cls, host: str, on_connection: Callable[[Channel], None]) -> "Server":
+        bound, address = _bind(host)
+
+        async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            try:
+                await asyncio.wait_for(_expect(reader, address.client_proof), HANDSHAKE_SECONDS)
+            except (EOFError, OSError):
+                writer.close()
+                return
+            writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            writer.write(address.server_proof)
+            on_connection(Channel(reader, writer))
+
+        return cls(await asyncio.start_server(greet, sock=bound), address)
+
+    def close(self) -> None:
+        """Takes no more peers. Their channels stay open."""
+        self._server.close()
+
+
+async def _expect(reader: asyncio.StreamReader, proof: bytes) -> None:
+    if not hmac.compare_digest(await reader.readexactly(PROOF_BYTES), proof):
+        raise ConnectionRefusedError("the peer does not know the secret")
 
 
 def _frame(message: object) -> bytes:

@@ -59,7 +59,7 @@ class Borrower:
     def __init__(self, worker: Any, on_notice: Callable[[Notice], None]) -> None:
         self._worker = worker
         self._on_notice = on_notice
-        self.peers: dict[int, Any] = {}  # the router names them along with requests
+        self.peers: dict[int, Any] = {}  # the router names each before it is needed
 
     def inquire(self, inquiry: Inquiry) -> None:
         background(self._inquire(inquiry))

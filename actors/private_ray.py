@@ -32,8 +32,8 @@ PRIVATE = {
     # Drops Ray's two reports of a dead raylet, which run to pages. The watchdog says it in a line.
     "RAY_DEDUP_LOGS_SKIP_REGEX": "^Raylet is terminated|^The node with node id: .* has been marked dead",
 }
-# A larger argument goes through the raylet's object store. A long prompt would then block the event loop
-# if the raylet hangs, and end the process without any clean-up if it has died.
+# A larger argument goes through the raylet's object store. A long prompt to match would then block the event
+# loop if the raylet hangs, and end the process without any clean-up if it has died.
 INLINE_BYTES = 8 << 20
 OBJECT_STORE_BYTES = 256 << 20
 

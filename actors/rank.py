@@ -5,14 +5,18 @@ import contextlib
 import gc
 import logging
 import os
+from functools import partial
 from typing import Any
 
 import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from warmstate.actors.channel import Address, Channel, Listener
+from warmstate.actors.channel import Address, Channel, Server
+from warmstate.actors.clients import Clients
 from warmstate.actors.lending import Borrower, Lender
+from warmstate.actors.link import Link
+from warmstate.actors.peer import LostError
 from warmstate.actors.remote import spawn_actor
 from warmstate.actors.tasks import background
 from warmstate.actors.worker import WorkerActor
@@ -21,9 +25,8 @@ from warmstate.cache.hashing import HashedTokens
 from warmstate.cache.tiers.messages import Inquiry, Loan, Move, Notice, Order, Rescan
 from warmstate.runtime.config import EngineConfig, WorkerInfo
 from warmstate.runtime.models.spec import ModelSpec
-from warmstate.runtime.request import Request
+from warmstate.runtime.request import Grammar, Request
 from warmstate.runtime.scheduling.driver import Driver
-from warmstate.runtime.scheduling.rank_view import RankReport
 from warmstate.runtime.scheduling.reporter import Reporter
 from warmstate.runtime.scheduling.scheduler import Scheduler
 from warmstate.runtime.scheduling.stats import RankIdentity, RankStats
@@ -31,7 +34,6 @@ from warmstate.runtime.scheduling.stats import RankIdentity, RankStats
 log = logging.getLogger(__name__)
 
 RESCAN_SECONDS = 1
-RETRY_SECONDS = 1
 POLL_SECONDS = 0.01
 
 
@@ -44,12 +46,14 @@ class RankActor:
         self._worker = spawn_actor(worker_class, PlacementGroupSchedulingStrategy(group), num_gpus=num_gpus)
         self._has_news = asyncio.Event()
         self._reporting: asyncio.Task[None] | None = None
+        self._clients = Clients(self._abort)
+        self._links: set[Link] = set()
 
     async def prepare(self) -> None:
         await self._worker.prepare.remote()
 
-    async def settle(self, spec: ModelSpec, config: EngineConfig, ranks_here: int) -> Any:
-        return await self._worker.settle.remote(spec, config, ranks_here)
+    async def fit_config(self, spec: ModelSpec, config: EngineConfig, ranks_here: int) -> Any:
+        return await self._worker.fit_config.remote(spec, config, ranks_here)
 
     async def progress(self) -> Any:
         return await self._worker.progress.remote()
@@ -60,7 +64,7 @@ class RankActor:
     async def start(self, spec: ModelSpec, config: EngineConfig, is_restart: bool) -> tuple[WorkerInfo, Address]:
         """Starts the worker and the scheduler.
 
-        The channel at the returned address takes aborts, and gives each step's outputs until the rank fails.
+        The router and the API processes link to the returned address. A rank that fails closes every link.
         """
         self._spec = spec
         self._config = config
@@ -76,28 +80,15 @@ class RankActor:
             self._on_notice(await self._steps.receive())
             background(self._rescan_disk())
         gc.freeze()
-        listener = Listener(ray.util.get_node_ip_address())
-        background(self._run(listener))
-        return self._info, listener.address
+        self._server = await Server.start(ray.util.get_node_ip_address(), self._on_connection)
+        background(self._run())
+        return self._info, self._server.address
 
-    async def report_to(self, router: Any) -> None:
-        """Sends reports to this router, and to no earlier one. Returns once it has a snapshot."""
-        if self._reporting:
-            self._reporting.cancel()
-        self._reporter.owes_snapshot = True
-        sent = asyncio.Event()
-        self._reporting = background(self._keep_reporting(router, sent))
-        await sent.wait()
+    async def add_peer(self, number: int, handle: Any) -> None:
+        self._borrower.peers[number] = handle
 
-    async def submit(self, requests: list[Request], donor: Any) -> None:
-        route = requests[0].route
-        if route.donor is not None:
-            self._borrower.peers[route.donor] = donor
-        if grammar := requests[0].grammar:
-            await self._worker.compile.remote(grammar)
-        self._scheduler.add(*requests)
-        self._reporter.requests_received += len(requests)
-        self._advance()
+    async def is_idle(self) -> bool:
+        return self._scheduler.is_idle
 
     async def answer_inquiry(self, tokens: HashedTokens) -> int:
         return await self._lender.answer_inquiry(tokens)
@@ -162,48 +153,76 @@ class RankActor:
             await asyncio.sleep(RESCAN_SECONDS)
             self._steps.send(Rescan())
 
-    async def _run(self, listener: Listener) -> None:
-        api = await Channel.accept(listener)
+    async def _run(self) -> None:
+        """Commits each step's result and sends its outputs on, until the worker has gone."""
         try:
-            await asyncio.gather(self._take_results(api), self._take_aborts(api))
+            while True:
+                outputs = self._driver.receive(await self._steps.receive())
+                self._advance()
+                self._clients.deliver(outputs)
         except (EOFError, OSError):
-            pass  # the worker or the API has gone
+            pass
         except Exception:
             log.exception("rank %d has failed", self._dp_rank)
-        api.close()
+        self._fail()
 
-    async def _take_results(self, api: Channel) -> None:
-        while True:
-            outputs = self._driver.receive(await self._steps.receive())
-            self._advance()
-            if outputs:
-                api.send(outputs)
+    def _fail(self) -> None:
+        """Closes every link, which has the supervisor replace this rank and the API processes move its requests."""
+        self._server.close()
+        for link in list(self._links):
+            link.lose("was given up")
 
-    async def _take_aborts(self, api: Channel) -> None:
-        while True:
-            for request_id in await api.receive():
+    def _on_connection(self, channel: Channel) -> None:
+        """Serves a link. An API process uses the first two methods, and the router the others."""
+        link = Link(channel)
+        self._links.add(link)
+        link.lost.add_done_callback(lambda _: self._links.discard(link))
+        link.serve(
+            join=partial(self._clients.join, link),
+            abort=self._clients.abort,
+            submit=self._submit,
+            report=partial(self._report_to, link),
+        )
+
+    async def _submit(self, client: str, requests: list[Request]) -> bool:
+        """Queues requests that share a prompt. Returns False if their API process is not connected."""
+        if grammar := requests[0].grammar:
+            await self._compile(grammar)
+        knows_client = self._clients.add(client, requests)
+        if knows_client:
+            self._scheduler.add(*requests)
+        self._reporter.requests_received += len(requests)
+        self._advance()
+        return knows_client
+
+    async def _compile(self, grammar: Grammar) -> None:
+        try:
+            await self._worker.compile.remote(grammar)
+        except RayError as error:
+            self._fail()
+            raise LostError("died") from error
+
+    def _abort(self, request_ids: list[str]) -> None:
+        try:
+            for request_id in request_ids:
                 self._scheduler.abort(request_id)
             self._advance()
+        except Exception:
+            log.exception("rank %d has failed", self._dp_rank)
+            self._fail()
 
-    async def _keep_reporting(self, router: Any, sent: asyncio.Event) -> None:
-        try:
+    def _report_to(self, router: Link) -> None:
+        """Sends reports to this router from now on, and to no earlier one."""
+        if self._reporting:
+            self._reporting.cancel()
+        self._reporter.owes_snapshot = True
+        self._reporting = background(self._keep_reporting(router))
+
+    async def _keep_reporting(self, router: Link) -> None:
+        with contextlib.suppress(LostError):  # the router, or its successor, will ask again
             while True:
                 self._has_news.clear()
                 if report := self._reporter.take_report():
-                    self._reporter.owes_snapshot = not await _send_report(router, report)
-                    sent.set()
+                    self._reporter.owes_snapshot = not await router.call("update", report)
                 else:
                     await self._has_news.wait()
-        finally:
-            sent.set()
-
-
-async def _send_report(router: Any, report: RankReport) -> bool:
-    """Sends a report, and returns whether the router took it.
-
-    An error need not mean that the router is dead. If it is, its successor will ask for the reports.
-    """
-    with contextlib.suppress(RayError):
-        return bool(await router.update.remote(report))
-    await asyncio.sleep(RETRY_SECONDS)
-    return False

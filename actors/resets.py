@@ -7,7 +7,7 @@ knows nothing of that, and may be on another host, so the record is kept here, b
 import asyncio
 from collections.abc import Collection
 
-from warmstate.actors.remote import LostError
+from warmstate.actors.peer import LostError
 from warmstate.actors.replica import Replica
 from warmstate.actors.subscription import UnavailableError
 from warmstate.cache.tiers.messages import describe_failed_reset

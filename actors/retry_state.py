@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import replace
 
+from warmstate.actors.connections import RankLink
 from warmstate.actors.subscription import Subscription
 from warmstate.runtime.request import Output, Request
 
@@ -18,6 +19,7 @@ class RetryState:
 
     def __init__(self, requests: list[Request], subscription: Subscription) -> None:
         self.subscription = subscription
+        self.rank: RankLink | None = None  # that of the latest try to reach one
         self.placed = asyncio.Event()  # or failed
         self.cleared = asyncio.Event()  # this try has gone far enough to lift any suspicion
         self._requests = {request.id: request for request in requests}
@@ -38,17 +40,20 @@ class RetryState:
     def alias(self, request_id: str) -> str:
         return f"{request_id}/{self._tries}"
 
-    def next_try(self) -> list[Request]:
-        """Begins a try. Returns the unfinished requests, each with its reply so far."""
+    def begin_try(self) -> None:
         self._tries += 1
         self._tokens_this_try = 0
         self.cleared.clear()
+
+    def requests(self) -> list[Request]:
+        """The unfinished requests under this try's ids, each with its reply so far."""
         return [replace(self._requests[i], id=self.alias(i), reply=tuple(self._replies[i])) for i in self.unfinished]
 
-    def set_rank(self, rank: int) -> None:
-        if self.subscription.ranks.get(next(iter(self._requests))) != rank:
-            self.subscription.ranks.update(dict.fromkeys(self._requests, rank))
-        self.placed.set()
+    def set_rank(self, rank: RankLink) -> None:
+        if rank is not self.rank:
+            self.rank = rank
+            self.subscription.ranks.update(dict.fromkeys(self._requests, rank.number))
+            self.placed.set()
 
     def accept(self, output: Output) -> None:
         """Notes an output, and passes it on under its request's own id."""

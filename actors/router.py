@@ -1,68 +1,67 @@
 """The actor that hands each request to a rank."""
 
-import contextlib
+import asyncio
+import gc
 import os
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
-from warmstate.actors.remote import LostError, Remote
+import ray
+
+from warmstate.actors.channel import Address, Channel, Server
+from warmstate.actors.link import Link, stay_connected
+from warmstate.actors.peer import LostError
+from warmstate.actors.remote import Remote
+from warmstate.actors.roster import Handover
+from warmstate.actors.tasks import background
 from warmstate.runtime.config import EngineConfig
 from warmstate.runtime.request import Request
 from warmstate.runtime.scheduling.rank_view import RankReport
 from warmstate.runtime.scheduling.router import Router, Routing
 
 
-class Handover(NamedTuple):
-    """Which life of which rank was sent the requests, and whether it answered."""
-
-    rank: int
-    epoch: str
-    taken: bool
-
-
-class _Attached(NamedTuple):
+@dataclass
+class _Attached:
+    number: int
     epoch: str
     actor: Remote
+    link: Link | None = None
+    has_reported: asyncio.Event = field(default_factory=asyncio.Event)
+    peers: dict[int, str] = field(default_factory=dict)  # the epoch of each rank whose handle it has
 
 
 class RouterActor:
+    """The supervisor calls it through Ray. Requests and the ranks' reports come over links."""
+
     def __init__(self, num_ranks: int, config: EngineConfig, routing: Routing) -> None:
         self._router = Router(num_ranks, config.block_size, routing)
         self._ranks: dict[int, _Attached] = {}
         for rank in range(num_ranks):
             self._router.mark_dead(rank)  # until its first snapshot
 
-    async def attach(self, rank: int, epoch: str, handle: Any, own_handle: Any) -> None:
-        if previous := self._ranks.get(rank):
-            await self.detach(rank, previous.epoch)
-        attached = self._ranks[rank] = _Attached(epoch, Remote(handle))
-        with contextlib.suppress(LostError):
-            await attached.actor.call("report_to", own_handle)
+    async def listen(self) -> Address:
+        """Returns the address at which it takes requests."""
+        self._server = await Server.start(ray.util.get_node_ip_address(), self._on_connection)
+        gc.freeze()
+        return self._server.address
 
-    async def detach(self, rank: int, epoch: str) -> None:
-        if self._is_attached(rank, epoch):
-            self._ranks.pop(rank).actor.lose("was detached")
-            self._router.mark_dead(rank)
+    async def attach(self, number: int, epoch: str, handle: Any, address: Address) -> None:
+        """Connects to a rank, and returns once it has that rank's snapshot."""
+        if previous := self._ranks.get(number):
+            await self.detach(number, previous.epoch)
+        rank = self._ranks[number] = _Attached(number, epoch, Remote(handle))
+        background(rank.actor.unless_lost(background(stay_connected(address, partial(self._follow, rank)))))
+        await rank.actor.unless_lost(background(rank.has_reported.wait()))
 
-    async def submit(self, requests: list[Request]) -> Handover | None:
-        """Sends requests that share a prompt to one rank. Returns None if there is no rank."""
-        route = self._router.route(requests[0].prompt, len(requests), requests[0].priority)
-        if route is None:
-            return None
-        epoch, rank = self._ranks[route.rank]
-        donor = None if route.donor is None else self._ranks[route.donor].actor.handle
-        try:
-            await rank.call("submit", [replace(request, route=route) for request in requests], donor)
-        except LostError:
-            await self.detach(route.rank, epoch)
-            return Handover(route.rank, epoch, taken=False)
-        return Handover(route.rank, epoch, taken=True)
-
-    async def update(self, report: RankReport) -> bool:
-        """Applies a rank's report. Returns False if the rank must send a snapshot."""
-        if not self._is_attached(report.rank, report.epoch):
-            return True  # the rank has been given up
-        return self._router.update(report)
+    async def detach(self, number: int, epoch: str) -> None:
+        rank = self._ranks.get(number)
+        if rank and rank.epoch == epoch:
+            del self._ranks[number]
+            self._router.mark_dead(number)
+            rank.actor.lose("was detached")
+            if rank.link:
+                rank.link.lose("was detached")
 
     async def stats(self) -> dict[str, Any]:
         return {"pid": os.getpid()} | self._router.report()
@@ -70,5 +69,44 @@ class RouterActor:
     async def beat(self) -> None:
         """Answering is the proof of life."""
 
-    def _is_attached(self, rank: int, epoch: str) -> bool:
-        return rank in self._ranks and self._ranks[rank].epoch == epoch
+    def _on_connection(self, channel: Channel) -> None:
+        Link(channel).serve(submit=self._submit)
+
+    async def _follow(self, rank: _Attached, link: Link) -> None:
+        """Takes a rank's reports for as long as this link lasts."""
+        rank.link = link
+        link.serve(update=partial(self._update, rank))
+        link.tell("report")
+        await asyncio.wait([link.lost])
+        if self._ranks.get(rank.number) is rank:
+            self._router.mark_dead(rank.number)
+
+    def _update(self, rank: _Attached, report: RankReport) -> bool:
+        """Applies a rank's report. Returns False if the rank must send a snapshot."""
+        if self._ranks.get(rank.number) is not rank:
+            return True  # the rank has been given up
+        rank.has_reported.set()
+        return self._router.update(report)
+
+    async def _submit(self, client: str, requests: list[Request]) -> Handover | None:
+        """Sends requests that share a prompt to one rank. Returns None if no rank can take them yet."""
+        route = self._router.route(requests[0].prompt, len(requests), requests[0].priority)
+        if route is None:
+            return None
+        rank = self._ranks[route.rank]
+        link = rank.link
+        assert link, "a rank is alive only once it has reported"
+        try:
+            if route.donor is not None:
+                await _introduce(self._ranks[route.donor], to=rank)
+            knows_client = await link.call("submit", client, [replace(request, route=route) for request in requests])
+        except LostError:
+            return Handover(rank.epoch, taken=False)
+        return Handover(rank.epoch, taken=True) if knows_client else None
+
+
+async def _introduce(donor: _Attached, to: _Attached) -> None:
+    """Gives a rank the handle of its donor, once for each of the donor's lives. Only Ray can carry a handle."""
+    if to.peers.get(donor.number) != donor.epoch:
+        await to.actor.call("add_peer", donor.number, donor.actor.handle)
+        to.peers[donor.number] = donor.epoch

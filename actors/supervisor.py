@@ -6,7 +6,6 @@ A scheduler's books describe its worker's memory, so the two are replaced togeth
 import asyncio
 import contextlib
 import logging
-import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -17,11 +16,14 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from warmstate.actors.backoff import Backoff
+from warmstate.actors.channel import Address
+from warmstate.actors.peer import STARTING_PATIENCE_SECONDS, LostError
 from warmstate.actors.placement import Placer
 from warmstate.actors.plan import Plan
-from warmstate.actors.remote import LostError, Remote, spawn_actor
-from warmstate.actors.replica import STARTING_PATIENCE_SECONDS, Deliver, Replica
+from warmstate.actors.remote import Remote, spawn_actor
+from warmstate.actors.replica import Replica
 from warmstate.actors.resets import Resets
+from warmstate.actors.roster import RankEntry, Roster
 from warmstate.actors.router import RouterActor
 from warmstate.actors.subscription import UnavailableError
 from warmstate.actors.tasks import background
@@ -31,24 +33,25 @@ from warmstate.runtime.scheduling.stats import RankStatus, RouterStatus, Supervi
 
 log = logging.getLogger(__name__)
 
-RANKS, ROUTER = "ranks", "router"
+ROUTER = "router"
 
 
 class Supervisor:
-    def __init__(self, plan: Plan, deliver: Deliver) -> None:
+    def __init__(self, plan: Plan) -> None:
         if plan.config.device == "auto":
             device: Any = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
             plan = replace(plan, config=replace(plan.config, device=device))
         self._plan = plan
-        self._deliver = deliver
+        self._follow: Callable[[Roster], None] = lambda roster: None
         self._placer = Placer(plan.cpus_per_rank, plan.gpus_per_rank, plan.placement_timeout)
         self._restarts: Counter[int | str] = Counter()
-        self._last_loss: dict[str, float] = {}
+        self._down_since: float | None = None
         self._resets = Resets(has_disk=bool(plan.config.disk_cache))
         self._keepers: list[asyncio.Task[None]] = []
         self.failure: str | None = None  # why it has given up for good
         self._router: Remote | None = None  # from its birth, where `router` waits for its index
         self.router: Remote | None = None
+        self._router_address: Address | None = None
         self.replicas: dict[int, Replica] = {}  # those that serve
 
     async def start(self, progress: Callable[[float], object]) -> None:
@@ -62,7 +65,7 @@ class Supervisor:
             await asyncio.gather(*(r.call("prepare") for r in replicas))
             sharing = self._placer.ranks_on
             configs = await asyncio.gather(
-                *(r.call("settle", plan.spec, plan.config, sharing[r.placement.node]) for r in replicas)
+                *(r.call("fit_config", plan.spec, plan.config, sharing[r.placement.node]) for r in replicas)
             )
             starts = asyncio.gather(*map(self._start_replica, replicas, configs))
             await _show_progress(starts, replicas, progress)
@@ -77,6 +80,10 @@ class Supervisor:
             same_size = replace(config, cache_memory=replica.info.capacity.layout.budget_bytes)
             self._keepers.append(background(self._keep_rank(replica, same_size)))
 
+    def publish_to(self, follow: Callable[[Roster], None]) -> None:
+        self._follow = follow
+        self._publish()
+
     def give_up(self, why: str) -> None:
         """Restarts nothing more, and fails the calls that are under way. It makes no call into Ray."""
         self.failure = why
@@ -87,12 +94,6 @@ class Supervisor:
                 actor.lose("was given up")
         self.replicas.clear()
         self.router = None
-
-    @property
-    def down_since(self) -> float:
-        """When the last rank or the router was lost; infinity while requests can be served."""
-        parts = {RANKS: self.replicas, ROUTER: self.router}
-        return min((self._last_loss[name] for name, part in parts.items() if not part), default=math.inf)
 
     def status(self) -> SupervisorStatus:
         ranks = [
@@ -125,12 +126,20 @@ class Supervisor:
         if self.failure:
             raise UnavailableError(self.failure)
 
+    def _publish(self) -> None:
+        if self.router and self.replicas:
+            self._down_since = None
+        elif self._down_since is None:
+            self._down_since = time.monotonic()
+        ranks = {replica.epoch: RankEntry(replica.number, replica.address) for replica in self.replicas.values()}
+        self._follow(Roster(ranks, self._router_address if self.router else None, self._down_since))
+
     async def _keep_rank(self, replica: Replica, config: EngineConfig) -> None:
         number, backoff = replica.number, Backoff()
         while True:
             why = await asyncio.shield(replica.lost)
             del self.replicas[number]
-            self._last_loss[RANKS] = time.monotonic()
+            self._publish()
             log.error("rank %d or its worker %s; restarting it", number, why)
             await self._end(replica)
             replica = await self._revive(number, config, backoff)
@@ -155,9 +164,10 @@ class Supervisor:
                 return replica
 
     async def _start_replica(self, replica: Replica, config: EngineConfig, is_restart: bool = False) -> None:
-        await replica.start(config, self._deliver, is_restart)
+        await replica.start(config, is_restart)
         await self._resets.catch_up(replica)
         self.replicas[replica.number] = replica
+        self._publish()
         await self._introduce(replica)
 
     async def _end(self, replica: Replica) -> None:
@@ -171,7 +181,7 @@ class Supervisor:
         while True:
             await router.watch(self._plan.heartbeat_timeout)
             self.router = None
-            self._last_loss[ROUTER] = time.monotonic()
+            self._publish()
             log.error("the router %s; restarting it", router.lost.result())
             await router.kill()
             await asyncio.sleep(backoff.next_delay())
@@ -185,9 +195,12 @@ class Supervisor:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         router = self._router = Remote(spawn_actor(RouterActor, here, plan.num_ranks, plan.config, plan.routing))
         watching = background(router.watch(STARTING_PATIENCE_SECONDS))
+        with contextlib.suppress(LostError):  # its keeper will find it lost
+            self._router_address = await router.call("listen")
         await asyncio.gather(*map(self._introduce, self.replicas.values()))
         watching.cancel()
         self.router = router
+        self._publish()
         return router
 
     async def _introduce(self, replica: Replica) -> None:
@@ -195,7 +208,7 @@ class Supervisor:
 
         async def attach(router: Remote) -> None:
             with contextlib.suppress(LostError):
-                await router.call("attach", replica.number, replica.epoch, replica.handle, router.handle)
+                await router.call("attach", replica.number, replica.epoch, replica.handle, replica.address)
 
         if self._router:
             await replica.unless_lost(background(attach(self._router)))

@@ -34,10 +34,10 @@ class WorkerActor:
         self._watchdog = StepWatchdog()
 
     async def prepare(self) -> None:
-        """Imports PyTorch, so that the memory that this takes is in use by the time of `settle`."""
+        """Imports PyTorch, so that the memory that this takes is in use by the time of `fit_config`."""
         importlib.import_module("warmstate.runtime.worker.sizing")
 
-    async def settle(self, spec: ModelSpec, config: EngineConfig, ranks_here: int) -> EngineConfig:
+    async def fit_config(self, spec: ModelSpec, config: EngineConfig, ranks_here: int) -> EngineConfig:
         from warmstate.runtime.worker.sizing import settle
 
         return settle(config, spec, ranks_here)

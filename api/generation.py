@@ -56,7 +56,7 @@ class Generation(Response):
             requests = [[reader.request for reader in group] for group in groups]
             size = ResponseSize([request for group in requests for request in group], body)
             self._groups = groups
-            async with service.cluster.submit(requests, service.max_queued) as subscription:
+            async with service.dispatcher.submit(requests) as subscription:
                 self._record.ranks.append(rank := subscription.ranks[requests[0][0].id])
                 headers = {RANK_HEADER: str(rank)}
                 if body.stream:
@@ -102,7 +102,7 @@ class Generation(Response):
             update = Update(index, reader.request, output, reader.feed(output), is_first)
             if update.events and isinstance(finished := update.events[-1], Finished):
                 del unfinished[output.request_id]
-                self._service.cluster.abort(subscription, [output.request_id])
+                self._service.dispatcher.abort(subscription, [output.request_id])
                 if finished.reason not in self._record.finish:
                     self._record.finish.append(finished.reason)
             if output.prompt_logprobs:

@@ -42,7 +42,7 @@ class Grammars:
                 self._cache[key] = await self._try(spec)
             return self._cache[key]
 
-    def close(self) -> None:
+    def _end_parent(self) -> None:
         if self._parent:
             process, control = self._parent
             self._parent = None
@@ -58,7 +58,7 @@ class Grammars:
                     socket.send_fds(self._control(), [b"."], [theirs.fileno()])
                 answer = await asyncio.wait_for(_exchange(ours, pickle.dumps(spec)), TRIAL_PATIENCE_SECONDS)
             except (OSError, TimeoutError):
-                self.close()
+                self._end_parent()
                 raise UnavailableError("the process that compiles grammars was lost, and is being replaced") from None
         if not answer:
             limits = f"{trial.MAX_CPU_SECONDS} s of CPU time, {format_size(trial.MAX_WORKING_BYTES)} or its stack"
@@ -71,7 +71,7 @@ class Grammars:
     def _control(self) -> socket.socket:
         """The socket to the trials' parent, which starts on first use and ends when this process does."""
         if self._parent and self._parent[0].poll() is not None:
-            self.close()
+            self._end_parent()
         if not self._parent:
             control, theirs = socket.socketpair()
             control.setblocking(False)

@@ -1,20 +1,21 @@
-"""What the routes share: the model, the cluster, and the way from a body to requests."""
+"""What the routes share: the model, the ranks, the main process, and the way from a body to requests."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 
-from warmstate.actors.cluster import Cluster
-from warmstate.actors.subscription import OverloadedError
-from warmstate.api.argument_orders import ArgumentOrders
+from warmstate.actors.dispatcher import Dispatcher
+from warmstate.actors.link import Link
+from warmstate.actors.queue_limit import QueueLimit
 from warmstate.api.dialects.fields import Addressed, GenerationBody
 from warmstate.api.errors import UnknownModelError
 from warmstate.api.grammars import Grammars
 from warmstate.api.monitoring.monitor import Monitor
+from warmstate.api.processes.settings import ApiSettings
 from warmstate.runtime.chat.prompts import ChatIntake
 from warmstate.runtime.chat.reply import ReplyReader
 from warmstate.runtime.chat.request import ChatRequest
@@ -30,25 +31,24 @@ MIN_TOKENIZE_LIMIT = 1 << 20  # clients tokenise a text to learn by how much it 
 class Service:
     def __init__(
         self,
-        name: str,
-        cluster: Cluster,
+        settings: ApiSettings,
         intake: Intake,
         template: ChatTemplate,
-        max_queued: int,
-        stream_tool_arguments: bool,
+        dispatcher: Dispatcher,
+        preparing: QueueLimit,
+        main: Link,
     ) -> None:
-        self.name = name
-        self.cluster = cluster
+        self.settings = settings
+        self.name = settings.name
         self.intake = intake
-        self.max_queued = max_queued
-        self.stream_tool_arguments = stream_tool_arguments
+        self.dispatcher = dispatcher
         self.tokenize_limit = max(intake.max_length, MIN_TOKENIZE_LIMIT)
         self.chats = ChatIntake(intake, template)
         self.grammars = Grammars(Vocabulary(intake.spec.folder, intake.spec.dims.vocab, intake.end_token_ids))
-        self.argument_orders = ArgumentOrders()
-        self.monitor = Monitor(cluster.num_ranks)
+        self.monitor = Monitor(settings.num_ranks)
         self._threads = ThreadPoolExecutor(PREPARING_THREADS, "prepare")
-        self._preparing = 0
+        self._preparing = preparing
+        self._main = main
 
     def check_model(self, name: str) -> None:
         if name != self.name:
@@ -58,13 +58,18 @@ class Service:
     def preparing(self, body: Addressed) -> Iterator[None]:
         """Counts a request against the queue's limit while it is rendered, tokenised and checked."""
         self.check_model(body.model or self.name)
-        if self._preparing >= self.cluster.room(self.max_queued) > 0:
-            raise OverloadedError(f"the queue's limit of {self.max_queued} requests would be passed")
-        self._preparing += 1
+        self._preparing.take(1)
         try:
             yield
         finally:
-            self._preparing -= 1
+            self._preparing.release(1)
+
+    async def ask(self, method: str, *arguments: object) -> Any:
+        """Calls one of the `Coordinator`'s handlers, in the main process."""
+        return await self._main.call(method, *arguments)
+
+    def tell(self, method: str, *arguments: object) -> None:
+        self._main.tell(method, *arguments)
 
     async def off_loop(self, work: Callable[[], T]) -> T:
         """Runs `work` on a thread, so that streams go on meanwhile. It never starts if this is cancelled first."""

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 from pydantic_core import from_json
 
-from warmstate.api.argument_orders import ArgumentOrders
+from warmstate.api.argument_orders import Orders, in_order
 from warmstate.api.dialects.blocks import Block, BlocksResponder
 from warmstate.api.dialects.fields import MAX_MESSAGES, MAX_TOOLS, ConversationBody, Many, Schema, read_arguments
 from warmstate.api.dialects.foreign import UNSUPPORTED
@@ -114,7 +114,14 @@ class MessagesBody(ConversationBody):
     beta_format: JsonFormat | None = Field(None, alias="output_format")
     context_management: ContextManagement = ContextManagement()
 
-    def neutral(self, orders: ArgumentOrders) -> ChatRequest:
+    async def argument_orders(self, service: Service) -> Orders:
+        """Fetches the order in which the model wrote the arguments of this history's calls."""
+        blocks = (block for message in self.messages if isinstance(message.content, list) for block in message.content)
+        call_ids = [block.id for block in blocks if block.type == "tool_use"]
+        orders: Orders = await service.ask("recall_orders", call_ids) if call_ids else {}
+        return orders
+
+    def neutral(self, orders: Orders) -> ChatRequest:
         tools = self._tools()
         history = _History({tool.name: tool for tool in tools}, orders)
         history.add_system(_blocks(self.system), after_breakpoint=any(tool.cache_control for tool in self.tools))
@@ -158,7 +165,7 @@ class MessagesBody(ConversationBody):
 class _History:
     """Gathers neutral messages. One of Anthropic's may hold several."""
 
-    def __init__(self, tools: dict[str, Tool], orders: ArgumentOrders) -> None:
+    def __init__(self, tools: dict[str, Tool], orders: Orders) -> None:
         self.messages: list[Message] = []
         self._tools = tools
         self._orders = orders
@@ -182,7 +189,7 @@ class _History:
 
     def _add_assistant(self, blocks: list[ContentBlock]) -> None:
         calls = [
-            ToolCall(block.id, block.name, self._orders.restore(block.id, read_arguments(block.input)))
+            ToolCall(block.id, block.name, in_order(read_arguments(block.input), self._orders.get(block.id, ())))
             for block in blocks
             if block.type == "tool_use"
         ]
@@ -246,11 +253,12 @@ async def messages(body: MessagesBody, service: Served) -> Response:
 
 @router.post("/count_tokens")
 async def count_tokens(body: MessagesBody, service: Served) -> Response:
-    def count() -> int:
-        return len(service.chats.token_ids(body.neutral(service.argument_orders), service.tokenize_limit))
+    def count(orders: Orders) -> int:
+        return len(service.chats.token_ids(body.neutral(orders), service.tokenize_limit, body.cache_salt))
 
     with service.preparing(body):
-        return json_response({"input_tokens": await service.off_loop(count)})
+        orders = await body.argument_orders(service)
+        return json_response({"input_tokens": await service.off_loop(partial(count, orders))})
 
 
 class MessagesResponder(BlocksResponder):
@@ -258,11 +266,12 @@ class MessagesResponder(BlocksResponder):
 
     def __init__(self, body: MessagesBody, service: Service) -> None:
         super().__init__(body)
-        self._orders = service.argument_orders
+        self._service = service
         self._envelope: Json = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": service.name}
 
     async def prepare(self, service: Service) -> list[list[ReplyReader]]:
-        return [await service.chat_readers(self.body, partial(self.body.neutral, self._orders))]
+        orders = await self.body.argument_orders(service)
+        return [await service.chat_readers(self.body, partial(self.body.neutral, orders))]
 
     def update(self, update: Update) -> list[Json]:
         events = super().update(update)
@@ -290,7 +299,8 @@ class MessagesResponder(BlocksResponder):
             return [_delta(block, type="signature_delta", signature=SIGNATURE), *events]
         if block.kind == "call":
             call = _content(block)
-            self._orders.remember(call["id"], call["input"])
+            if len(call["input"]) > 1:
+                self._service.tell("remember_order", call["id"], tuple(call["input"]))
         return events
 
     def whole(self, usage: Usage) -> Json:

@@ -11,7 +11,6 @@ from warmstate.api.serving.bodies import parse_json
 from warmstate.runtime.chat.request import ChatRequest, Thinking
 from warmstate.runtime.errors import RequestError
 from warmstate.runtime.grammars.spec import OutputFormat
-from warmstate.runtime.hub import SAMPLING_DEFAULTS
 from warmstate.runtime.json_types import Json
 from warmstate.runtime.request import MAX_TOKEN_RULES, SamplingParams
 
@@ -19,6 +18,13 @@ MAX_SALT_CHARACTERS = 1 << 16  # it is hashed again for each prompt
 MAX_TOOLS = 512
 MAX_MESSAGES = 16384
 MAX_PARTS = 32768  # content parts and tool calls, over all messages
+
+# Those that SamplingParams takes under the same name.
+_SAMPLING_FIELDS = (
+    *("temperature", "top_k", "top_p", "min_p", "seed"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("min_tokens", "stop", "stop_token_ids", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens"),
+)
 
 T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]
@@ -117,9 +123,7 @@ class GenerationBody(Addressed):
 
     def _sampling(self) -> Json:
         """The settings that the body gives. A dialect adds those for which it has names of its own."""
-        plain = {*SAMPLING_DEFAULTS, "frequency_penalty", "min_tokens", "seed", "stop", "stop_token_ids"}
-        plain |= {"ignore_eos", "include_stop_str_in_output", "skip_special_tokens"}
-        settings = {name: getattr(self, name) for name in plain if getattr(self, name) is not None}
+        settings = {name: getattr(self, name) for name in _SAMPLING_FIELDS if getattr(self, name) is not None}
         if self.repeat_penalty is not None:
             settings.setdefault("repetition_penalty", self.repeat_penalty)
         settings["max_tokens"] = first_given(self.max_tokens, _limit(self.n_predict))

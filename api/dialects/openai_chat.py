@@ -179,7 +179,8 @@ class ChatResponder(ChoicesResponder):
 
     async def prepare(self, service: Service) -> list[list[ReplyReader]]:
         readers = await service.chat_readers(self.body, self.body.neutral, self.body.num_choices)
-        self.choices = [ChatChoice(self.body, service.intake.tokenizer, service.stream_tool_arguments) for _ in readers]
+        streams_arguments = service.settings.stream_tool_arguments
+        self.choices = [ChatChoice(self.body, service.intake.tokenizer, streams_arguments) for _ in readers]
         return [readers]
 
     def _usage(self, usage: Usage) -> Json:

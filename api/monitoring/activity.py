@@ -1,4 +1,4 @@
-"""A rank's tokens as the API process sees them arrive: since it started, and lately."""
+"""A rank's tokens as the API processes see them arrive: since it started, and lately."""
 
 from dataclasses import dataclass, field
 
@@ -16,34 +16,53 @@ class Tally:
     cached_tokens: int = 0
     generated_tokens: int = 0
 
+    def add(self, other: "Tally") -> None:
+        self.first_token = Histogram([self.first_token, other.first_token])
+        self.between_tokens = Histogram([self.between_tokens, other.between_tokens])
+        self.prompt_tokens += other.prompt_tokens
+        self.cached_tokens += other.cached_tokens
+        self.generated_tokens += other.generated_tokens
+
 
 class Activity:
     """Counts one rank's outputs, in all and by interval. Times are those of `time.monotonic`."""
 
     def __init__(self) -> None:
-        self.total = Tally()
+        self._earlier = Tally()  # the sum of the intervals that have been dropped
         self._intervals: dict[int, Tally] = {}
 
+    @property
+    def total(self) -> Tally:
+        total = Tally()
+        for tally in self._earlier, *self._intervals.values():
+            total.add(tally)
+        return total
+
     def count_first_output(self, at: float, waited: float, tokens: int, prompt_tokens: int, cached_tokens: int) -> None:
-        for tally in self.total, self._interval(at):
-            tally.first_token.observe(waited)
-            tally.generated_tokens += tokens
-            tally.prompt_tokens += prompt_tokens
-            tally.cached_tokens += cached_tokens
+        tally = self._interval(int(at // INTERVAL_SECONDS))
+        tally.first_token.observe(waited)
+        tally.generated_tokens += tokens
+        tally.prompt_tokens += prompt_tokens
+        tally.cached_tokens += cached_tokens
 
     def count_later_output(self, at: float, waited: float, tokens: int) -> None:
-        for tally in self.total, self._interval(at):
-            tally.between_tokens.observe(waited, tokens)
-            tally.generated_tokens += tokens
+        tally = self._interval(int(at // INTERVAL_SECONDS))
+        tally.between_tokens.observe(waited, tokens)
+        tally.generated_tokens += tokens
+
+    def add(self, other: "Activity") -> None:
+        self._earlier.add(other._earlier)
+        for number, tally in other._intervals.items():
+            self._interval(number).add(tally)
 
     def recent(self, now: float) -> list[Tally | None]:
         """The latest intervals, oldest first and up to the one under way. None is an idle one."""
         last = int(now // INTERVAL_SECONDS)
         return [self._intervals.get(number) for number in range(last - NUM_INTERVALS + 1, last + 1)]
 
-    def _interval(self, at: float) -> Tally:
-        number = int(at // INTERVAL_SECONDS)
+    def _interval(self, number: int) -> Tally:
         if number not in self._intervals:
-            self._intervals = {n: tally for n, tally in self._intervals.items() if n > number - NUM_INTERVALS}
+            for old in [n for n in self._intervals if n <= number - NUM_INTERVALS]:
+                self._earlier.add(self._intervals.pop(old))
             self._intervals[number] = Tally()
         return self._intervals[number]

@@ -11,8 +11,9 @@ from prometheus_client.registry import Collector
 from warmstate.api.monitoring.histogram import BOUNDS
 from warmstate.api.monitoring.monitor import Monitor
 from warmstate.api.monitoring.overview import memory_of
+from warmstate.api.monitoring.processes import WholeStats
 from warmstate.cache.stats import MoveCounts, TierSize
-from warmstate.runtime.scheduling.stats import RankStats, ServerStats
+from warmstate.runtime.scheduling.stats import RankStats
 
 Reader = Callable[[RankStats], int | Mapping[str, int]]
 
@@ -73,13 +74,14 @@ LATENCIES = [
 class Metrics(Collector):
     """One scrape."""
 
-    def __init__(self, stats: ServerStats, monitor: Monitor) -> None:
+    def __init__(self, stats: WholeStats, monitor: Monitor) -> None:
         self._stats = stats
         self._monitor = monitor
 
     def collect(self) -> Iterator[Metric]:
         yield from self._traffic()
         yield from self._supervision()
+        yield from self._api_processes()
         for name, label, read, meaning in FROM_REPORTS:
             values: dict[tuple[object, ...], int] = {}
             for report in self._stats["ranks"]:
@@ -113,6 +115,13 @@ class Metrics(Collector):
         yield _family("router_restarts_total", "Restarts of the router.", [], {(): router["restarts"]})
         places = {(report["dp_rank"], report["host"], report["backend"]): 1 for report in self._stats["ranks"]}
         yield _family("rank_info", "Where a rank runs, and on what.", ["rank", "host", "backend"], places)
+
+    def _api_processes(self) -> Iterator[Metric]:
+        processes = self._stats["api_processes"]
+        serving = {(index,): process["serving"] for index, process in enumerate(processes)}
+        restarts = {(index,): process["restarts"] for index, process in enumerate(processes)}
+        yield _family("api_process_serving", "Whether the API process is serving.", ["process"], serving)
+        yield _family("api_process_restarts_total", "Restarts of the API process.", ["process"], restarts)
 
 
 def _family(name: str, meaning: str, labels: list[str], values: Mapping[Any, int]) -> Metric:

@@ -1,4 +1,7 @@
-"""What the API process measures itself. It takes the same memory however long the server runs."""
+"""What the API processes measure themselves. It takes the same memory however long the server runs.
+
+Each has a monitor, whose figures the main process keeps taking and adding to its own.
+"""
 
 import logging
 import time
@@ -24,3 +27,19 @@ class Monitor:
         self.latest.appendleft(record)
         self.ended[record.route, record.status] += 1
         log.info("%s", record)
+
+    def take(self) -> "Monitor":
+        """Moves the figures into a new monitor, and leaves this one empty."""
+        taken = Monitor(len(self.ranks))
+        taken.ranks, self.ranks = self.ranks, taken.ranks
+        taken.latest, self.latest = self.latest, taken.latest
+        taken.ended, self.ended = self.ended, taken.ended
+        return taken
+
+    def add(self, other: "Monitor") -> None:
+        for ours, theirs in zip(self.ranks, other.ranks, strict=True):
+            ours.add(theirs)
+        records = sorted([*self.latest, *other.latest], key=lambda record: record.started + record.seconds)
+        self.latest.clear()
+        self.latest.extendleft(records)
+        self.ended += other.ended

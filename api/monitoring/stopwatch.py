@@ -7,7 +7,7 @@ from warmstate.runtime.request import Output, Request
 
 class Stopwatch:
     def __init__(self, monitor: Monitor, record: RequestRecord) -> None:
-        self._ranks = monitor.ranks
+        self._monitor = monitor
         self._record = record
         self._previous: dict[str, float] = {}  # when each sequence's last output came
 
@@ -16,11 +16,12 @@ class Stopwatch:
         record, tokens = self._record, len(output.token_ids)
         if rank not in record.ranks:
             record.ranks.append(rank)
+        activity = self._monitor.ranks[rank]
         previous = self._previous.get(request.id)
         if previous is None:
             waited = at - record.started
-            self._ranks[rank].count_first_output(at, waited, tokens, len(request.prompt), output.cached_tokens)
+            activity.count_first_output(at, waited, tokens, len(request.prompt), output.cached_tokens)
             record.first_token_seconds = record.first_token_seconds or waited
         elif tokens:
-            self._ranks[rank].count_later_output(at, at - previous, tokens)
+            activity.count_later_output(at, at - previous, tokens)
         self._previous[request.id] = at

@@ -21,21 +21,21 @@ MatchBody = Annotated[ChatForm | Annotated[CompletionBody, Tag("[text]")], BY_FO
 
 @router.get("/stats")
 async def stats(service: Served) -> Response:
-    return json_response(await service.cluster.stats())
+    return json_response(await service.ask("stats"))
 
 
 @router.get("/stats/{dp_rank}")
 async def rank_stats(dp_rank: int, service: Served) -> Response:
-    if not 0 <= dp_rank < service.cluster.num_ranks:
-        raise HTTPException(404, f"dp_rank must be between 0 and {service.cluster.num_ranks - 1}")
-    if not (entry := (await service.cluster.rank_stats()).get(dp_rank)):
+    if not 0 <= dp_rank < service.settings.num_ranks:
+        raise HTTPException(404, f"dp_rank must be between 0 and {service.settings.num_ranks - 1}")
+    if not (entry := (await service.ask("rank_stats")).get(dp_rank)):
         raise UnavailableError(f"rank {dp_rank} is restarting")
     return json_response(entry)
 
 
 @router.post("/reset")
 async def reset(service: Served) -> Response:
-    await service.cluster.reset()
+    await service.ask("reset")
     return json_response({"status": "ok"})
 
 
@@ -44,7 +44,7 @@ async def match(body: Annotated[MatchBody, Body()], service: Served) -> Response
     """How deep each rank could resume this body. Nothing is run, pinned or counted."""
     with service.preparing(body):
         prompt = await service.off_loop(lambda: _prompt(service, body))
-    depths = await service.cluster.match(prompt)
+    depths = await service.ask("match", prompt)
     ranks = [{"dp_rank": rank, "cached_tokens": max(tiers.values()), "tiers": tiers} for rank, tiers in depths.items()]
     return json_response({"prompt_tokens": len(prompt), "ranks": ranks})
 
@@ -52,7 +52,8 @@ async def match(body: Annotated[MatchBody, Body()], service: Served) -> Response
 def _prompt(service: Service, body: ChatBody | CompletionBody) -> HashedTokens:
     intake = service.intake
     if isinstance(body, ChatBody):
-        return intake.prompt(service.chats.token_ids(body.neutral(), intake.max_length), body.cache_salt)
+        ids = service.chats.token_ids(body.neutral(), intake.max_length, body.cache_salt)
+        return intake.prompt(ids, body.cache_salt)
     prompt, *others = body.prompts
     if others:
         raise RequestError("match takes one prompt at a time", "prompt")

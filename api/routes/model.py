@@ -1,6 +1,5 @@
 """The routes that describe the model and its tokenizer."""
 
-import time
 from typing import Annotated
 
 from fastapi import APIRouter, Body, Response
@@ -15,7 +14,6 @@ from warmstate.runtime.errors import RequestError
 from warmstate.runtime.json_types import Json
 
 router = APIRouter(route_class=StrictRoute)
-STARTED = int(time.time())
 
 
 class TokenizeText(Addressed):
@@ -32,7 +30,7 @@ TokenizeBody = Annotated[ChatForm | Annotated[TokenizeText, Tag("[text]")], BY_F
 
 @router.get("/health")
 async def health(service: Served) -> Response:
-    ok = service.cluster.can_serve
+    ok = service.dispatcher.can_serve
     return json_response({"status": "ok" if ok else "no rank can serve"}, 200 if ok else 503)
 
 
@@ -60,14 +58,14 @@ async def detokenize(body: DetokenizeBody, service: Served) -> Response:
 
 
 def _card(service: Service) -> Json:
-    card = {"id": service.name, "object": "model", "created": STARTED, "owned_by": "warmstate"}
+    card = {"id": service.name, "object": "model", "created": service.settings.created, "owned_by": "warmstate"}
     return card | {"max_model_len": service.intake.max_length}
 
 
 def _tokenize(service: Service, body: ChatBody | TokenizeText) -> Json:
     limit = service.tokenize_limit
     if isinstance(body, ChatBody):
-        ids = service.chats.token_ids(body.neutral(), limit)
+        ids = service.chats.token_ids(body.neutral(), limit, body.cache_salt)
     else:
         ids = service.intake.tokenizer.encode(body.prompt, limit, body.add_special_tokens).ids
     return {"count": len(ids), "max_model_len": service.intake.max_length, "tokens": ids}

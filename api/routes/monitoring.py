@@ -2,12 +2,9 @@
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse
-from prometheus_client.exposition import choose_encoder
 
 from warmstate.api.errors import json_response
 from warmstate.api.monitoring import page
-from warmstate.api.monitoring.metrics import Metrics
-from warmstate.api.monitoring.overview import overview
 from warmstate.api.service import Served
 from warmstate.api.serving.bodies import StrictRoute
 
@@ -16,9 +13,8 @@ router = APIRouter(route_class=StrictRoute)
 
 @router.get("/metrics", response_class=Response)
 async def metrics(request: Request, service: Served) -> Response:
-    encode, content_type = choose_encoder(request.headers.get("accept", ""))
-    scrape = Metrics(await service.cluster.stats(), service.monitor)
-    return Response(encode(scrape), headers={"content-type": content_type})
+    scrape, content_type = await service.ask("metrics", request.headers.get("accept", ""))
+    return Response(scrape, headers={"content-type": content_type})
 
 
 @router.get("/dashboard", include_in_schema=False)
@@ -29,5 +25,4 @@ async def dashboard() -> Response:
 
 @router.get("/dashboard/data")
 async def dashboard_data(service: Served) -> Response:
-    figures = overview(service.name, await service.cluster.stats(), service.monitor)
-    return json_response(figures, headers={"cache-control": "no-store"})
+    return json_response(await service.ask("overview"), headers={"cache-control": "no-store"})

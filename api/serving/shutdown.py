@@ -1,70 +1,77 @@
 """How the server stops."""
 
 import asyncio
+import contextlib
 import signal
-import socket
 import threading
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING
 
-import uvicorn
-from starlette.types import ASGIApp
-
 from warmstate.actors.ray_watchdog import RayWatchdog
+from warmstate.api.processes.pool import ApiPool
 
 if TYPE_CHECKING:  # it imports ray, which must wait for the session
     from warmstate.actors.cluster import Cluster
 
 HURRIED_SECONDS = 2  # what replies get after Ctrl-C, and clients to take their last bytes
-IDLE_SECONDS = 75  # longer than clients keep an idle connection, or one would be closed as it is used again
+SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+SHUTTING_DOWN = "the server is shutting down"
 
 
-class DrainingServer(uvicorn.Server):
+class Shutdown:
     """Stops taking requests, gives open replies time to finish, and ends the rest with an error.
 
     The disk cache then gets as long again for its last writes. A second signal cuts both short.
     If Ray is lost, replies get no time: they end at once, with the cause.
     """
 
-    def __init__(self, app: ASGIApp, cluster: "Cluster", drain_seconds: float, watchdog: RayWatchdog) -> None:
-        super().__init__(
-            uvicorn.Config(app, log_level="warning", ws="none", lifespan="off", timeout_keep_alive=IDLE_SECONDS)
-        )
+    def __init__(self, pool: ApiPool, cluster: "Cluster", drain_seconds: float) -> None:
+        self._pool = pool
         self._cluster = cluster
         self._drain_seconds = drain_seconds
-        self._watchdog = watchdog
+        self._why = SHUTTING_DOWN
+        self._is_asked_for = asyncio.Event()
 
-    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+    @contextlib.contextmanager
+    def armed(self, watchdog: RayWatchdog) -> Iterator[None]:
+        """Within the block, a signal or the loss of Ray lets `run` go ahead."""
         loop, has_ended = asyncio.get_running_loop(), threading.Event()
 
         def on_loss(cause: str) -> None:
-            loop.call_soon_threadsafe(self._give_up, cause)
+            loop.call_soon_threadsafe(self._on_ray_loss, cause)
             has_ended.wait()
 
+        _handle_signals(lambda number, frame: loop.call_soon_threadsafe(self._on_signal, number))
         try:
-            with self._watchdog.on_loss(on_loss):
-                await super().serve(sockets)
+            with watchdog.on_loss(on_loss):
+                yield
         finally:
+            ignore_signals()
             has_ended.set()
 
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if self.should_exit:
-            self._drain_seconds = 0
-        elif sig != signal.SIGTERM:
-            self._drain_seconds = min(self._drain_seconds, HURRIED_SECONDS)
-        self.should_exit = True
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        closing = asyncio.create_task(super().shutdown(sockets))
-        await self._allow_time(closing)
-        self._cluster.shut_down()
-        await asyncio.wait([closing], timeout=HURRIED_SECONDS)
+    async def run(self) -> None:
+        """Waits until the server is to stop, and stops it."""
+        await self._is_asked_for.wait()
+        draining = asyncio.create_task(self._pool.drain())
+        await self._allow_time(draining)
+        self._pool.end_replies(self._why)
+        await asyncio.wait([draining], timeout=HURRIED_SECONDS)
+        await self._pool.kill()
         await self._allow_time(asyncio.create_task(self._cluster.flush()))
 
-    def _give_up(self, cause: str) -> None:
-        self._cluster.give_up(cause)
+    def _on_signal(self, number: int) -> None:
+        if self._is_asked_for.is_set():
+            self._drain_seconds = 0
+        elif number != signal.SIGTERM:
+            self._drain_seconds = min(self._drain_seconds, HURRIED_SECONDS)
+        self._is_asked_for.set()
+
+    def _on_ray_loss(self, cause: str) -> None:
+        self._why = f"{SHUTTING_DOWN}: {cause}"
+        self._cluster.give_up(self._why)
         self._drain_seconds = 0
-        self.should_exit = True
+        self._is_asked_for.set()
 
     async def _allow_time(self, work: asyncio.Task[None]) -> None:
         clock = asyncio.get_running_loop().time
@@ -80,12 +87,16 @@ def interrupt_on_signals() -> None:
         ignore_signals()
         raise KeyboardInterrupt
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            signal.signal(number, interrupt)
+    _handle_signals(interrupt)
 
 
 def ignore_signals() -> None:
     """Nothing may cut the clean-up short."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+
+
+def _handle_signals(handler: Callable[[int, FrameType | None], object]) -> None:
+    for number in SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, handler)

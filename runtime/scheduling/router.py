@@ -100,8 +100,14 @@ class Router:
             self._directory.apply(report.rank, event)
         return True
 
-    def mark_dead(self, rank: int) -> None:
+    def retire(self, rank: int) -> None:
+        """Routes nothing more to this life of a rank. It can still be a donor."""
         self._ranks[rank].alive = False
+
+    def mark_dead(self, rank: int) -> None:
+        """Forgets a rank until it sends a snapshot."""
+        self._ranks[rank].alive = False
+        self._ranks[rank].epoch = ""
         self._ranks[rank].unreported.clear()
         self._directory.forget(rank)
 

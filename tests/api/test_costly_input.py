@@ -31,7 +31,7 @@ def peak_bytes(pid):
 
 def trials(server):
     """The processes in which grammars are being tried: the children of the one that forks them."""
-    for child in psutil.Process(server.process.pid).children():
+    for child in server.api_processes()[0].children():
         with contextlib.suppress(psutil.Error):
             if "warmstate.runtime.grammars.trial" in child.cmdline():
                 return child, child.children()
@@ -56,7 +56,7 @@ def trials(server):
 )
 def test_a_costly_request_is_answered_within_a_cap_on_memory(scripted, make, cause):
     scripted.script({})
-    pid = scripted.process.pid
+    pid = scripted.api_processes()[0].pid
     with open(f"/proc/{pid}/clear_refs", "w") as references:
         references.write("5")  # starts the peak again
     before = peak_bytes(pid)

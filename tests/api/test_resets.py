@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from warmstate.actors.remote import LostError
+from warmstate.actors.peer import LostError
 from warmstate.actors.resets import Resets
 from warmstate.actors.subscription import UnavailableError
 

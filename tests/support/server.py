@@ -43,6 +43,9 @@ class Server(ChildServer):
     def await_idle(self):
         wait_for(lambda: (total := self.stats()["total"])["running"] == total["waiting"] == 0)
 
+    def api_processes(self):
+        return [psutil.Process(process["pid"]) for process in self.stats()["api_processes"]]
+
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 

@@ -11,8 +11,10 @@ import time
 import uuid
 from dataclasses import replace
 
+from warmstate.actors.dispatcher import Dispatcher
 from warmstate.actors.plan import Plan
 from warmstate.actors.private_ray import ray_session
+from warmstate.actors.queue_limit import QueueLimit, counts_file
 from warmstate.actors.subscription import UnavailableError
 from warmstate.actors.worker import WorkerActor
 from warmstate.cache.hashing import HashedTokens, root_hash
@@ -39,10 +41,10 @@ class TroubledWorker(WorkerActor):
         return super()._execute(step)
 
 
-async def outcome(cluster, cue, max_tokens=5):
+async def outcome(dispatcher, cue, max_tokens=5):
     request = Request(uuid.uuid4().hex, HashedTokens(root_hash("cues"), 16, [cue] * 9), SamplingParams(), max_tokens)
     try:
-        async with cluster.submit([[request]], 0) as outputs:
+        async with dispatcher.submit([[request]]) as outputs:
             return len([await outputs.get() for _ in range(max_tokens)])
     except UnavailableError as error:
         return str(error)
@@ -58,9 +60,12 @@ async def main(plan):
         report["no_gpu"] = str(error)
     cluster = Cluster(plan)
     await cluster.start()
+    with counts_file(1) as counts:
+        dispatcher = Dispatcher(QueueLimit(counts.fileno(), 0, cluster.capacity.max_num_seqs, 0))
+    cluster.publish_to(dispatcher.connections.follow)
     for name, cues in {"slow": [SLOW], "stuck": [STUCK_ONCE], "deadly": [DEADLY, HARMLESS, HARMLESS]}.items():
-        outcomes = await asyncio.gather(*(outcome(cluster, cue) for cue in cues))
-        await outcome(cluster, HARMLESS)
+        outcomes = await asyncio.gather(*(outcome(dispatcher, cue) for cue in cues))
+        await outcome(dispatcher, HARMLESS)
         report[name] = {"outcomes": outcomes, "restarts": cluster.status()["ranks"][0]["restarts"]}
     return report
 

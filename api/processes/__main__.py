@@ -1,0 +1,12 @@
+"""Runs an API process. Its standard input is a socket, whose other end the main process holds."""
+
+import os
+import sys
+
+# transformers imports PyTorch if it finds it, which takes seconds and 200 MiB that a tokenizer has no use for.
+sys.modules["torch"] = None  # type: ignore[assignment]
+os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+
+from warmstate.api.processes.process import main  # noqa: E402
+
+main()

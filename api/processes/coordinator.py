@@ -1,0 +1,53 @@
+"""What the main process does for an API process, because it concerns the whole server."""
+
+from typing import TYPE_CHECKING
+
+from prometheus_client.exposition import choose_encoder
+
+from warmstate.api.argument_orders import ArgumentOrders, Orders
+from warmstate.api.monitoring.metrics import Metrics
+from warmstate.api.monitoring.overview import overview
+from warmstate.api.monitoring.processes import WholeStats
+from warmstate.api.processes.pool import ApiPool, Handlers
+from warmstate.runtime.json_types import Json
+
+if TYPE_CHECKING:  # it imports ray, which must wait for the session
+    from warmstate.actors.cluster import Cluster
+
+
+class Coordinator:
+    def __init__(self, model: str, cluster: "Cluster", pool: ApiPool) -> None:
+        self._model = model
+        self._cluster = cluster
+        self._pool = pool
+        self._orders = ArgumentOrders()
+
+    def handlers(self) -> Handlers:
+        """What `Service.ask` and `Service.tell` can reach, by name."""
+        return {
+            "stats": self._stats,
+            "rank_stats": self._cluster.rank_stats,
+            "match": self._cluster.match,
+            "reset": self._cluster.reset,
+            "metrics": self._metrics,
+            "overview": self._overview,
+            "remember_order": self._orders.remember,
+            "recall_orders": self._recall_orders,
+        }
+
+    async def _stats(self) -> WholeStats:
+        return {**await self._cluster.stats(), "api_processes": self._pool.status()}
+
+    async def _metrics(self, accept: str) -> tuple[bytes, str]:
+        """Returns a scrape in the format that the Accept header asks for, and its content type."""
+        encode, content_type = choose_encoder(accept)
+        await self._pool.gather_figures()
+        return encode(Metrics(await self._stats(), self._pool.monitor)), content_type
+
+    async def _overview(self) -> Json:
+        await self._pool.gather_figures()
+        return overview(self._model, await self._stats(), self._pool.monitor)
+
+    async def _recall_orders(self, call_ids: list[str]) -> Orders:
+        """Runs as a task, and so after any order that has already arrived from another process."""
+        return self._orders.recall(call_ids)

@@ -1,0 +1,143 @@
+"""Starts the API processes, replaces each one that dies or hangs, and drains them."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from warmstate.actors.backoff import Backoff
+from warmstate.actors.peer import STARTING_PATIENCE_SECONDS, LostError
+from warmstate.actors.queue_limit import clear_count, counts_file
+from warmstate.actors.roster import Roster
+from warmstate.actors.tasks import background
+from warmstate.api.monitoring.monitor import Monitor
+from warmstate.api.monitoring.processes import ProcessStatus
+from warmstate.api.processes.child import Child
+from warmstate.api.processes.settings import ApiSettings, Descriptors
+from warmstate.runtime.config import Capacity
+from warmstate.runtime.errors import StartupError, first_line
+
+log = logging.getLogger(__name__)
+
+FIGURES_SECONDS = 1  # how often the processes' figures are gathered, and how long one is waited for
+
+Handlers = Mapping[str, Callable[..., Any]]
+
+
+class ApiPool:
+    """The processes accept from one socket. It stays open here, so a connection waits while none of them serves."""
+
+    def __init__(self, settings: ApiSettings, listener: socket.socket, count: int, patience: float) -> None:
+        self.monitor = Monitor(settings.num_ranks)  # the whole server's, which outlives any process
+        self._settings = settings
+        self._listener = listener
+        self._patience = patience
+        self._counts = counts_file(count), counts_file(count)
+        self._descriptors = Descriptors(listener.fileno(), *(file.fileno() for file in self._counts))
+        self._restarts = [0] * count
+        self._children: dict[int, Child] = {}  # the latest life of each
+        self._serving: dict[int, Child] = {}
+        self._roster = Roster()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def load(self, handlers: Handlers) -> None:
+        """Starts the processes, which may call `handlers`. They take no connection yet."""
+        self._handlers = handlers
+        try:
+            await asyncio.gather(*map(self._load, range(len(self._restarts))))
+        except (LostError, OSError) as error:
+            raise StartupError(f"an API process could not start: {first_line(error)}") from error
+
+    async def serve(self, capacity: Capacity) -> None:
+        self._capacity = capacity
+        await asyncio.gather(*map(self._serve, self._children))
+        self._tasks = [background(self._keep(index)) for index in self._children]
+        self._tasks.append(background(self._keep_gathering()))
+
+    def follow(self, roster: Roster) -> None:
+        self._roster = roster
+        for child in self._serving.values():
+            child.tell("follow", roster)
+
+    def status(self) -> list[ProcessStatus]:
+        return [
+            ProcessStatus(pid=child.process.pid, serving=index in self._serving, restarts=self._restarts[index])
+            for index, child in sorted(self._children.items())
+        ]
+
+    async def gather_figures(self) -> None:
+        """Adds to the monitor what the processes have measured since they were last asked."""
+
+        async def take_from(child: Child) -> None:
+            with contextlib.suppress(LostError):
+                self.monitor.add(await child.call("take_figures"))
+
+        if asking := [background(take_from(child)) for child in self._serving.values()]:
+            await asyncio.wait(asking, timeout=FIGURES_SECONDS)  # a late answer is still added
+
+    async def drain(self) -> None:
+        """Closes the port, replaces no process any more, and returns once the open replies have ended."""
+
+        async def drain(child: Child) -> None:
+            with contextlib.suppress(LostError):
+                await child.call("drain")
+
+        for task in self._tasks:
+            task.cancel()
+        self._listener.close()
+        starting = [child for index, child in self._children.items() if index not in self._serving]
+        await asyncio.gather(*map(Child.kill, starting), *map(drain, self._serving.values()))
+
+    def end_replies(self, why: str) -> None:
+        for child in self._serving.values():
+            child.tell("end_replies", why)
+
+    async def kill(self) -> None:
+        await asyncio.gather(*map(Child.kill, self._children.values()))
+
+    async def _load(self, index: int) -> None:
+        child = self._children[index] = await Child.spawn(self._descriptors)
+        child.serve(**self._handlers)
+        watching = background(child.watch(STARTING_PATIENCE_SECONDS))
+        await child.call("load", self._settings, self._descriptors, index)
+        watching.cancel()
+
+    async def _serve(self, index: int) -> None:
+        child = self._serving[index] = self._children[index]
+        child.tell("configure", self._capacity)
+        child.tell("follow", self._roster)
+        watching = background(child.watch(STARTING_PATIENCE_SECONDS))
+        with contextlib.suppress(LostError):  # its keeper will find it lost
+            await child.call("serve")
+        watching.cancel()
+
+    async def _keep(self, index: int) -> None:
+        backoff = Backoff()
+        while True:
+            child = self._children[index]
+            await child.watch(self._patience)
+            del self._serving[index]
+            log.error("API process %d %s; restarting it", index, child.lost.result())
+            await self._revive(index, backoff)
+            self._restarts[index] += 1
+            await self._serve(index)
+            backoff.born()
+            log.info("API process %d serves again", index)
+
+    async def _revive(self, index: int, backoff: Backoff) -> None:
+        while True:
+            await self._children[index].kill()
+            for file in self._counts:
+                clear_count(file, index)
+            await asyncio.sleep(backoff.next_delay())
+            try:
+                return await self._load(index)
+            except Exception as error:
+                log.error("API process %d could not restart: %s", index, first_line(error))
+
+    async def _keep_gathering(self) -> None:
+        while True:
+            await asyncio.sleep(FIGURES_SECONDS)
+            await self.gather_figures()

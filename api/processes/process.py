@@ -1,0 +1,98 @@
+"""One API process. It serves HTTP as a client of the router and the ranks, and imports neither Ray nor PyTorch."""
+
+import asyncio
+import gc
+import os
+import socket
+import sys
+import time
+
+import uvloop
+
+from warmstate.actors.channel import Channel
+from warmstate.actors.dispatcher import Dispatcher
+from warmstate.actors.link import Link
+from warmstate.actors.queue_limit import QueueLimit
+from warmstate.actors.roster import Roster
+from warmstate.api.app import create_app
+from warmstate.api.logs import log_to_stderr
+from warmstate.api.monitoring.monitor import Monitor
+from warmstate.api.processes.settings import ApiSettings, Descriptors
+from warmstate.api.service import Service
+from warmstate.api.serving.http import HttpServer
+from warmstate.runtime.config import Capacity
+from warmstate.runtime.intake import Intake
+
+CONNECT_SECONDS = 2  # after which it serves with the ranks that it has reached
+POLL_SECONDS = 0.01
+
+
+class ApiProcess:
+    """The main process calls these methods, the first four in their order here."""
+
+    def __init__(self, main: Link) -> None:
+        self._main = main
+
+    def load(self, settings: ApiSettings, descriptors: Descriptors, index: int) -> None:
+        """Does the slow part of starting, which needs no rank."""
+        log_to_stderr(settings.log_requests)
+        self._settings = settings
+        self._descriptors = descriptors
+        self._index = index
+        self._tokenizer, self._template = settings.load_template()
+
+    def configure(self, capacity: Capacity) -> None:
+        settings = self._settings
+
+        def limit(descriptor: int) -> QueueLimit:
+            running = capacity.max_num_seqs * settings.num_ranks
+            return QueueLimit(descriptor, self._index, running, settings.max_queued_requests)
+
+        self._service = Service(
+            settings,
+            Intake(settings.spec, self._tokenizer, capacity),
+            self._template,
+            Dispatcher(limit(self._descriptors.unfinished)),
+            limit(self._descriptors.preparing),
+            self._main,
+        )
+        self._http = HttpServer(create_app(self._service, settings.api_key))
+
+    def follow(self, roster: Roster) -> None:
+        self._service.dispatcher.connections.follow(roster)
+
+    async def serve(self) -> None:
+        deadline = time.monotonic() + CONNECT_SECONDS
+        while not self._service.dispatcher.connections.is_complete and time.monotonic() < deadline:
+            await asyncio.sleep(POLL_SECONDS)
+        gc.freeze()
+        self._http.start(socket.socket(fileno=self._descriptors.listener))
+
+    def take_figures(self) -> Monitor:
+        return self._service.monitor.take()
+
+    async def drain(self) -> None:
+        await self._http.drain()
+
+    def end_replies(self, why: str) -> None:
+        self._service.dispatcher.shut_down(why)
+
+
+async def _run() -> None:
+    main = Link(await Channel.over(socket.socket(fileno=os.dup(sys.stdin.fileno()))))
+    process = ApiProcess(main)
+    main.serve(
+        load=process.load,
+        configure=process.configure,
+        follow=process.follow,
+        serve=process.serve,
+        take_figures=process.take_figures,
+        drain=process.drain,
+        end_replies=process.end_replies,
+    )
+    await main.lost
+    os._exit(1)  # at once: nothing supervises it now, and it holds the port
+
+
+def main() -> None:
+    uvloop.run(_run())

@@ -1,0 +1,162 @@
+"""Two API processes on one port: what stays whole-server, and what the loss of one costs."""
+
+import contextlib
+import json
+import signal
+
+import httpx
+import psutil
+import pytest
+
+from support.chat import NO_THINKING, NOTE, say, tagged
+from support.models import token_ids
+from support.monitoring import scrape
+from support.scripted import ScriptedServer
+from support.server import GREEDY, cached, wait_for
+
+ROOM = 6  # sequences: four run, and two wait
+ENDLESS = GREEDY | {"prompt": [5], "max_tokens": 30_000}
+BOUNDED = GREEDY | {"prompt": token_ids(100), "max_tokens": 300}
+
+
+@pytest.fixture(scope="module")
+def server(model, tmp_path_factory):
+    flags = "--api-server-count", 2, "--max-num-seqs", 4, "--max-queued-requests", 2, "--heartbeat-timeout", 5
+    with ScriptedServer(tmp_path_factory.mktemp("script"), model(), *flags) as server:
+        yield server
+    assert not any("Traceback" in line for line in server.log), "".join(server.log)
+
+
+@pytest.fixture
+def stack(server):
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+def client_of(server, index, stack):
+    """A client whose one connection is to this process: the other is paused while it is made."""
+    other = server.api_processes()[1 - index]
+    limits = httpx.Limits(max_connections=1, keepalive_expiry=60)
+    client = httpx.Client(base_url=server.url, headers=server.http.headers, limits=limits, timeout=60, trust_env=False)
+    other.suspend()
+    try:
+        wait_for(lambda: other.status() == psutil.STATUS_STOPPED)
+        assert client.get("/health").is_success
+    finally:
+        other.resume()
+    stack.callback(client.close)
+    return client
+
+
+def open_stream(client, body, stack):
+    """Gives the tokens of a stream that has begun."""
+    response = stack.enter_context(client.stream("POST", "/v1/completions", json=body | {"stream": True}))
+    assert response.status_code == 200
+    lines = stack.enter_context(contextlib.closing(response.iter_lines()))
+    events = (json.loads(line[6:]) for line in lines if line.startswith("data: {"))
+    return (token for event in events for token in event["choices"][0]["token_ids"])
+
+
+def test_an_api_process_has_loaded_neither_torch_nor_ray(server):
+    server.chat([say("user", "a")], response_format={"type": "json_object"}, **NO_THINKING)
+    for process in server.api_processes():
+        libraries = " ".join(region.path for region in process.memory_maps())
+        assert "/tokenizers/" in libraries and "/torch/" not in libraries and "/ray/" not in libraries
+
+
+def test_metrics_and_the_dashboard_count_the_requests_of_both(server, stack):
+    clients, before = [client_of(server, index, stack) for index in (0, 1)], scrape(server)
+    answers = [client.post("/v1/completions", json=BOUNDED | {"max_tokens": 5}) for client in clients * 2]
+    for client in clients:
+        latest = client.get("/dashboard/data").json()["requests"][:4]
+        assert [request["id"] for request in latest[::-1]] == [answer.headers["x-request-id"] for answer in answers]
+    grown = {key: value - before.get(key, 0) for key, value in scrape(server).items()}
+    assert (grown["requests_total", "/v1/completions", "200"], grown["generated_tokens_total", "0"]) == (4, 20)
+    assert grown["time_to_first_token_seconds_count", "0"] == 4
+
+
+def test_the_queues_limit_is_the_servers(server, stack):
+    first, second = (client_of(server, index, stack) for index in (0, 1))
+    next(open_stream(first, ENDLESS | {"n": ROOM - 1}, stack))
+    assert second.post("/v1/completions", json={"prompt": "a", "n": 2}).status_code == 429
+    open_stream(second, ENDLESS, stack)
+    assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 429
+    stack.close()
+    server.await_idle()
+    assert len(server.complete("a", n=ROOM)["choices"]) == ROOM
+
+
+def test_a_call_keeps_its_order_of_arguments_when_the_next_turn_comes_to_the_other(server, stack):
+    first, second = (client_of(server, index, stack) for index in (0, 1))
+    server.script({"Note it": tagged("note", title="a", body="b"), "saved": "Done."})
+    body = {"tools": [{"name": "note", "input_schema": NOTE}], "max_tokens": 200, **NO_THINKING}
+    question = say("user", "Note it")
+    [call] = first.post("/v1/messages", json=body | {"messages": [question]}).json()["content"]
+    reordered = call | {"input": dict(sorted(call["input"].items()))}
+    assert list(reordered["input"]) != list(call["input"])
+    result = {"type": "tool_result", "tool_use_id": call["id"], "content": "saved"}
+    history = [question, say("assistant", [reordered]), say("user", [result])]
+    assert second.post("/v1/messages", json=body | {"messages": history}).is_success
+    asked, answered = server.turns()
+    server.script({})
+    assert answered["reused"] == len(asked["prompt"]) + len(asked["reply"]) - 1
+
+
+def test_a_reset_through_one_empties_the_cache_for_the_other(server, stack):
+    first, second = (client_of(server, index, stack) for index in (0, 1))
+    body = BOUNDED | {"prompt": token_ids(100), "max_tokens": 1}
+    assert [cached(client.post("/v1/completions", json=body).json()) for client in (first, second)] == [0, 96]
+    assert first.post("/v1/cache/reset").is_success
+    assert cached(second.post("/v1/completions", json=body).json()) == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_one_that_is_lost_takes_only_its_own_streams_and_is_replaced(server, stack, number):
+    wanted = server.complete(**BOUNDED)["choices"][0]["token_ids"]
+    before, counted, (victim, survivor) = server.stats(), scrape(server), server.api_processes()
+    doomed_client, client, onlooker = (client_of(server, index, stack) for index in (0, 1, 1))
+    doomed, spared = open_stream(doomed_client, ENDLESS | {"n": 3}, stack), open_stream(client, BOUNDED, stack)
+    _, first_token = next(doomed), next(spared)
+    victim.send_signal(number)
+
+    assert [first_token, *spared] == wanted
+    with pytest.raises(httpx.TransportError):
+        list(doomed)
+    wait_for(lambda: onlooker.get("/v1/cache/stats").json()["total"]["running"] == 0)
+    restarts = before["api_processes"][0]["restarts"] + 1
+    wait_for(lambda: server.stats()["api_processes"][0]["restarts"] == restarts)
+    assert not victim.is_running() and server.api_processes()[1] == survivor
+
+    answer = client_of(server, 0, stack).post("/v1/completions", json=BOUNDED | {"max_tokens": 1, "n": ROOM})
+    assert cached(answer.json()) == 96
+    assert server.stats()["ranks"][0]["worker_pid"] == before["ranks"][0]["worker_pid"]
+    metrics, ended = scrape(server), ("requests_total", "/v1/completions", "200")
+    assert (metrics["api_process_restarts_total", "0"], metrics[ended]) == (restarts, counted[ended] + 2)
+
+
+def test_with_both_gone_a_new_connection_waits_for_a_successor(server):
+    for process in server.api_processes():
+        process.kill()
+        wait_for(lambda process=process: not process.is_running())
+    assert httpx.get(f"{server.url}/health", timeout=60, trust_env=False).status_code == 200
+    wait_for(lambda: all(process["serving"] for process in server.stats()["api_processes"]))
+
+
+def test_sigterm_closes_the_port_and_lets_the_replies_of_both_finish(server, stack):
+    def is_refused():
+        try:
+            httpx.get(f"{server.url}/health", trust_env=False)
+        except httpx.TransportError as error:
+            return isinstance(error, httpx.ConnectError)
+        return False
+
+    family, worker = server.descendants(), psutil.Process(server.stats()["ranks"][0]["worker_pid"])
+    clients = [client_of(server, index, stack) for index in (0, 1)]
+    worker.suspend()  # so that the replies are still open when the port closes
+    streams = [open_stream(client, BOUNDED, stack) for client in clients]
+    server.process.terminate()
+    wait_for(is_refused)
+    worker.resume()
+    assert [len(list(stream)) for stream in streams] == [300, 300]
+    assert server.process.wait(60) == 0
+    assert not any(process.is_running() for process in family)
