@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import math
 import socket
 import time
 from collections import Counter
@@ -38,11 +39,8 @@ class Placer:
     async def place(self, rank: int) -> Placement:
         """Reserves a bundle on one of the emptiest nodes, or else waits for room anywhere."""
         async with self._one_at_a_time:
-            for node in await asyncio.to_thread(self._emptiest_nodes):
-                group = await asyncio.to_thread(self._reserve, {"ray.io/node-id": node})
-                if await self._is_ready(group, PREFERENCE_SECONDS):
-                    return await self._take(group)
-                await asyncio.to_thread(remove_placement_group, group)
+            if placement := await self._place_on_emptiest(most_ranks=math.inf):
+                return placement
         # A pending group is also what makes an autoscaler add a node.
         group = await asyncio.to_thread(self._reserve, {})
         deadline, wait = time.monotonic() + self._timeout, 1
@@ -55,14 +53,31 @@ class Placer:
             wait = NOTICE_SECONDS
         return await self._take(group)
 
+    async def place_away_from(self, node: str) -> Placement | None:
+        """Reserves a bundle where a rank from this node would leave the ranks more evenly spread, if there is room."""
+        if self.ranks_on[node] < 2:
+            return None
+        async with self._one_at_a_time:
+            return await self._place_on_emptiest(most_ranks=self.ranks_on[node] - 2)
+
     async def release(self, placement: Placement) -> None:
         """Gives a rank's bundle back. Ray kills what still runs there, even if it is stopped."""
         self.ranks_on[placement.node] -= 1
         with contextlib.suppress(RayError):  # a successor will say what it lacks
             await asyncio.to_thread(remove_placement_group, placement.group)
 
-    def _emptiest_nodes(self) -> list[str]:
+    async def _place_on_emptiest(self, most_ranks: float) -> Placement | None:
+        for node in await asyncio.to_thread(self._emptiest_nodes, most_ranks):
+            group = await asyncio.to_thread(self._reserve, {"ray.io/node-id": node})
+            if await self._is_ready(group, PREFERENCE_SECONDS):
+                return await self._take(group)
+            await asyncio.to_thread(remove_placement_group, group)
+        return None
+
+    def _emptiest_nodes(self, most_ranks: float) -> list[str]:
         def fits(node: str, resources: dict[str, float]) -> bool:
+            if self.ranks_on[node] > most_ranks:
+                return False
             return all(resources.get(name, 0) >= (self.ranks_on[node] + 1) * n for name, n in self._bundle.items())
 
         nodes = [node for node in ray.nodes() if node["Alive"] and fits(node["NodeID"], node["Resources"])]

@@ -17,6 +17,7 @@ class Plan:
     routing: Routing = "prefix"
     placement_timeout: float = 600
     heartbeat_timeout: float = 10
+    drain_timeout: float = 30
     worker_class: type[WorkerActor] = WorkerActor
 
     @property

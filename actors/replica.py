@@ -1,6 +1,8 @@
 """One life of a rank and its worker, as the supervisor sees it."""
 
+import time
 import uuid
+from dataclasses import replace
 
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -20,6 +22,8 @@ class Replica(Remote):
         self.number = number
         self.placement = placement
         self.epoch = uuid.uuid4().hex
+        self.born = time.monotonic()
+        self.successor: Replica | None = None  # started on another host, if the rank is moving there
         strategy = PlacementGroupSchedulingStrategy(placement.group)
         super().__init__(spawn_actor(RankActor, strategy, number, self.epoch, plan.gpus_per_rank, plan.worker_class))
         self._plan = plan
@@ -29,6 +33,8 @@ class Replica(Remote):
         self.info: WorkerInfo
         self.address: Address
         self.info, self.address = await self.call("start", self._plan.spec, config, is_restart)
+        # Requests were checked against this capacity, so a successor must have the same.
+        self.config = replace(config, cache_memory=self.info.capacity.layout.budget_bytes)
         # Nothing is sent over this link. It closes when the rank fails, sooner than a heartbeat would tell.
         link = Link(await Channel.connect(self.address))
         link.serve()

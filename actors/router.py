@@ -54,6 +54,11 @@ class RouterActor:
         background(rank.actor.unless_lost(background(stay_connected(address, partial(self._follow, rank)))))
         await rank.actor.unless_lost(background(rank.has_reported.wait()))
 
+    async def retire(self, number: int, epoch: str) -> None:
+        """Sends a rank no more requests. Others may still fetch its checkpoints."""
+        if number in self._ranks and self._ranks[number].epoch == epoch:
+            self._router.retire(number)
+
     async def detach(self, number: int, epoch: str) -> None:
         rank = self._ranks.get(number)
         if rank and rank.epoch == epoch:

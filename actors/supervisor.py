@@ -20,6 +20,7 @@ from warmstate.actors.channel import Address
 from warmstate.actors.peer import STARTING_PATIENCE_SECONDS, LostError
 from warmstate.actors.placement import Placer
 from warmstate.actors.plan import Plan
+from warmstate.actors.rebalancer import Rebalancer
 from warmstate.actors.remote import Remote, spawn_actor
 from warmstate.actors.replica import Replica
 from warmstate.actors.resets import Resets
@@ -75,10 +76,8 @@ class Supervisor:
         except Exception as error:
             raise StartupError(first_line(error)) from error
         self._keepers.append(background(self._keep_router(router)))
-        for replica, config in zip(replicas, configs, strict=True):
-            # Requests were checked against this capacity, so a successor must have the same.
-            same_size = replace(config, cache_memory=replica.info.capacity.layout.budget_bytes)
-            self._keepers.append(background(self._keep_rank(replica, same_size)))
+        self._keepers += [background(self._keep_rank(replica)) for replica in replicas]
+        self._keepers.append(background(Rebalancer(plan, self._placer, self.replicas, self._retire).run()))
 
     def publish_to(self, follow: Callable[[Roster], None]) -> None:
         self._follow = follow
@@ -134,20 +133,33 @@ class Supervisor:
         ranks = {replica.epoch: RankEntry(replica.number, replica.address) for replica in self.replicas.values()}
         self._follow(Roster(ranks, self._router_address if self.router else None, self._down_since))
 
-    async def _keep_rank(self, replica: Replica, config: EngineConfig) -> None:
+    async def _keep_rank(self, replica: Replica) -> None:
         number, backoff = replica.number, Backoff()
         while True:
             why = await asyncio.shield(replica.lost)
             del self.replicas[number]
             self._publish()
-            log.error("rank %d or its worker %s; restarting it", number, why)
+            if not replica.successor:
+                log.error("rank %d or its worker %s; restarting it", number, why)
             await self._end(replica)
-            replica = await self._revive(number, config, backoff)
+            replica = await self._take_over(replica.successor) or await self._revive(number, replica.config, backoff)
             self._restarts[number] += 1
             backoff.born()
             for warning in replica.info.warnings:
                 log.warning("warning: rank %d: %s", number, warning)
             log.info("rank %d serves again", number)
+
+    async def _take_over(self, successor: Replica | None) -> Replica | None:
+        """Has a rank's successor serve, if it has one that is still alive."""
+        if successor is None:
+            return None
+        try:
+            await self._enlist(successor)
+        except LostError as error:
+            log.error("rank %d %s as it moved; restarting it", successor.number, error)
+            await self._end(successor)
+            return None
+        return successor
 
     async def _revive(self, number: int, config: EngineConfig, backoff: Backoff) -> Replica:
         while True:
@@ -165,10 +177,20 @@ class Supervisor:
 
     async def _start_replica(self, replica: Replica, config: EngineConfig, is_restart: bool = False) -> None:
         await replica.start(config, is_restart)
+        await self._enlist(replica)
+
+    async def _enlist(self, replica: Replica) -> None:
+        """Makes a started rank known to the API processes and the router."""
         await self._resets.catch_up(replica)
         self.replicas[replica.number] = replica
         self._publish()
         await self._introduce(replica)
+
+    async def _retire(self, replica: Replica) -> None:
+        """Has the router send a rank nothing new. A router that is started later will not know of that."""
+        with contextlib.suppress(LostError):
+            if self._router:
+                await self._router.call("retire", replica.number, replica.epoch)
 
     async def _end(self, replica: Replica) -> None:
         if self._router:

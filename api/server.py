@@ -115,9 +115,8 @@ def _plan(server: ServerConfig, engine: EngineConfig, spec: ModelSpec) -> Plan:
     cpus: float = engine.threads or 1
     if not server.ray_address:
         engine, cpus = _fit_this_host(engine, spec, server.num_ranks), PRIVATE_CPUS_PER_RANK
-    return Plan(
-        spec, engine, server.num_ranks, cpus, server.routing, server.placement_timeout, server.heartbeat_timeout
-    )
+    timeouts = server.placement_timeout, server.heartbeat_timeout, server.drain_timeout
+    return Plan(spec, engine, server.num_ranks, cpus, server.routing, *timeouts)
 
 
 async def _start(cluster: "Cluster", pool: ApiPool, coordinator: Coordinator, watchdog: RayWatchdog) -> None:

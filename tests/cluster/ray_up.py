@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import httpx
 from client import Client, Reply, new_prompt
@@ -49,8 +50,9 @@ def run(launcher: Launcher, head: Host, worker: Host) -> None:
     check_answers(client, prompts[worker], worker)
     wait_for("Ray has given the worker up", lambda: not launcher.has_all_hosts())
     say("plugging it in again")
+    crowded = client.ranks()
     worker.reconnect()
-    wait_for("it has rejoined", launcher.has_all_hosts)
+    check_move_back(launcher, client, crowded, head, worker)
 
     say(f"ray down, under {STREAMS} streams")
     check_drain(launcher, client)
@@ -126,6 +128,35 @@ def check_answers(client: Client, cached: tuple[str, Reply], lost: Host) -> None
         return len(hosts) == 2 and lost.address not in hosts
 
     wait_for("its rank has restarted on the other host", has_moved)
+
+
+def check_move_back(launcher: Launcher, client: Client, ranks: dict[int, Any], head: Host, worker: Host) -> None:
+    """Streams follow each other all the while, so the rank has some to drain."""
+    stayer, crowded = sorted(ranks.values(), key=lambda rank: rank["restarts"])
+    has_moved = threading.Event()
+
+    def keep_streaming() -> int:
+        count = 0
+        while not has_moved.is_set():
+            assert client.stream(STREAM_TOKENS, threading.Event()), "a stream was refused"
+            count += 1
+        return count
+
+    def is_back() -> bool:
+        return bool(client.ranks().get(crowded["dp_rank"], crowded)["host"] == worker.address)
+
+    wait_for("it has rejoined", launcher.has_all_hosts)
+    with ThreadPoolExecutor(STREAMS) as pool:
+        counts = [pool.submit(keep_streaming) for _ in range(STREAMS)]
+        try:
+            wait_for(f"rank {crowded['dp_rank']} has moved back to it", is_back)
+        finally:
+            has_moved.set()
+        say(f"  all {sum(count.result() for count in counts)} streams meanwhile got their {STREAM_TOKENS} tokens")
+    assert client.ranks()[stayer["dp_rank"]]["pid"] == stayer["pid"], "the other rank was restarted"
+    log = (head.home / ".warmstate/server.log").read_text()
+    assert f"rank {crowded['dp_rank']} is draining, to move to {worker.address}" in log, log
+    check_hits(client, head, worker)
 
 
 def check_drain(launcher: Launcher, client: Client) -> None:
