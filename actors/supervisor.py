@@ -6,7 +6,6 @@ A scheduler's books describe its worker's memory, so the two are replaced togeth
 import asyncio
 import contextlib
 import logging
-import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -17,11 +16,15 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from warmstate.actors.backoff import Backoff
+from warmstate.actors.channel import Address
+from warmstate.actors.peer import STARTING_PATIENCE_SECONDS, LostError
 from warmstate.actors.placement import Placer
 from warmstate.actors.plan import Plan
-from warmstate.actors.remote import LostError, Remote, spawn_actor
-from warmstate.actors.replica import STARTING_PATIENCE_SECONDS, Deliver, Replica
+from warmstate.actors.rebalancer import Rebalancer
+from warmstate.actors.remote import Remote, spawn_actor
+from warmstate.actors.replica import Replica
 from warmstate.actors.resets import Resets
+from warmstate.actors.roster import RankEntry, Roster
 from warmstate.actors.router import RouterActor
 from warmstate.actors.subscription import UnavailableError
 from warmstate.actors.tasks import background
@@ -31,24 +34,25 @@ from warmstate.runtime.scheduling.stats import RankStatus, RouterStatus, Supervi
 
 log = logging.getLogger(__name__)
 
-RANKS, ROUTER = "ranks", "router"
+ROUTER = "router"
 
 
 class Supervisor:
-    def __init__(self, plan: Plan, deliver: Deliver) -> None:
+    def __init__(self, plan: Plan) -> None:
         if plan.config.device == "auto":
             device: Any = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
             plan = replace(plan, config=replace(plan.config, device=device))
         self._plan = plan
-        self._deliver = deliver
+        self._follow: Callable[[Roster], None] = lambda roster: None
         self._placer = Placer(plan.cpus_per_rank, plan.gpus_per_rank, plan.placement_timeout)
         self._restarts: Counter[int | str] = Counter()
-        self._last_loss: dict[str, float] = {}
+        self._down_since: float | None = None
         self._resets = Resets(has_disk=bool(plan.config.disk_cache))
         self._keepers: list[asyncio.Task[None]] = []
         self.failure: str | None = None  # why it has given up for good
         self._router: Remote | None = None  # from its birth, where `router` waits for its index
         self.router: Remote | None = None
+        self._router_address: Address | None = None
         self.replicas: dict[int, Replica] = {}  # those that serve
 
     async def start(self, progress: Callable[[float], object]) -> None:
@@ -62,7 +66,7 @@ class Supervisor:
             await asyncio.gather(*(r.call("prepare") for r in replicas))
             sharing = self._placer.ranks_on
             configs = await asyncio.gather(
-                *(r.call("settle", plan.spec, plan.config, sharing[r.placement.node]) for r in replicas)
+                *(r.call("fit_config", plan.spec, plan.config, sharing[r.placement.node]) for r in replicas)
             )
             starts = asyncio.gather(*map(self._start_replica, replicas, configs))
             await _show_progress(starts, replicas, progress)
@@ -72,10 +76,12 @@ class Supervisor:
         except Exception as error:
             raise StartupError(first_line(error)) from error
         self._keepers.append(background(self._keep_router(router)))
-        for replica, config in zip(replicas, configs, strict=True):
-            # Requests were checked against this capacity, so a successor must have the same.
-            same_size = replace(config, cache_memory=replica.info.capacity.layout.budget_bytes)
-            self._keepers.append(background(self._keep_rank(replica, same_size)))
+        self._keepers += [background(self._keep_rank(replica)) for replica in replicas]
+        self._keepers.append(background(Rebalancer(plan, self._placer, self.replicas, self._retire).run()))
+
+    def publish_to(self, follow: Callable[[Roster], None]) -> None:
+        self._follow = follow
+        self._publish()
 
     def give_up(self, why: str) -> None:
         """Restarts nothing more, and fails the calls that are under way. It makes no call into Ray."""
@@ -87,12 +93,6 @@ class Supervisor:
                 actor.lose("was given up")
         self.replicas.clear()
         self.router = None
-
-    @property
-    def down_since(self) -> float:
-        """When the last rank or the router was lost; infinity while requests can be served."""
-        parts = {RANKS: self.replicas, ROUTER: self.router}
-        return min((self._last_loss[name] for name, part in parts.items() if not part), default=math.inf)
 
     def status(self) -> SupervisorStatus:
         ranks = [
@@ -125,20 +125,41 @@ class Supervisor:
         if self.failure:
             raise UnavailableError(self.failure)
 
-    async def _keep_rank(self, replica: Replica, config: EngineConfig) -> None:
+    def _publish(self) -> None:
+        if self.router and self.replicas:
+            self._down_since = None
+        elif self._down_since is None:
+            self._down_since = time.monotonic()
+        ranks = {replica.epoch: RankEntry(replica.number, replica.address) for replica in self.replicas.values()}
+        self._follow(Roster(ranks, self._router_address if self.router else None, self._down_since))
+
+    async def _keep_rank(self, replica: Replica) -> None:
         number, backoff = replica.number, Backoff()
         while True:
             why = await asyncio.shield(replica.lost)
             del self.replicas[number]
-            self._last_loss[RANKS] = time.monotonic()
-            log.error("rank %d or its worker %s; restarting it", number, why)
+            self._publish()
+            if not replica.successor:
+                log.error("rank %d or its worker %s; restarting it", number, why)
             await self._end(replica)
-            replica = await self._revive(number, config, backoff)
+            replica = await self._take_over(replica.successor) or await self._revive(number, replica.config, backoff)
             self._restarts[number] += 1
             backoff.born()
             for warning in replica.info.warnings:
                 log.warning("warning: rank %d: %s", number, warning)
             log.info("rank %d serves again", number)
+
+    async def _take_over(self, successor: Replica | None) -> Replica | None:
+        """Has a rank's successor serve, if it has one that is still alive."""
+        if successor is None:
+            return None
+        try:
+            await self._enlist(successor)
+        except LostError as error:
+            log.error("rank %d %s as it moved; restarting it", successor.number, error)
+            await self._end(successor)
+            return None
+        return successor
 
     async def _revive(self, number: int, config: EngineConfig, backoff: Backoff) -> Replica:
         while True:
@@ -155,10 +176,21 @@ class Supervisor:
                 return replica
 
     async def _start_replica(self, replica: Replica, config: EngineConfig, is_restart: bool = False) -> None:
-        await replica.start(config, self._deliver, is_restart)
+        await replica.start(config, is_restart)
+        await self._enlist(replica)
+
+    async def _enlist(self, replica: Replica) -> None:
+        """Makes a started rank known to the API processes and the router."""
         await self._resets.catch_up(replica)
         self.replicas[replica.number] = replica
+        self._publish()
         await self._introduce(replica)
+
+    async def _retire(self, replica: Replica) -> None:
+        """Has the router send a rank nothing new. A router that is started later will not know of that."""
+        with contextlib.suppress(LostError):
+            if self._router:
+                await self._router.call("retire", replica.number, replica.epoch)
 
     async def _end(self, replica: Replica) -> None:
         if self._router:
@@ -171,7 +203,7 @@ class Supervisor:
         while True:
             await router.watch(self._plan.heartbeat_timeout)
             self.router = None
-            self._last_loss[ROUTER] = time.monotonic()
+            self._publish()
             log.error("the router %s; restarting it", router.lost.result())
             await router.kill()
             await asyncio.sleep(backoff.next_delay())
@@ -185,9 +217,12 @@ class Supervisor:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         router = self._router = Remote(spawn_actor(RouterActor, here, plan.num_ranks, plan.config, plan.routing))
         watching = background(router.watch(STARTING_PATIENCE_SECONDS))
+        with contextlib.suppress(LostError):  # its keeper will find it lost
+            self._router_address = await router.call("listen")
         await asyncio.gather(*map(self._introduce, self.replicas.values()))
         watching.cancel()
         self.router = router
+        self._publish()
         return router
 
     async def _introduce(self, replica: Replica) -> None:
@@ -195,7 +230,7 @@ class Supervisor:
 
         async def attach(router: Remote) -> None:
             with contextlib.suppress(LostError):
-                await router.call("attach", replica.number, replica.epoch, replica.handle, router.handle)
+                await router.call("attach", replica.number, replica.epoch, replica.handle, replica.address)
 
         if self._router:
             await replica.unless_lost(background(attach(self._router)))
