@@ -34,10 +34,10 @@ class Clients:
         self._abort(request_ids)
 
     def deliver(self, outputs: list[Output]) -> None:
-        """Sends a step's outputs, in one message to each process."""
+        """Sends a step's outputs, in one message to each process. They go as tuples, which pickle far faster."""
         by_owner = defaultdict(list)
         for output in outputs:
-            by_owner[self._owners[output.request_id]].append(output)
+            by_owner[self._owners[output.request_id]].append(tuple(vars(output).values()))
             if output.finish_reason:
                 del self._owners[output.request_id]
         for link, theirs in by_owner.items():

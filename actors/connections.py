@@ -2,9 +2,10 @@
 
 import asyncio
 import uuid
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import starmap
 
 from warmstate.actors.channel import Address
 from warmstate.actors.link import Link, stay_connected
@@ -26,7 +27,7 @@ class RankLink:
 class Connections:
     """A link that breaks is made again for as long as the roster lists its peer."""
 
-    def __init__(self, deliver: Callable[[RankLink, list[Output]], None]) -> None:
+    def __init__(self, deliver: Callable[[RankLink, Iterable[Output]], None]) -> None:
         self.client = uuid.uuid4().hex  # requests carry it, so that a rank knows where their tokens go
         self.roster = Roster()
         self.router: Link | None = None
@@ -61,7 +62,7 @@ class Connections:
 
     async def _use_rank(self, epoch: str, number: int, link: Link) -> None:
         rank = RankLink(number, link)
-        link.serve(deliver=partial(self._deliver, rank))
+        link.serve(deliver=lambda outputs: self._deliver(rank, starmap(Output, outputs)))
         link.tell("join", self.client)
         self.ranks = {**self.ranks, epoch: rank}
         try:

@@ -11,7 +11,7 @@ from enum import Enum, auto
 from warmstate.actors.connections import Connections, RankLink
 from warmstate.actors.peer import LostError
 from warmstate.actors.queue_limit import QueueLimit
-from warmstate.actors.retry_state import RetryState, original_id
+from warmstate.actors.retry_state import RetryState
 from warmstate.actors.subscription import Subscription, UnavailableError
 from warmstate.actors.tasks import background
 from warmstate.runtime.errors import RequestError, first_line
@@ -39,6 +39,7 @@ class Dispatcher:
         self.failure: str | None = None  # why it takes no more requests
         self._limit = limit
         self._retry_states: dict[str, RetryState] = {}  # for each unfinished request
+        self._tries: dict[str, RetryState] = {}  # the same, by the id of the request's latest try
         self._probation = asyncio.Lock()
 
     @property
@@ -109,7 +110,10 @@ class Dispatcher:
     async def _hand_over(self, state: RetryState) -> RankLink | _NotTaken:
         """Sends a new try, waiting while nothing can serve."""
         started = time.monotonic()
+        for request_id in state.unfinished:
+            self._tries.pop(state.alias(request_id), None)
         state.begin_try()
+        self._tries |= {state.alias(request_id): state for request_id in state.unfinished}
         while state.unfinished:
             # Sending runs on if the client leaves, so that it can be undone.
             outcome = await asyncio.shield(background(self._send(state)))
@@ -144,14 +148,14 @@ class Dispatcher:
             rank.abort([request.id for request in requests])
             return _NotTaken.RANK_LOST
         state.set_rank(rank)
-        rank.abort([request.id for request in requests if not self._state_of_try(request.id)])
+        rank.abort([request.id for request in requests if request.id not in self._tries])
         return rank
 
-    def _deliver(self, rank: RankLink, outputs: list[Output]) -> None:
+    def _deliver(self, rank: RankLink, outputs: Iterable[Output]) -> None:
         """Passes a step's outputs on to their clients, and aborts the tries that nobody waits for."""
         strays = []
         for output in outputs:
-            state = self._state_of_try(output.request_id)
+            state = self._tries.get(output.request_id)
             if state is None:
                 strays.append(output.request_id)
                 continue
@@ -163,16 +167,9 @@ class Dispatcher:
                 self.abort(state.subscription, state.subscription.unfinished)
         rank.abort(strays)
 
-    def _state_of_try(self, alias: str) -> RetryState | None:
-        """The state of the request that goes by this id, unless it has ended or moved on to another try."""
-        request_id = original_id(alias)
-        state = self._retry_states.get(request_id)
-        if state and state.alias(request_id) == alias:
-            return state
-        return None
-
     def _forget(self, request_id: str) -> None:
         state = self._retry_states.pop(request_id)
+        self._tries.pop(state.alias(request_id), None)
         self._limit.release(1)
         state.subscription.unfinished.remove(request_id)
         if not state.unfinished:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import os
 from functools import partial
@@ -14,6 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from warmstate.actors.channel import Address, Channel, Server
 from warmstate.actors.clients import Clients
+from warmstate.actors.garbage import calm_collector
 from warmstate.actors.lending import Borrower, Lender
 from warmstate.actors.link import Link
 from warmstate.actors.peer import LostError
@@ -79,7 +79,7 @@ class RankActor:
         if self._info.capacity.has_disk_cache:
             self._on_notice(await self._steps.receive())
             background(self._rescan_disk())
-        gc.freeze()
+        calm_collector()
         self._server = await Server.start(ray.util.get_node_ip_address(), self._on_connection)
         background(self._run())
         return self._info, self._server.address

@@ -57,12 +57,12 @@ class RetryState:
 
     def accept(self, output: Output) -> None:
         """Notes an output, and passes it on under its request's own id."""
-        request_id = original_id(output.request_id)
+        request_id = output.request_id.rpartition("/")[0]
         output.request_id = request_id
         output.cached_tokens = self._cached_tokens.setdefault(request_id, output.cached_tokens)
         self._replies[request_id] += output.token_ids
         self._tokens_this_try += len(output.token_ids)
-        if self._tokens_this_try >= TOKENS_THAT_CLEAR * len(self._requests):
+        if self._strikes and self._tokens_this_try >= TOKENS_THAT_CLEAR * len(self._requests):
             self._strikes = 0
             self.cleared.set()
         self.subscription.put(output)
@@ -77,7 +77,3 @@ class RetryState:
         if self._strikes > STRIKES_OF_A_SUSPECT or self._tries >= MAX_TRIES:
             return f"gave up after {self._tries} tries, each of which ended with the loss of a rank or the router"
         return None
-
-
-def original_id(alias: str) -> str:
-    return alias.rpartition("/")[0]

@@ -1,7 +1,6 @@
 """The actor that hands each request to a rank."""
 
 import asyncio
-import gc
 import os
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any
 import ray
 
 from warmstate.actors.channel import Address, Channel, Server
+from warmstate.actors.garbage import calm_collector
 from warmstate.actors.link import Link, stay_connected
 from warmstate.actors.peer import LostError
 from warmstate.actors.remote import Remote
@@ -43,7 +43,7 @@ class RouterActor:
     async def listen(self) -> Address:
         """Returns the address at which it takes requests."""
         self._server = await Server.start(ray.util.get_node_ip_address(), self._on_connection)
-        gc.freeze()
+        calm_collector()
         return self._server.address
 
     async def attach(self, number: int, epoch: str, handle: Any, address: Address) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Callable
 
 from warmstate.runtime.request import Output
 
@@ -27,21 +28,30 @@ class Subscription:
         self._limit = max(MAX_UNREAD_OUTPUTS, UNREAD_PER_SEQUENCE * len(request_ids))
         self._unread: deque[tuple[Output, float]] = deque()
         self._changed = asyncio.Event()
+        self._is_awaited = False  # the reader has dealt with every output so far
+        # It is offered each output that finds the reader waiting, with the time, and says whether it took it.
+        self.shortcut: Callable[[Output, float], bool] | None = None
 
     def put(self, output: Output) -> None:
-        self._unread.append((output, time.monotonic()))
+        now = time.monotonic()
+        if self._is_awaited and self.shortcut and self.shortcut(output, now):
+            return
+        self._is_awaited = False
+        self._unread.append((output, now))
         self._changed.set()
         if len(self._unread) > self._limit:
             self.fail(f"the client fell {self._limit} tokens behind")
 
     def fail(self, why: str) -> None:
         self.failure = why
+        self._is_awaited = False
         self._unread.clear()
         self._changed.set()
 
     async def get(self) -> Output:
         while not (self._unread or self.failure):
             self._changed.clear()
+            self._is_awaited = True
             await self._changed.wait()
         if self.failure:
             raise UnavailableError(self.failure)

@@ -15,6 +15,7 @@ from warmstate.api.monitoring.stopwatch import Stopwatch
 from warmstate.api.response_size import ResponseSize
 from warmstate.api.service import Service
 from warmstate.api.serving.events import EventStream
+from warmstate.api.shortcut import Shortcut
 from warmstate.runtime.chat.events import Finished
 from warmstate.runtime.chat.reply import ReplyReader
 from warmstate.runtime.json_types import Json
@@ -52,7 +53,7 @@ class Generation(Response):
         service, body = self._service, self._responder.body
         try:
             with service.preparing(body):
-                groups = await self._responder.prepare(service)
+                groups = await self._responder.prepare(service, service.runner_for(scope["body_bytes"]))
             requests = [[reader.request for reader in group] for group in groups]
             size = ResponseSize([request for group in requests for request in group], body)
             self._groups = groups
@@ -60,7 +61,7 @@ class Generation(Response):
                 self._record.ranks.append(rank := subscription.ranks[requests[0][0].id])
                 headers = {RANK_HEADER: str(rank)}
                 if body.stream:
-                    return await self._stream(subscription, size, headers, send)
+                    return await self._stream(subscription, size, headers, scope, send)
                 async for _ in self._events(subscription, size):
                     pass
             content = to_json(self._responder.whole(self._usage()))
@@ -70,13 +71,15 @@ class Generation(Response):
         return await response(scope, receive, send)
 
     async def _stream(
-        self, subscription: Subscription, size: ResponseSize, headers: dict[str, str], send: Send
+        self, subscription: Subscription, size: ResponseSize, headers: dict[str, str], scope: Scope, send: Send
     ) -> None:
         responder = self._responder
-        async with EventStream(send, headers, responder.names_events, responder.heartbeat) as stream:
+        async with EventStream(
+            send, headers, responder.names_events, responder.heartbeat, wire=scope.get("wire")
+        ) as stream:
             try:
                 await stream.send(responder.start())
-                async for events in self._events(subscription, size):
+                async for events in self._events(subscription, size, stream):
                     await stream.send(events)
                 await stream.send(responder.end(self._usage()))
             except EXPECTED as error:
@@ -84,11 +87,15 @@ class Generation(Response):
                 self._record.status = fault.status
                 await stream.send(responder.failure(fault))
 
-    async def _events(self, subscription: Subscription, size: ResponseSize) -> AsyncIterator[list[Json]]:
+    async def _events(
+        self, subscription: Subscription, size: ResponseSize, stream: EventStream | None = None
+    ) -> AsyncIterator[list[Json]]:
         """Gives each output to the responder, and yields what that makes of it."""
         readers = (reader for group in self._groups for reader in group)
         unfinished = {reader.request.id: (index, reader) for index, reader in enumerate(readers)}
         stopwatch = Stopwatch(self._service.monitor, self._record)
+        if stream and self._responder.has_fixed_forms:
+            subscription.shortcut = Shortcut(unfinished, subscription, self._responder, stopwatch, stream).take
         while unfinished:
             output = await subscription.get()
             if output.request_id not in unfinished:

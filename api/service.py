@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Protocol, TypeVar
 
 from fastapi import Depends, Request
 
@@ -25,7 +25,12 @@ from warmstate.runtime.intake import Intake
 
 T = TypeVar("T")
 PREPARING_THREADS = 8
+SMALL_BODY_BYTES = 16 << 10
 MIN_TOKENIZE_LIMIT = 1 << 20  # clients tokenise a text to learn by how much it is too long
+
+
+class Runner(Protocol):
+    def __call__(self, work: Callable[[], T]) -> Awaitable[T]: ...
 
 
 class Service:
@@ -75,14 +80,22 @@ class Service:
         """Runs `work` on a thread, so that streams go on meanwhile. It never starts if this is cancelled first."""
         return await asyncio.wrap_future(self._threads.submit(work))
 
+    def runner_for(self, body_bytes: int) -> Runner:
+        """Where to prepare a body. A small one takes a few milliseconds, which a change of threads would double."""
+        return _on_loop if body_bytes <= SMALL_BODY_BYTES else self.off_loop
+
     async def chat_readers(
-        self, body: GenerationBody, chat: Callable[[], ChatRequest], n: int = 1
+        self, run: Runner, body: GenerationBody, chat: Callable[[], ChatRequest], n: int = 1
     ) -> list[ReplyReader]:
-        """Makes the sequences that answer a chat. `chat` reads it from the body, on a thread."""
+        """Makes the sequences that answer a chat. `chat` reads it from the body."""
         params = body.sampling_params(self.intake.spec.sampling_defaults)
-        prompt = await self.off_loop(lambda: self.chats.prompt(chat(), body.cache_salt))
+        prompt = await run(lambda: self.chats.prompt(chat(), body.cache_salt))
         grammar = await self.grammars.get(prompt.grammar)
         return self.chats.readers(prompt, self.intake.fit(params, prompt.tokens), grammar, n, body.priority)
+
+
+async def _on_loop(work: Callable[[], T]) -> T:
+    return work()
 
 
 async def _service(request: Request) -> Service:

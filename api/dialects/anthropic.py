@@ -18,7 +18,7 @@ from warmstate.api.dialects.foreign import UNSUPPORTED
 from warmstate.api.dialects.responder import Update, Usage, new_id
 from warmstate.api.errors import ANTHROPIC_PATH, Fault, json_response
 from warmstate.api.generation import Generation
-from warmstate.api.service import Served, Service
+from warmstate.api.service import Runner, Served, Service
 from warmstate.api.serving.bodies import StrictRoute
 from warmstate.runtime.chat.reply import ReplyReader
 from warmstate.runtime.chat.request import ChatRequest, Message, Part, Tool, ToolCall, ToolChoice
@@ -269,9 +269,9 @@ class MessagesResponder(BlocksResponder):
         self._service = service
         self._envelope: Json = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": service.name}
 
-    async def prepare(self, service: Service) -> list[list[ReplyReader]]:
+    async def prepare(self, service: Service, run: Runner) -> list[list[ReplyReader]]:
         orders = await self.body.argument_orders(service)
-        return [await service.chat_readers(self.body, partial(self.body.neutral, orders))]
+        return [await service.chat_readers(run, self.body, partial(self.body.neutral, orders))]
 
     def update(self, update: Update) -> list[Json]:
         events = super().update(update)

@@ -10,7 +10,7 @@ from warmstate.api.dialects.foreign import UNSUPPORTED
 from warmstate.api.dialects.openai_choices import Choice, ChoicesBody, ChoicesResponder, finite
 from warmstate.api.dialects.responder import Update, Usage, new_id
 from warmstate.api.generation import Generation
-from warmstate.api.service import Served, Service
+from warmstate.api.service import Runner, Served, Service
 from warmstate.api.serving.bodies import StrictRoute
 from warmstate.runtime.chat.events import ArgumentText, CallBegun, CallEnded, Reasoning, Text
 from warmstate.runtime.chat.reply import ReplyReader
@@ -177,8 +177,8 @@ class ChatResponder(ChoicesResponder):
     chunk_name = "chat.completion.chunk"
     body: ChatBody
 
-    async def prepare(self, service: Service) -> list[list[ReplyReader]]:
-        readers = await service.chat_readers(self.body, self.body.neutral, self.body.num_choices)
+    async def prepare(self, service: Service, run: Runner) -> list[list[ReplyReader]]:
+        readers = await service.chat_readers(run, self.body, self.body.neutral, self.body.num_choices)
         streams_arguments = service.settings.stream_tool_arguments
         self.choices = [ChatChoice(self.body, service.intake.tokenizer, streams_arguments) for _ in readers]
         return [readers]

@@ -11,7 +11,7 @@ from warmstate.api.dialects.foreign import UNSUPPORTED
 from warmstate.api.dialects.openai_choices import Choice, ChoicesBody, ChoicesResponder, finite
 from warmstate.api.dialects.responder import Update
 from warmstate.api.generation import Generation
-from warmstate.api.service import Served, Service
+from warmstate.api.service import Runner, Served, Service
 from warmstate.api.serving.bodies import StrictRoute
 from warmstate.cache.hashing import HashedTokens
 from warmstate.cache.ops import SaveKind
@@ -66,13 +66,13 @@ class CompletionResponder(ChoicesResponder):
     object_name = chunk_name = "text_completion"
     body: CompletionBody
 
-    async def prepare(self, service: Service) -> list[list[ReplyReader]]:
+    async def prepare(self, service: Service, run: Runner) -> list[list[ReplyReader]]:
         body = self.body
         if len(body.prompts) * body.num_choices > MAX_SEQUENCES:
             raise RequestError(f"prompts times n is over the limit of {MAX_SEQUENCES}", "prompt")
         output_format = body.wanted_format()
         grammar = await service.grammars.get(GrammarSpec(output_format) if output_format else None)
-        return await service.off_loop(lambda: self._make_groups(service.intake, grammar))
+        return await run(lambda: self._make_groups(service.intake, grammar))
 
     def _make_groups(self, intake: Intake, grammar: Grammar | None) -> list[list[ReplyReader]]:
         body, tokenizer, n = self.body, intake.tokenizer, self.body.num_choices

@@ -27,7 +27,7 @@ from warmstate.api.dialects.openai_choices import ResponseFormat
 from warmstate.api.dialects.responder import Usage, new_id
 from warmstate.api.errors import Fault
 from warmstate.api.generation import Generation
-from warmstate.api.service import Served, Service
+from warmstate.api.service import Runner, Served, Service
 from warmstate.api.serving.bodies import StrictRoute
 from warmstate.runtime.chat.reply import ReplyReader
 from warmstate.runtime.chat.request import ChatRequest, Message, Part, Tool, ToolCall, ToolChoice
@@ -227,8 +227,8 @@ class ResponsesResponder(BlocksResponder):
         self._numbers = itertools.count()
         self._envelope = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": model}
 
-    async def prepare(self, service: Service) -> list[list[ReplyReader]]:
-        return [await service.chat_readers(self.body, self.body.neutral)]
+    async def prepare(self, service: Service, run: Runner) -> list[list[ReplyReader]]:
+        return [await service.chat_readers(run, self.body, self.body.neutral)]
 
     def start(self) -> list[Json]:
         return [self._event("created", response=self._response("in_progress")), self.heartbeat()]

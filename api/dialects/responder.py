@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from warmstate.api.dialects.fields import GenerationBody
 from warmstate.api.errors import Fault
-from warmstate.api.service import Service
+from warmstate.api.service import Runner, Service
 from warmstate.runtime.chat.events import Event
 from warmstate.runtime.chat.reply import ReplyReader
 from warmstate.runtime.json_types import Json
@@ -36,9 +36,14 @@ class Responder(ABC):
     names_events: ClassVar[bool] = False
     body: GenerationBody
 
+    @property
+    def has_fixed_forms(self) -> bool:
+        """Whether a choice's events for two texts of one kind differ in that text alone, and change no state."""
+        return False
+
     @abstractmethod
-    async def prepare(self, service: Service) -> list[list[ReplyReader]]:
-        """Makes the sequences to run, in groups that share a prompt."""
+    async def prepare(self, service: Service, run: Runner) -> list[list[ReplyReader]]:
+        """Makes the sequences to run, in groups that share a prompt. `run` takes the costly part."""
 
     @abstractmethod
     def update(self, update: Update) -> list[Json]:

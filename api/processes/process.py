@@ -1,7 +1,6 @@
 """One API process. It serves HTTP as a client of the router and the ranks, and imports neither Ray nor PyTorch."""
 
 import asyncio
-import gc
 import os
 import socket
 import sys
@@ -11,6 +10,7 @@ import uvloop
 
 from warmstate.actors.channel import Channel
 from warmstate.actors.dispatcher import Dispatcher
+from warmstate.actors.garbage import calm_collector
 from warmstate.actors.link import Link
 from warmstate.actors.queue_limit import QueueLimit
 from warmstate.actors.roster import Roster
@@ -65,7 +65,7 @@ class ApiProcess:
         deadline = time.monotonic() + CONNECT_SECONDS
         while not self._service.dispatcher.connections.is_complete and time.monotonic() < deadline:
             await asyncio.sleep(POLL_SECONDS)
-        gc.freeze()
+        calm_collector()
         self._http.start(socket.socket(fileno=self._descriptors.listener))
 
     def take_figures(self) -> Monitor:

@@ -64,6 +64,7 @@ class _StrictRequest(Request):
             except ClientDisconnect:
                 raise HTTPException(400, "the body was cut short") from None
             self._body = bytes(body)
+            self.scope["body_bytes"] = len(body)
         return self._body
 
     async def json(self) -> Any:

@@ -9,6 +9,8 @@ from typing import Any, Self
 from pydantic_core import to_json
 from starlette.types import Send
 
+from warmstate.api.serving.wire import Wire
+
 KEEP_ALIVE_SECONDS = 15.0
 HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -31,10 +33,12 @@ class EventStream:
         named: bool = False,
         heartbeat: Callable[[], dict[str, Any] | None] = lambda: None,
         keep_alive_seconds: float = KEEP_ALIVE_SECONDS,
+        wire: Wire | None = None,
     ) -> None:
         self._send = send
         self._headers = [(name.encode(), value.encode()) for name, value in (HEADERS | headers).items()]
         self._named = named
+        self._wire = wire
         self._heartbeat = heartbeat
         self._keep_alive_seconds = keep_alive_seconds
         self._written_at = time.monotonic()
@@ -53,7 +57,19 @@ class EventStream:
 
     async def send(self, events: list[dict[str, Any]]) -> None:
         if events:
-            await self._write(b"".join(map(self._encode, events)))
+            await self._write(self.encode(events))
+
+    def is_ready(self) -> bool:
+        """Whether `write_now` may be used."""
+        return self._wire is not None and self._wire.is_ready()
+
+    def write_now(self, events: bytes, now: float) -> None:
+        assert self._wire
+        self._written_at = now
+        self._wire.write(events)
+
+    def encode(self, events: list[dict[str, Any]]) -> bytes:
+        return b"".join(map(self._encode, events))
 
     def _encode(self, event: dict[str, Any]) -> bytes:
         name = f"event: {event['type']}\n".encode() if self._named else b""

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import uvicorn
 from starlette.types import ASGIApp
 
+from warmstate.api.serving.wire import WiredProtocol
+
 IDLE_SECONDS = 75  # longer than clients keep an idle connection, or one would be closed as it is used again
 
 
@@ -15,7 +17,13 @@ class HttpServer(uvicorn.Server):
     def __init__(self, app: ASGIApp) -> None:
         super().__init__(
             uvicorn.Config(
-                app, log_level="warning", access_log=False, ws="none", lifespan="off", timeout_keep_alive=IDLE_SECONDS
+                app,
+                http=WiredProtocol,
+                log_level="warning",
+                access_log=False,
+                ws="none",
+                lifespan="off",
+                timeout_keep_alive=IDLE_SECONDS,
             )
         )
 

@@ -10,6 +10,8 @@ from warmstate.runtime.chat.scanner import END, Piece, Reading, Scanner
 from warmstate.runtime.chat.template import ReplyStart
 from warmstate.runtime.tags import CALL_CLOSE, CALL_OPEN, FUNCTION_CLOSE, FUNCTION_OPEN, THINK_CLOSE, THINK_OPEN
 
+TextKind = type[Reasoning] | type[Text]
+
 
 @dataclass(frozen=True)
 class ReplySyntax:
@@ -31,12 +33,17 @@ class ReplyParser:
         self._scanner = Scanner(think_tags=spells_think_tags, call_tags=bool(syntax.tools))
         self._calls = CallReader(self._scanner, syntax.tools, syntax.only_these_tools)
         self._events: list[Event] = []
+        self._resting_in: TextKind | None = None  # set while it has read all, and holds nothing back
         self._reading = self._read_reply()
         self.is_thinking = syntax.start.is_thinking
 
     def feed(self, text: str) -> list[Event]:
         self._scanner.feed(text)
         return self._advance()
+
+    def feed_plain(self, text: str) -> TextKind | None:
+        """Takes text that `feed` would only pass on, and gives its kind. Any other is left for `feed`."""
+        return self._resting_in if self._resting_in and self._scanner.skip_plain(text) else None
 
     def feed_tag(self, tag: str) -> list[Event]:
         self._scanner.feed_tag(tag)
@@ -69,6 +76,7 @@ class ReplyParser:
 
     def _read_thinking(self) -> Reading[None]:
         while True:
+            yield from self._rest(Reasoning)
             space, piece = yield from self._read_space()
             if piece.kind == THINK_CLOSE:
                 self._scanner.position += 1
@@ -123,10 +131,12 @@ class ReplyParser:
         scanner = self._scanner
         while not self._syntax.tools:
             scanner.forget_read()
+            yield from self._rest(Text)
             if (piece := (yield from scanner.take())).kind == END:
                 return
             self._emit(Text, piece.text)
         while True:
+            yield from self._rest(Text)
             space, piece = yield from self._read_space()
             if piece.kind == END:
                 self._emit(Text, space)
@@ -139,6 +149,12 @@ class ReplyParser:
             written = space + scanner.text_between(start, scanner.position)
             self._events.append(CallEnded(written) if outcome is Outcome.UNFINISHED else Text(written))
 
+    def _rest(self, kind: TextKind) -> Reading[None]:
+        """Waits for the next piece. Plain text that comes meanwhile is of this kind."""
+        self._resting_in = kind
+        yield from self._scanner.peek()
+        self._resting_in = None
+
     def _read_space(self) -> Reading[tuple[str, Piece]]:
         """Takes the white space before the next piece. That piece decides whether it is text or layout."""
         scanner = self._scanner
@@ -147,6 +163,6 @@ class ReplyParser:
         piece = yield from scanner.skip_space()
         return scanner.text_between(start, scanner.position), piece
 
-    def _emit(self, kind: type[Reasoning] | type[Text], text: str) -> None:
+    def _emit(self, kind: TextKind, text: str) -> None:
         if text:
             self._events.append(kind(text))

@@ -3,7 +3,7 @@
 from itertools import groupby
 
 from warmstate.runtime.chat.events import ArgumentText, CallBegun, CallEnded, Event, Finished, Reasoning, Text
-from warmstate.runtime.chat.parser import ReplyParser, ReplySyntax
+from warmstate.runtime.chat.parser import ReplyParser, ReplySyntax, TextKind
 from warmstate.runtime.detokenizer import Detokenizer
 from warmstate.runtime.request import Output, Request
 from warmstate.runtime.stops import StopStrings
@@ -29,6 +29,7 @@ class ReplyReader:
         self._detokenizer = Detokenizer(tokenizer, request, visible_ids=frozenset(tags.values()))
         self._parser = ReplyParser(syntax) if syntax else None
         self._stops = StopStrings(request.params.stop_strings, request.params.include_stop_str_in_output)
+        self._may_be_plain = not request.params.stop_strings and request.params.logprobs is None
         self._parallel = parallel
         self._has_called = False
         self._skips_call = False
@@ -54,6 +55,24 @@ class ReplyReader:
         elif output.finish_reason:
             events.append(Finished("length"))
         return _joined(events)
+
+    def feed_plain(self, output: Output) -> tuple[TextKind, str] | None:
+        """Takes an output for which `feed` would give one event of text, at far less cost.
+
+        Returns None, having done nothing, for the first, the last, and any that needs a closer look.
+        """
+        if not (self._may_be_plain and self.num_tokens) or output.finish_reason or self._skips_call:
+            return None
+        text = self._detokenizer.peek(output.token_ids)
+        if not text:
+            return None
+        kind = self._parser.feed_plain(text) if self._parser else Text
+        if kind is None:
+            return None
+        self.num_tokens += len(output.token_ids)
+        if kind is Reasoning:
+            self.reasoning_tokens += len(output.token_ids)
+        return kind, text
 
     def _parse(self, token: int) -> list[Event]:
         parser = self._parser

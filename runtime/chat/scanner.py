@@ -64,6 +64,13 @@ class Scanner:
         self._unfinished = text[start:]
         self._scan(text[:start])
 
+    def skip_plain(self, text: str) -> bool:
+        """Passes over text that can neither begin a call nor be layout before a tag. Returns False for any other."""
+        if self._unfinished or "<" in text or "{" in text or text[-1].isspace():
+            return False
+        self._starts_line = False
+        return True
+
     def feed_tag(self, tag: str) -> None:
         """Adds a tag that came as a token of its own."""
         self._flush()

@@ -1,0 +1,37 @@
+"""A client that takes little CPU itself: it keeps its connections, and parses nothing but a stream's end."""
+
+import asyncio
+import json
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+END_OF_STREAM = b"\r\n0\r\n\r\n"
+
+
+class Connection:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+
+    @classmethod
+    async def open(cls, url: str) -> Self:
+        address = urlsplit(url)
+        return cls(*await asyncio.open_connection(address.hostname, address.port, limit=1 << 24))
+
+    async def chat(self, fields: dict[str, Any], tokens: int) -> dict[str, Any]:
+        """Streams a reply of exactly this many tokens, and returns its usage."""
+        streaming = {"stream": True, "stream_options": {"include_usage": True}}
+        body = json.dumps(fields | streaming | {"max_tokens": tokens, "ignore_eos": True}).encode()
+        head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+        self._writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+        status = await self._reader.readline()
+        if b" 200 " not in status:
+            raise RuntimeError(f"the server said {status + await self._reader.read(1000)!r}")
+        stream = await self._reader.readuntil(END_OF_STREAM)
+        last = json.loads(b"{" + stream.rpartition(b"data: {")[2].partition(b"\n")[0])
+        if last.get("usage", {}).get("completion_tokens") != tokens:
+            raise RuntimeError(f"asked for {tokens} tokens, and the stream ended with {last}")
+        return last["usage"]
+
+    def close(self) -> None:
+        self._writer.close()
