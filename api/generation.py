@@ -102,11 +102,11 @@ class Generation(Response):
                 continue  # it ran past a stop string
             if output.finish_reason == "error":
                 raise GenerationError(output.error)
-            size.add(output)
             index, reader = unfinished[output.request_id]
-            stopwatch.lap(reader.request, output, subscription.ranks[output.request_id], subscription.arrived_at)
             is_first = not reader.num_tokens
             update = Update(index, reader.request, output, reader.feed(output), is_first)
+            size.add(output)  # only now, since the reader drops the tokens past a stop string
+            stopwatch.lap(reader.request, output, subscription.ranks[output.request_id], subscription.arrived_at)
             if update.events and isinstance(finished := update.events[-1], Finished):
                 del unfinished[output.request_id]
                 self._service.dispatcher.abort(subscription, [output.request_id])
