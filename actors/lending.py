@@ -8,6 +8,7 @@ from typing import Any
 from ray.exceptions import RayError
 
 from warmstate.actors.tasks import background
+from warmstate.actors.worker_group import WorkerGroup
 from warmstate.cache.hashing import HashedTokens
 from warmstate.cache.ops import CachedSequence
 from warmstate.cache.tiers.messages import Answer, Inquiry, Loan, Move, MoveResult, Notice
@@ -56,8 +57,8 @@ class Lender:
 class Borrower:
     """Carries out this rank's orders that concern another rank. Each ends in a notice."""
 
-    def __init__(self, worker: Any, on_notice: Callable[[Notice], None]) -> None:
-        self._worker = worker
+    def __init__(self, workers: WorkerGroup, on_notice: Callable[[Notice], None]) -> None:
+        self._workers = workers
         self._on_notice = on_notice
         self.peers: dict[int, Any] = {}  # the router names each before it is needed
 
@@ -86,11 +87,11 @@ class Borrower:
     async def _copy_from_peer(self, move: Move) -> MoveResult:
         peer = self.peers[move.source.rank]
         started = time.perf_counter()
-        loan, their_worker = await _within(LOAN_SECONDS, peer.lend, move.tokens)
+        loan, their_workers = await _within(LOAN_SECONDS, peer.lend, move.tokens)
         if loan is None:
             return MoveResult(move.id, error="the other rank had evicted a checkpoint that it offered")
-        # No time limit here: the target must not be freed while our worker may still write to it.
-        num_bytes = await self._worker.pull.remote(move._replace(source=loan.location), their_worker, LOAN_SECONDS)
+        # No time limit here: the target must not be freed while our workers may still write to it.
+        num_bytes = await self._workers.pull(move._replace(source=loan.location), their_workers, LOAN_SECONDS)
         if not await _within(LOAN_SECONDS, peer.take_back, loan.id):
             return MoveResult(move.id, error="the other rank called in its loan")
         if num_bytes is None:

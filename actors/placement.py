@@ -1,4 +1,4 @@
-"""Finds each rank a place in the cluster: one bundle, which its worker shares."""
+"""Finds each rank a place in the cluster: one bundle, which its workers share."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 
-from warmstate.runtime.errors import StartupError
+from warmstate.runtime.errors import StartupError, list_choices
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +30,10 @@ class Placement(NamedTuple):
 
 
 class Placer:
-    def __init__(self, cpus: float, gpus: int, timeout: float) -> None:
+    def __init__(self, cpus: float, gpus: int, timeout: float, degrees: tuple[int, ...] = (1,)) -> None:
         self._bundle = {"CPU": cpus, "GPU": gpus}
         self._timeout = timeout
+        self._degrees = degrees
         self._one_at_a_time = asyncio.Lock()
         self.ranks_on: Counter[str] = Counter()
 
@@ -106,7 +107,12 @@ class Placer:
         needs = {name: count for name, count in self._bundle.items() if count}
         wanted = " and ".join(f"{count:g} {name}" for name, count in needs.items())
         there = ", ".join(f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in needs)
-        return f"{wanted} on one node; free on {sum(node['Alive'] for node in ray.nodes())} node(s): {there}"
+        gpus = [node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]]
+        lack = f"{wanted} on one node; free on {len(gpus)} node(s): {there}"
+        if 0 < max(gpus, default=0) < self._bundle["GPU"]:
+            fitting = [degree for degree in self._degrees if degree <= max(gpus)]
+            lack += f"; on these nodes the tensor-parallel size can be {list_choices(fitting)}"
+        return lack
 
 
 def _answers(node: dict[str, Any]) -> bool:

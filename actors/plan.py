@@ -19,7 +19,8 @@ class Plan:
     heartbeat_timeout: float = 10
     drain_timeout: float = 30
     worker_class: type[WorkerActor] = WorkerActor
+    degrees: tuple[int, ...] = (1,)  # the tensor-parallel sizes that suit the model
 
     @property
     def gpus_per_rank(self) -> int:
-        return 1 if self.config.device == "cuda" else 0
+        return self.config.tensor_parallel_size if self.config.device == "cuda" else 0

@@ -1,4 +1,4 @@
-"""The actor for one data-parallel rank: its scheduler, its prefix cache and its worker."""
+"""The actor for one data-parallel rank: its scheduler, its prefix cache and its workers."""
 
 import asyncio
 import contextlib
@@ -9,17 +9,17 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from warmstate.actors.channel import Address, Channel, Server
 from warmstate.actors.clients import Clients
 from warmstate.actors.garbage import calm_collector
+from warmstate.actors.joining import OutOfStepError
 from warmstate.actors.lending import Borrower, Lender
 from warmstate.actors.link import Link
 from warmstate.actors.peer import LostError
-from warmstate.actors.remote import spawn_actor
 from warmstate.actors.tasks import background
 from warmstate.actors.worker import WorkerActor
+from warmstate.actors.worker_group import WorkerGroup
 from warmstate.cache.events import Tier
 from warmstate.cache.hashing import HashedTokens
 from warmstate.cache.tiers.messages import Inquiry, Loan, Move, Notice, Order, Rescan
@@ -38,46 +38,44 @@ POLL_SECONDS = 0.01
 
 
 class RankActor:
-    def __init__(self, dp_rank: int, epoch: str, num_gpus: int, worker_class: type[WorkerActor] = WorkerActor) -> None:
-        group = ray.util.get_current_placement_group()
-        assert group, "a rank is started in a placement group, which its worker shares"
+    def __init__(
+        self, dp_rank: int, epoch: str, num_workers: int, num_gpus: int, worker_class: type[WorkerActor]
+    ) -> None:
         self._dp_rank = dp_rank
         self._epoch = epoch
-        self._worker = spawn_actor(worker_class, PlacementGroupSchedulingStrategy(group), num_gpus=num_gpus)
+        self._workers = WorkerGroup(num_workers, num_gpus, worker_class)
         self._has_news = asyncio.Event()
         self._reporting: asyncio.Task[None] | None = None
         self._clients = Clients(self._abort)
         self._links: set[Link] = set()
 
     async def prepare(self) -> None:
-        await self._worker.prepare.remote()
+        await self._workers.call("prepare")
 
     async def fit_config(self, spec: ModelSpec, config: EngineConfig, ranks_here: int) -> Any:
-        return await self._worker.fit_config.remote(spec, config, ranks_here)
+        return await self._workers.handles[0].fit_config.remote(spec, config, ranks_here)
 
     async def progress(self) -> Any:
-        return await self._worker.progress.remote()
+        return min(await self._workers.call("progress"))
 
     async def beat(self) -> None:
-        await self._worker.beat.remote()
+        await self._workers.call("beat")
 
     async def start(self, spec: ModelSpec, config: EngineConfig, is_restart: bool) -> tuple[WorkerInfo, Address]:
-        """Starts the worker and the scheduler.
+        """Starts the workers and the scheduler.
 
         The router and the API processes link to the returned address. A rank that fails closes every link.
         """
         self._spec = spec
         self._config = config
-        self._info: WorkerInfo
-        self._info, address = await self._worker.start.remote(spec, config, is_restart)
-        self._steps = await Channel.connect(address)
+        self._info = await self._workers.start(spec, config, is_restart)
         self._scheduler = Scheduler(self._info.capacity, config.policy(self._info.capacity.layout))
         self._reporter = Reporter(self._dp_rank, self._scheduler, self._epoch)
-        self._driver = Driver(self._scheduler, self._steps.send, self._send_order)
+        self._driver = Driver(self._scheduler, self._workers.send, self._send_order)
         self._lender = Lender(self._scheduler, self._advance)
-        self._borrower = Borrower(self._worker, self._on_notice)
+        self._borrower = Borrower(self._workers, self._on_notice)
         if self._info.capacity.has_disk_cache:
-            self._on_notice(await self._steps.receive())
+            self._on_notice(await self._workers.receive())
             background(self._rescan_disk())
         calm_collector()
         self._server = await Server.start(ray.util.get_node_ip_address(), self._on_connection)
@@ -94,8 +92,8 @@ class RankActor:
         return await self._lender.answer_inquiry(tokens)
 
     async def lend(self, tokens: HashedTokens) -> tuple[Loan | None, Any]:
-        """Pins a checkpoint for another rank. Returns the loan, and the worker to read it from."""
-        return self._lender.lend(tokens), self._worker
+        """Pins a checkpoint for another rank. Returns the loan, and the workers to read it from."""
+        return self._lender.lend(tokens), self._workers.handles
 
     async def take_back(self, loan_id: int) -> bool:
         return self._lender.take_back(loan_id)
@@ -111,7 +109,7 @@ class RankActor:
             await asyncio.sleep(POLL_SECONDS)
         cause = self._scheduler.caches.clear_error
         if self._config.disk_cache and not self._info.capacity.has_disk_cache:
-            cause = await self._worker.clear_disk.remote(self._spec, self._config)
+            cause = next(filter(None, await self._workers.call("clear_disk", self._spec, self._config)), None)
         return cause
 
     async def flush(self) -> None:
@@ -125,6 +123,7 @@ class RankActor:
             host=ray.util.get_node_ip_address(),
             pid=os.getpid(),
             worker_pid=self._info.pid,
+            worker_pids=self._workers.pids,
             backend=self._info.backend,
             slot_bytes=self._info.capacity.layout.slot_bytes,
             kernel_faults=self._info.kernel_faults,
@@ -136,13 +135,13 @@ class RankActor:
         self._has_news.set()
 
     def _send_order(self, order: Order) -> None:
-        """Gives the borrower what concerns another rank, and the worker the rest."""
+        """Gives the borrower what concerns another rank, and the workers the rest."""
         if isinstance(order, Inquiry):
             self._borrower.inquire(order)
         elif isinstance(order, Move) and order.source.tier is Tier.PEER:
             self._borrower.borrow(order)
         else:
-            self._steps.send(order)
+            self._workers.send(order)
 
     def _on_notice(self, notice: Notice) -> None:
         self._driver.receive(notice)
@@ -151,17 +150,19 @@ class RankActor:
     async def _rescan_disk(self) -> None:
         while True:
             await asyncio.sleep(RESCAN_SECONDS)
-            self._steps.send(Rescan())
+            self._workers.send(Rescan())
 
     async def _run(self) -> None:
-        """Commits each step's result and sends its outputs on, until the worker has gone."""
+        """Commits each step's result and sends its outputs on, until a worker has gone."""
         try:
             while True:
-                outputs = self._driver.receive(await self._steps.receive())
+                outputs = self._driver.receive(await self._workers.receive())
                 self._advance()
                 self._clients.deliver(outputs)
         except (EOFError, OSError):
             pass
+        except OutOfStepError as error:
+            log.error("rank %d cannot go on: %s", self._dp_rank, error)
         except Exception:
             log.exception("rank %d has failed", self._dp_rank)
         self._fail()
@@ -197,7 +198,7 @@ class RankActor:
 
     async def _compile(self, grammar: Grammar) -> None:
         try:
-            await self._worker.compile.remote(grammar)
+            await self._workers.call("compile", grammar)
         except RayError as error:
             self._fail()
             raise LostError("died") from error

@@ -1,4 +1,4 @@
-"""One life of a rank and its worker, as the supervisor sees it."""
+"""One life of a rank and its workers, as the supervisor sees it."""
 
 import time
 import uuid
@@ -25,7 +25,8 @@ class Replica(Remote):
         self.born = time.monotonic()
         self.successor: Replica | None = None  # started on another host, if the rank is moving there
         strategy = PlacementGroupSchedulingStrategy(placement.group)
-        super().__init__(spawn_actor(RankActor, strategy, number, self.epoch, plan.gpus_per_rank, plan.worker_class))
+        workers = plan.config.tensor_parallel_size, plan.gpus_per_rank, plan.worker_class
+        super().__init__(spawn_actor(RankActor, strategy, number, self.epoch, *workers))
         self._plan = plan
         self._watching = background(self.watch(STARTING_PATIENCE_SECONDS))
 

@@ -44,7 +44,7 @@ class Supervisor:
             plan = replace(plan, config=replace(plan.config, device=device))
         self._plan = plan
         self._follow: Callable[[Roster], None] = lambda roster: None
-        self._placer = Placer(plan.cpus_per_rank, plan.gpus_per_rank, plan.placement_timeout)
+        self._placer = Placer(plan.cpus_per_rank, plan.gpus_per_rank, plan.placement_timeout, plan.degrees)
         self._restarts: Counter[int | str] = Counter()
         self._down_since: float | None = None
         self._resets = Resets(has_disk=bool(plan.config.disk_cache))

@@ -13,12 +13,13 @@ from warmstate.actors.step_watchdog import StepWatchdog
 from warmstate.cache.events import Tier
 from warmstate.cache.tiers.messages import Move
 from warmstate.runtime.config import EngineConfig, WorkerInfo
-from warmstate.runtime.models.spec import ModelSpec
+from warmstate.runtime.models.spec import ModelSpec, Shard
 from warmstate.runtime.request import Grammar
 from warmstate.runtime.step import Step, StepResult
 
 if TYPE_CHECKING:
     from warmstate.runtime.moving.pool import Bytes, Span
+    from warmstate.runtime.parallel.collectives import Collectives
 
 PARCEL_BYTES = 16 << 20  # what one object in Ray's store holds of a checkpoint
 
@@ -32,6 +33,7 @@ class WorkerActor:
     def __init__(self) -> None:
         self._progress = 0.0
         self._watchdog = StepWatchdog()
+        self._collectives: Collectives | None = None  # if the rank has other workers
 
     async def prepare(self) -> None:
         """Imports PyTorch, so that the memory that this takes is in use by the time of `fit_config`."""
@@ -41,6 +43,12 @@ class WorkerActor:
         from warmstate.runtime.worker.sizing import settle
 
         return settle(config, spec, ranks_here)
+
+    async def connect(self, shard: Shard, device: str, store_path: str) -> None:
+        """Joins the rank's other workers, before `start`. A worker that is alone needs no such call."""
+        from warmstate.runtime.parallel.distributed import connect
+
+        self._collectives = await asyncio.to_thread(connect, shard, device, store_path)
 
     async def start(self, spec: ModelSpec, config: EngineConfig, is_restart: bool) -> tuple[WorkerInfo, Address]:
         """Loads the model. The channel at this address then takes steps and moves."""
@@ -55,7 +63,8 @@ class WorkerActor:
         from warmstate.runtime.worker.disk_tier import clear_disk_cache
         from warmstate.runtime.worker.startup import on_this_host
 
-        return await asyncio.to_thread(lambda: clear_disk_cache(on_this_host(spec), config))
+        shard = self._worker.model.collectives.shard
+        return await asyncio.to_thread(lambda: clear_disk_cache(on_this_host(spec), config, shard))
 
     async def progress(self) -> float:
         return self._progress
@@ -88,9 +97,10 @@ class WorkerActor:
         return None
 
     def _load(self, spec: ModelSpec, config: EngineConfig, is_restart: bool) -> WorkerInfo:
+        from warmstate.runtime.parallel.collectives import ALONE
         from warmstate.runtime.worker.startup import start_worker
 
-        self._worker = start_worker(spec, config, self._set_progress, is_restart)
+        self._worker = start_worker(spec, config, self._set_progress, is_restart, self._collectives or ALONE)
         return self._worker.info
 
     def _set_progress(self, share: float) -> None:

@@ -24,10 +24,10 @@ from warmstate.api.processes.settings import ApiSettings
 from warmstate.api.serving.listener import listen, unavailable
 from warmstate.api.serving.shutdown import Shutdown, interrupt_on_signals
 from warmstate.runtime.config import EngineConfig
-from warmstate.runtime.errors import StartupError
 from warmstate.runtime.hub import open_model
 from warmstate.runtime.models.spec import ModelSpec
 from warmstate.runtime.models.weights.safetensors import SafetensorsSource
+from warmstate.runtime.parallel.degrees import check_degree, check_gpus
 from warmstate.runtime.scheduling.router import Routing
 from warmstate.runtime.sizes import format_size
 from warmstate.runtime.worker.sizing import settle
@@ -72,7 +72,7 @@ def run_server(server: ServerConfig, engine: EngineConfig) -> None:
             settings = _api_settings(server, spec)
             settings.load_template()  # finds a bad tokenizer or template
             plan = _plan(server, engine, spec)
-            cpus, gpus = plan.cpus_per_rank * plan.num_ranks, plan.num_ranks * (plan.config.device == "cuda")
+            cpus, gpus = plan.cpus_per_rank * plan.num_ranks, plan.gpus_per_rank * plan.num_ranks
             watchdog = stack.enter_context(
                 ray_session(server.ray_address, math.ceil(cpus), gpus, plan.heartbeat_timeout)
             )
@@ -112,11 +112,12 @@ def _api_settings(server: ServerConfig, spec: ModelSpec) -> ApiSettings:
 
 
 def _plan(server: ServerConfig, engine: EngineConfig, spec: ModelSpec) -> Plan:
-    cpus: float = engine.threads or 1
+    degrees = check_degree(spec, engine.tensor_parallel_size)
+    cpus: float = engine.threads or engine.tensor_parallel_size
     if not server.ray_address:
-        engine, cpus = _fit_this_host(engine, spec, server.num_ranks), PRIVATE_CPUS_PER_RANK
+        engine, cpus = _fit_this_host(engine, spec, server.num_ranks, degrees), PRIVATE_CPUS_PER_RANK
     timeouts = server.placement_timeout, server.heartbeat_timeout, server.drain_timeout
-    return Plan(spec, engine, server.num_ranks, cpus, server.routing, *timeouts)
+    return Plan(spec, engine, server.num_ranks, cpus, server.routing, *timeouts, degrees=degrees)
 
 
 async def _start(cluster: "Cluster", pool: ApiPool, coordinator: Coordinator, watchdog: RayWatchdog) -> None:
@@ -138,13 +139,13 @@ def _announce(settings: ApiSettings, cluster: "Cluster", address: str, port: int
         console.print(f"warning: {warning}", style="yellow")
     url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
     cache = format_size(cluster.capacity.layout.budget_bytes)
-    console.print(
-        f"Serving {settings.name} at {url} on {len(workers)} x {workers[0].backend}, each with {cache} of cache"
-    )
+    shards, backend = cluster.capacity.layout.shards, workers[0].backend
+    rank = backend if shards == 1 else f"({shards} x {backend})"
+    console.print(f"Serving {settings.name} at {url} on {len(workers)} x {rank}, each with {cache} of cache")
 
 
-def _fit_this_host(engine: EngineConfig, spec: ModelSpec, num_ranks: int) -> EngineConfig:
+def _fit_this_host(engine: EngineConfig, spec: ModelSpec, num_ranks: int, degrees: tuple[int, ...]) -> EngineConfig:
     settled = settle(engine, spec, num_ranks, before_launch=True)
-    if settled.device == "cuda" and (gpus := torch.cuda.device_count()) < num_ranks:
-        raise StartupError(f"{num_ranks} ranks need a GPU each, and this host has {gpus}")
+    if settled.device == "cuda":
+        check_gpus(torch.cuda.device_count(), num_ranks, engine.tensor_parallel_size, degrees)
     return replace(engine, device=settled.device, disk_cache=settled.disk_cache)  # the actors have another home

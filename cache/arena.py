@@ -12,12 +12,23 @@ class CacheLayout:
 
     Slot `s` starts at byte `s * slot_bytes`, and page `p` at byte `p * page_bytes`. A slab is one slot
     or several pages if a state is larger than a page, and otherwise one page or several slots.
+
+    With several `shards`, the sizes are their sums. Each holds an equal slice of every slot and page,
+    under the same ids, and `per_shard` is its own geometry.
     """
 
     budget_bytes: int
     state_bytes: int  # 0 for a model with no linear layers
     kv_bytes_per_token: int
     block_size: int
+    shards: int = 1
+
+    @property
+    def per_shard(self) -> "CacheLayout":
+        budget, state, kv = (
+            size // self.shards for size in (self.budget_bytes, self.state_bytes, self.kv_bytes_per_token)
+        )
+        return CacheLayout(budget, state, kv, self.block_size)
 
     @cached_property
     def page_bytes(self) -> int:
@@ -40,7 +51,7 @@ class CacheLayout:
         """The most equal, aligned slots that a slab can be cut into."""
         most = self.slab_bytes // self.state_bytes if self.has_state else 1
         for count in range(most, 1, -1):
-            if self.slab_bytes % (count * SLOT_ALIGNMENT) == 0:
+            if self.slab_bytes % (count * self.shards * SLOT_ALIGNMENT) == 0:
                 return count
         return 1
 

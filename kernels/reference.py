@@ -45,6 +45,17 @@ class Kernels:
         """
         return run
 
+    def call_torch(self, function: Callable[..., object], *tensors: Tensor) -> None:
+        """Calls a function that is no kernel, such as a collective, in a way that `capture` can record.
+
+        The function writes its results into the tensors, and a replay may use no other of the forward's.
+        """
+        function(*tensors)
+
+    def empty(self, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Allocates an activation, or a tensor of another type of four bytes, for `call_torch` to fill."""
+        return torch.empty(rows, width, dtype=dtype or self.activation_dtype, device=self.device)
+
     def use_stand_by(self, kernel: str) -> str | None:
         """Switches a kernel that failed its check to a second fast version, and names it."""
         return None

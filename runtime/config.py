@@ -36,6 +36,7 @@ class EngineConfig:
     disk_cache_size: int | str | None = None
     threads: int | None = None
     speculative_config: Mapping[str, object] | None = None
+    tensor_parallel_size: int = 1  # the rank's workers, which share its threads and its memory sizes equally
 
     def __post_init__(self) -> None:
         for name, allowed in (
@@ -46,7 +47,14 @@ class EngineConfig:
         ):
             if getattr(self, name) not in allowed:
                 raise StartupError(f"{name} is {getattr(self, name)!r}; it can be {', '.join(filter(None, allowed))}")
-        for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size", "threads"):
+        for name in (
+            "max_model_len",
+            "max_num_seqs",
+            "max_num_batched_tokens",
+            "block_size",
+            "threads",
+            "tensor_parallel_size",
+        ):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise StartupError(f"{name} must be at least 1")
         if not 0 < self.gpu_memory_utilization <= 1:

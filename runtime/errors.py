@@ -1,5 +1,7 @@
 """Errors whose message is meant for the user, in one line."""
 
+from collections.abc import Iterable
+
 
 class StartupError(Exception):
     """The model or the settings cannot be served."""
@@ -25,3 +27,9 @@ class ContextLengthError(RequestError):
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def list_choices(choices: Iterable[object]) -> str:
+    """Writes them as in "1, 2 or 4"."""
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last

@@ -13,7 +13,7 @@ from warmstate.runtime.chat.events import Event, Text
 from warmstate.runtime.chat.reply import ReplyReader
 from warmstate.runtime.config import EngineConfig
 from warmstate.runtime.engine import Engine
-from warmstate.runtime.errors import RequestError
+from warmstate.runtime.errors import RequestError, StartupError
 from warmstate.runtime.hub import open_model
 from warmstate.runtime.intake import Intake
 from warmstate.runtime.request import FinishReason, Output, SamplingParams, TokenLogprob
@@ -51,6 +51,8 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         config = EngineConfig(**options)
+        if config.tensor_parallel_size > 1:
+            raise StartupError("tensor_parallel_size needs worker processes, which only `warmstate serve` starts")
         spec = open_model(os.fspath(model))
         config, tokenizer = settle(config, spec), Tokenizer(spec.folder)
         with tqdm(total=100, desc="Loading", unit="%", disable=None, leave=False) as bar:

@@ -20,6 +20,9 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     data_parallel_size: Annotated[int, Option("--data-parallel-size", "-dp", min=1, help="Ranks.")] = 1,
+    tensor_parallel_size: Annotated[
+        int, Option("--tensor-parallel-size", "-tp", min=1, help="Workers that split the model, for each rank.")
+    ] = 1,
     api_server_count: Annotated[int, Option(min=1, help="API processes, which share the port.")] = 1,
     device: Annotated[Device, Option(help="auto takes GPUs if there are any.")] = "auto",
     dtype: Annotated[DType, Option(help="auto is bfloat16.")] = "auto",
@@ -81,6 +84,7 @@ def serve(
         disk_cache_size=disk_cache_size,
         threads=threads,
         speculative_config=_json_object("--speculative-config", speculative_config),
+        tensor_parallel_size=tensor_parallel_size,
     )
     os.environ.pop(API_KEY_VARIABLE, None)  # the actors have no use for it
     with contextlib.suppress(KeyboardInterrupt):

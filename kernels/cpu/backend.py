@@ -12,7 +12,7 @@ from warmstate.kernels.cpu import _native
 from warmstate.kernels.cpu.layouts import BFLOAT16, FLOAT32, INT8
 from warmstate.kernels.cpu.memory import Recycler
 from warmstate.kernels.cpu.packing import PackedWeight, Packer, Precision
-from warmstate.kernels.cpu.recording import OnlyViews
+from warmstate.kernels.cpu.recording import OnlyViews, Recording
 from warmstate.kernels.dims import Activation
 from warmstate.kernels.formats import Quantization
 from warmstate.kernels.interface import Batch, Draw
@@ -44,25 +44,35 @@ class CpuKernels(Kernels):
         self._ops = {name: (address, struct.Struct(f"q{format}")) for name, (address, format) in ops.items()}
         self._packer = Packer(self._call, lanes)
         self._activations, self._recorded_activations = Recycler(), Recycler()
-        self._recording: list[bytes] | None = None
+        self._recording: Recording | None = None
         _native.set_threads(threads)
 
     def capture(self, run: Callable[[], T]) -> Callable[[], T]:
-        """Records the native calls as one program, which runs without returning to Python."""
-        eager = self._activations
-        self._activations, self._recording = self._recorded_activations, []
+        """Records the native calls as one program, which returns to Python only for `call_torch`."""
+        eager, recording = self._activations, Recording()
+        self._activations, self._recording = self._recorded_activations, recording
         try:
             with torch.inference_mode(False), OnlyViews():  # type: ignore[no-untyped-call]
                 result = run()
-            program = b"".join(self._recording)
         finally:
             self._activations, self._recording = eager, None
+        stages = recording.finish()
 
         def replay(_keeps_inputs_alive: object = run) -> T:
-            _native.run(program)
+            for stage in stages:
+                stage()
             return result
 
         return replay
+
+    def call_torch(self, function: Callable[..., object], *tensors: Tensor) -> None:
+        if self._recording is None:
+            function(*tensors)
+        else:
+            self._recording.add_function(function, tensors)
+
+    def empty(self, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self._activations.empty(rows, width).view(dtype or torch.float32)
 
     def pack(self, matrix: Matrix, activation: Activation = Activation.NONE, sensitive: bool = False) -> Weight:
         """With a `quantization`, dense weights that are not rounded to int4 are rounded to int8."""
@@ -186,7 +196,7 @@ class CpuKernels(Kernels):
         if self._recording is None:
             _native.run(call)
         else:
-            self._recording.append(call)
+            self._recording.add_native(call)
 
 
 def _description(weight: Weight) -> Tensor:

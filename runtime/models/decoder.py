@@ -1,6 +1,6 @@
 """The forward pass, the same for every model and back end: embeddings, blocks, a norm.
 
-A forward may use only kernels and views. The CPU back end refuses to record anything else.
+A forward may use only kernels, views and collectives. The CPU back end refuses to record anything else.
 """
 
 from collections.abc import Mapping
@@ -9,17 +9,19 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from warmstate.kernels.interface import Batch
+from warmstate.kernels.interface import Batch, Draw
 from warmstate.kernels.params import Norm, Weight
 from warmstate.kernels.reference import Kernels
 from warmstate.runtime.models.draft_head import DraftHead
+from warmstate.runtime.parallel.collectives import Collectives
+from warmstate.runtime.parallel.vocabulary import VocabShard
 
 CacheTensors = Mapping[str, Tensor]  # views of the arena by field name: [layers, slots or pages, ...]
 
 
 class Mixer(Protocol):
     def __call__(self, kernels: Kernels, x: Tensor, cache: CacheTensors, batch: Batch) -> Tensor:
-        """Gives what the block adds to the residual. It must not change `x`."""
+        """Gives this shard's part of what the block adds to the residual. It must not change `x`."""
 
 
 class Block(NamedTuple):
@@ -31,6 +33,8 @@ class Block(NamedTuple):
 @dataclass
 class Decoder:
     kernels: Kernels
+    collectives: Collectives
+    vocab: VocabShard
     embedding: Weight
     head: Weight
     blocks: list[Block]
@@ -47,7 +51,7 @@ class Decoder:
         delta = None
         for block in self.blocks:
             x = self._add_and_norm(residual, delta, block.pre_norm)
-            delta = block.mixer(kernels, x, cache, batch)
+            delta = self.collectives.all_reduce(kernels, block.mixer(kernels, x, cache, batch))
             if block.post_norm:
                 kernels.rms_norm(delta, block.post_norm)
         hidden = self._add_and_norm(residual, delta, self.norm)
@@ -56,7 +60,7 @@ class Decoder:
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.kernels.matmul(hidden, self.head).float()
+        return self.vocab.logits(self.kernels, hidden, self.head)
 
     def draft(self, previous: Tensor, cache: CacheTensors, batch: Batch) -> Tensor:
         """Gives the draft head's guess at each token's final hidden state, from that of the token before it."""
@@ -64,10 +68,14 @@ class Decoder:
         return self.draft_head.guess(self.kernels, self._embed(batch), previous, cache, batch)
 
     def draft_logits(self, hidden: Tensor) -> Tensor:
-        return self.kernels.matmul(hidden, self.coarse_head or self.head).float()
+        return self.vocab.logits(self.kernels, hidden, self.coarse_head or self.head)
+
+    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
+        """Picks a token from each row. All workers take the first one's, so that rounding cannot part them."""
+        return self.collectives.broadcast(self.kernels.sample(logits, draws).tolist())
 
     def _embed(self, batch: Batch) -> Tensor:
-        return self.kernels.embed(batch.token_ids, self.embedding, self.embedding_scale)
+        return self.vocab.embed(self.kernels, batch.token_ids, self.embedding, self.embedding_scale)
 
     def _add_and_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm | None) -> Tensor:
         if norm:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from warmstate.kernels.reference import Kernels
     from warmstate.runtime.models.decoder import CacheTensors, Mixer
     from warmstate.runtime.models.loader import Loader
+    from warmstate.runtime.parallel.collectives import Collectives
 
 PREFIX = "mtp."
 LAST_HIDDEN = "last_hidden"  # the field of a slot
@@ -44,8 +45,12 @@ class DraftHeadSpec:
     def parameters(self) -> int:
         return 2 * self.attention.hidden**2 + self.attention.parameters(False) + self.mlp.parameters(False)
 
-    def cache_fields(self, shard: Shard) -> list[CacheField]:
-        return [CacheField(LAST_HIDDEN, "slot", (1, self.attention.hidden)), *self.attention.cache_fields(shard)]
+    def sliced(self, shard: Shard) -> DraftHeadSpec:
+        """Splits the layer. Every shard has all of `fc` and of the last hidden state, which saves a collective."""
+        return DraftHeadSpec(self.attention.sliced(shard), self.mlp.sliced(shard))
+
+    def cache_fields(self) -> list[CacheField]:
+        return [CacheField(LAST_HIDDEN, "slot", (1, self.attention.hidden)), *self.attention.cache_fields()]
 
     def kernel_cases(self) -> list[KernelCase]:
         hidden = self.attention.hidden
@@ -61,6 +66,7 @@ class DraftHeadSpec:
         """Reads every tensor of the head. One that is missing, misshapen or left over is a `StartupError`."""
         hidden, layer = self.attention.hidden, f"{PREFIX}layers.0"
         head = DraftHead(
+            collectives=load.collectives,
             delay=Conv(load.constant([1, 0])[:, None].repeat(1, hidden)),
             fc=load.weight(f"{PREFIX}fc", hidden, 2 * hidden),
             embedding_norm=load.norm(f"{PREFIX}pre_fc_norm_embedding", hidden),
@@ -78,6 +84,7 @@ class DraftHeadSpec:
 
 @dataclass
 class DraftHead:
+    collectives: Collectives
     delay: Conv  # gives each token the input before it; its window is the slot's last hidden state
     fc: Weight
     embedding_norm: Norm
@@ -99,8 +106,10 @@ class DraftHead:
         """Guesses the tokens' hidden states. The KV that it writes is overwritten when the model runs them."""
         residual = self._join(kernels, embedded, previous)
         x = kernels.add_rms_norm(residual, None, self.attention_norm)
-        x = kernels.add_rms_norm(residual, self.attention(kernels, x, cache, batch), self.mlp_norm)
-        return kernels.add_rms_norm(residual, self.mlp(kernels, x, cache, batch), self.norm)
+        for mixer, norm in (self.attention, self.mlp_norm), (self.mlp, self.norm):
+            delta = self.collectives.all_reduce(kernels, mixer(kernels, x, cache, batch))
+            x = kernels.add_rms_norm(residual, delta, norm)
+        return x
 
     def _join(self, kernels: Kernels, embedded: Tensor, previous: Tensor) -> Tensor:
         left = kernels.add_rms_norm(embedded, None, self.embedding_norm)

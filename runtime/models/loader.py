@@ -8,31 +8,40 @@ from torch import Tensor
 
 from warmstate.kernels.dims import Activation
 from warmstate.kernels.format_check import FormatCheck
-from warmstate.kernels.params import Conv, Matrix, Norm, Rotary, Weight
+from warmstate.kernels.params import Conv, GatedNorm, Matrix, Norm, Rotary, Weight
 from warmstate.kernels.reference import Kernels
+from warmstate.kernels.slicing import can_split_inputs, slice_inputs
 from warmstate.runtime.errors import StartupError
 from warmstate.runtime.models.decoder import Block, Decoder
 from warmstate.runtime.models.draft_head import PREFIX, DraftHead
-from warmstate.runtime.models.spec import WHOLE, CacheField, ModelSpec
+from warmstate.runtime.models.spec import CacheField, ModelSpec, Shard
 from warmstate.runtime.models.weights.source import WeightSource
+from warmstate.runtime.parallel.collectives import ALONE, Collectives
+from warmstate.runtime.parallel.norms import GatheredGatedNorm, GatheredNorm
+from warmstate.runtime.parallel.vocabulary import VocabShard
 
 HEAD = "lm_head"
 
 
 def load_model(
-    spec: ModelSpec, source: WeightSource, kernels: Kernels, warn: Callable[[str], object] = lambda warning: None
+    spec: ModelSpec,
+    source: WeightSource,
+    kernels: Kernels,
+    warn: Callable[[str], object] = lambda warning: None,
+    collectives: Collectives = ALONE,
 ) -> Decoder:
-    """Reads every tensor. One that is missing, misshapen or left over is a `StartupError`.
+    """Reads this worker's shard of every tensor. One that is missing, misshapen or left over is a `StartupError`.
 
     In the draft head it is only a warning, and the model comes without that head.
     """
-    load, dims = Loader(spec, source, kernels, warn), spec.dims
+    load, dims = Loader(spec, source, kernels, warn, collectives), spec.dims
+    vocab = VocabShard(dims.vocab, collectives)
     draft_head = _draft_head(load, spec, warn)
     # The largest tensors go first, while there is most room for their second copy.
-    embedding, head, coarse_head = _embedding_and_heads(load, spec, has_drafts=draft_head is not None)
+    embedding, head, coarse_head = _embedding_and_heads(load, spec, vocab, has_drafts=draft_head is not None)
     blocks, layers = [], Counter[tuple[CacheField, ...]]()
     for block in dims.blocks:
-        fields = tuple(block.mixer.cache_fields(WHOLE))
+        fields = tuple(block.mixer.cache_fields())
         pre_norm = load.norm(block.pre_norm, dims.hidden) if block.pre_norm else None
         post_norm = load.norm(block.post_norm, dims.hidden) if block.post_norm else None
         blocks.append(Block(pre_norm, block.mixer.build(load, block.at, layers[fields]), post_norm))
@@ -41,14 +50,23 @@ def load_model(
     norm.weight.mul_(dims.logit_scale)  # the head is linear, and may share its weights with the embedding
     source.finish()
     scales = dims.embedding_scale, dims.residual_scale
-    return Decoder(kernels, embedding, head, blocks, norm, *scales, draft_head, coarse_head)
+    return Decoder(kernels, collectives, vocab, embedding, head, blocks, norm, *scales, draft_head, coarse_head)
 
 
 class Loader:
     """What mixers read their tensors with. `at` is a module's name, without ".weight"."""
 
-    def __init__(self, spec: ModelSpec, source: WeightSource, kernels: Kernels, warn: Callable[[str], object]) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        source: WeightSource,
+        kernels: Kernels,
+        warn: Callable[[str], object],
+        collectives: Collectives = ALONE,
+    ) -> None:
         self.source = source
+        self.collectives = collectives
+        self.shard = collectives.shard
         self.norm_eps = spec.dims.norm_eps
         self._norm_offset = spec.dims.norm_offset
         self._kernels = kernels
@@ -60,6 +78,27 @@ class Loader:
 
     def weight(self, at: str, outputs: int, inputs: int) -> Weight:
         return self.pack([self.matrix(at, outputs, inputs)])
+
+    def row_parallel(self, at: str, outputs: int, inputs: int) -> Weight:
+        """Reads the weight for this shard's inputs. The shards' products add up to the whole one."""
+        return self.pack([self.own_inputs(self.matrix(at, outputs, inputs))])
+
+    def own_inputs(self, matrix: Matrix) -> Matrix:
+        if not can_split_inputs(matrix, self.shard.count):
+            raise StartupError(f"{self.shard.count} shards would cut through blocks of the quantised weights")
+        return slice_inputs(matrix, self.shard.index, self.shard.count)
+
+    def own_outputs(self, matrix: Matrix, sizes: Sequence[int] = (), shard: Shard | None = None) -> Matrix:
+        """Gives this shard's outputs: of the whole, or of each of the projections of these sizes that it holds."""
+        shard = shard or self.shard
+        if shard.count == 1:
+            return matrix
+        parts = matrix.split(sizes) if sizes else [matrix]
+        return Matrix.join([part.rows(shard.slice(part.shape[-2])) for part in parts])
+
+    def own(self, channels: Tensor, shard: Shard | None = None) -> Tensor:
+        """Gives this shard's run of a small tensor's first dimension."""
+        return channels[(shard or self.shard).slice(len(channels))].clone()
 
     def pack(
         self, parts: Sequence[Matrix], activation: Activation = Activation.NONE, sensitive: bool = False
@@ -83,10 +122,21 @@ class Loader:
     def norm(self, at: str, width: int) -> Norm:
         return Norm(self.vector(f"{at}.weight", width) + self._norm_offset, self.norm_eps)
 
+    def gathered_norm(self, at: str, width: int, shard: Shard) -> GatheredNorm:
+        """Reads a norm across all heads. Heads that every shard repeats as often leave the mean square as it is."""
+        weight, eps = self.norm(at, width)
+        return GatheredNorm(self.collectives, Norm(self.own(weight, shard).repeat(self.shard.count), eps))
+
+    def gated_norm(self, norm: GatedNorm) -> GatedNorm | GatheredGatedNorm:
+        """Gives this shard's groups of a norm, or a gathered norm if a group spans several shards."""
+        if self.shard.size(len(norm.weight)) % norm.group_size:
+            return GatheredGatedNorm(self.collectives, norm)
+        return norm._replace(weight=self.own(norm.weight))
+
     def decay(self, at: str, heads: int) -> Tensor:
-        """Reads `Recurrence.decay`."""
+        """Reads `Recurrence.decay` for this shard's heads."""
         rate = -self.vector(f"{at}.A_log", heads).exp()
-        return torch.stack([rate, self.vector(f"{at}.dt_bias", heads)])
+        return torch.stack([self.own(rate), self.own(self.vector(f"{at}.dt_bias", heads))])
 
     def conv(self, weights: Sequence[Tensor], biases: Sequence[Tensor] = ()) -> Conv:
         """Joins runs of channels, each stored as [channels, 1, conv_kernel]."""
@@ -107,7 +157,9 @@ def _draft_head(load: Loader, spec: ModelSpec, warn: Callable[[str], object]) ->
     return None
 
 
-def _embedding_and_heads(load: Loader, spec: ModelSpec, has_drafts: bool) -> tuple[Weight, Weight, Weight | None]:
+def _embedding_and_heads(
+    load: Loader, spec: ModelSpec, vocab: VocabShard, has_drafts: bool
+) -> tuple[Weight, Weight, Weight | None]:
     """Gives the embedding, the output head, and any coarse copy of that head for drafting.
 
     The first two are tied as in transformers: only if the config says so, and the files do not hold two that differ.
@@ -116,7 +168,7 @@ def _embedding_and_heads(load: Loader, spec: ModelSpec, has_drafts: bool) -> tup
     names = [dims.embedding, HEAD]
     if spec.tied_embeddings:
         names = [name for name in names if f"{name}.weight" in load.source] or [dims.embedding]
-    tables = [load.matrix(name, dims.vocab, dims.hidden) for name in names]
+    tables = [vocab.own_rows(load.matrix(name, dims.vocab, dims.hidden)) for name in names]
     if spec.tied_embeddings and len(tables) == 2 and tables[0].equals(tables[1]):
         tables.pop()
     coarse = load.pack_coarse(tables[-1]) if has_drafts else None

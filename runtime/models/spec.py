@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, Self
 
 from warmstate.kernels.dims import KernelCase, MatmulDims
 from warmstate.runtime.models.weights.inventory import NOTHING, Footprint
@@ -39,6 +39,12 @@ class Shard:
         size = self.size(total)
         return slice(self.index * size, (self.index + 1) * size)
 
+    def among(self, heads: int) -> Shard:
+        """Gives this shard's part of heads that several shards repeat when they outnumber them."""
+        if self.count <= heads:
+            return self
+        return Shard(self.index // Shard(0, heads).size(self.count), heads)
+
 
 WHOLE = Shard()
 
@@ -62,9 +68,13 @@ class CacheField:
 class MixerSpec(ABC):
     """Describes the part of a block that has weights: attention, a recurrent layer, an MLP or experts."""
 
-    def cache_fields(self, shard: Shard) -> list[CacheField]:
+    def cache_fields(self) -> list[CacheField]:
         """Lists what the layer keeps between steps, in the order of its bytes."""
         return []
+
+    @abstractmethod
+    def sliced(self, shard: Shard) -> Self:
+        """Gives the sizes of one shard of the layer. Raises ValueError if they do not divide."""
 
     @abstractmethod
     def kernel_cases(self) -> list[KernelCase]:
@@ -76,7 +86,10 @@ class MixerSpec(ABC):
 
     @abstractmethod
     def build(self, load: Loader, at: str, index: int) -> Mixer:
-        """Reads the tensors under the prefix `at`. `index` is the layer's place in its cache fields."""
+        """Reads the loader's shard of the tensors under the prefix `at`. The shards' outputs add up to the layer's.
+
+        `index` is the layer's place in its cache fields.
+        """
 
     @property
     def query_size(self) -> int:
@@ -112,11 +125,16 @@ class Dims:
     possible_head: DraftHeadSpec | None = None  # the MTP head that the family's checkpoints may have
     draft_head: DraftHeadSpec | None = None  # the same, if it is to be loaded
 
-    def cache_fields(self, scope: Scope, shard: Shard = WHOLE) -> dict[CacheField, int]:
+    def sliced(self, shard: Shard) -> Dims:
+        """Gives the sizes of the layers that one worker runs. Raises ValueError if they do not divide."""
+        blocks = tuple(replace(block, mixer=block.mixer.sliced(shard)) for block in self.blocks)
+        return replace(self, blocks=blocks, draft_head=self.draft_head.sliced(shard) if self.draft_head else None)
+
+    def cache_fields(self, scope: Scope) -> dict[CacheField, int]:
         """Gives the fields of a slot or a page in the order of their bytes, each with its number of layers."""
-        fields = [field for block in self.blocks for field in block.mixer.cache_fields(shard)]
+        fields = [field for block in self.blocks for field in block.mixer.cache_fields()]
         if self.draft_head:  # last, so that the other fields lie where they do without it
-            fields += self.draft_head.cache_fields(shard)
+            fields += self.draft_head.cache_fields()
         return Counter(field for field in fields if field.scope == scope)
 
     def state_bytes(self, itemsize: int) -> int:

@@ -21,7 +21,7 @@ from warmstate.cache.hashing import HashedTokens, PrefixHash
 from warmstate.cache.tiers.messages import DiskNews
 from warmstate.runtime.config import EngineConfig
 from warmstate.runtime.errors import StartupError
-from warmstate.runtime.models.spec import ModelSpec
+from warmstate.runtime.models.spec import WHOLE, ModelSpec, Shard
 from warmstate.runtime.models.weights.opening import weight_files
 from warmstate.runtime.moving import files
 from warmstate.runtime.moving.files import ENTRY, SEGMENT, DamagedError
@@ -35,7 +35,7 @@ FRAMING_BYTES = 1024
 FRAMING_BYTES_PER_PAGE = 384
 
 
-def identity_of(spec: ModelSpec, config: EngineConfig) -> str:
+def identity_of(spec: ModelSpec, config: EngineConfig, shard: Shard = WHOLE) -> str:
     """Hashes all that decides a checkpoint's bytes, besides its tokens and salt. It reads every weight."""
     weights = xxh3_128()
     for path in weight_files(spec):
@@ -43,6 +43,8 @@ def identity_of(spec: ModelSpec, config: EngineConfig) -> str:
             while piece := shard.read(1 << 20):
                 weights.update(piece)
     facts = [spec.identity, weights.hexdigest(), config.itemsize, config.quantization, config.block_size]
+    if shard != WHOLE:
+        facts += [shard.index, shard.count]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 

@@ -26,7 +26,8 @@ class RankIdentity(TypedDict):
     dp_rank: int
     host: str
     pid: int
-    worker_pid: int
+    worker_pid: int  # the first of those below
+    worker_pids: list[int]
     backend: str
     slot_bytes: int
     kernel_faults: dict[str, str]

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 
 from warmstate.runtime.config import EngineConfig
 from warmstate.runtime.errors import StartupError
-from warmstate.runtime.models.spec import ModelSpec
+from warmstate.runtime.models.spec import ModelSpec, Shard
 from warmstate.runtime.moving.disk import DiskCache, identity_of
 from warmstate.runtime.moving.files import cause_of
 from warmstate.runtime.moving.folder import private_folder
@@ -14,12 +14,12 @@ from warmstate.runtime.sizes import parse_size
 REOPEN_SECONDS = 120  # to take the lock and read every entry's header
 
 
-def open_disk_cache(spec: ModelSpec, config: EngineConfig, timeout: float | None = None) -> DiskCache:
+def open_disk_cache(spec: ModelSpec, config: EngineConfig, shard: Shard, timeout: float | None = None) -> DiskCache:
     """Raises StartupError if the folder cannot be used, or does not answer within `timeout` seconds."""
     folder = config.disk_cache
     assert folder, "the config names no disk cache"
     limit = None if config.disk_cache_size is None else parse_size(config.disk_cache_size)
-    identity, opened = identity_of(spec, config), Future[DiskCache]()
+    identity, opened = identity_of(spec, config, shard), Future[DiskCache]()
 
     def open_folder() -> None:
         try:
@@ -39,10 +39,10 @@ def open_disk_cache(spec: ModelSpec, config: EngineConfig, timeout: float | None
         raise StartupError(f"cannot use {folder} as a disk cache: {cause_of(error)}") from error
 
 
-def clear_disk_cache(spec: ModelSpec, config: EngineConfig) -> str | None:
+def clear_disk_cache(spec: ModelSpec, config: EngineConfig, shard: Shard) -> str | None:
     """Deletes the model's entries for a rank that runs without the tier. Returns the cause if it cannot."""
     try:
-        open_disk_cache(spec, config, REOPEN_SECONDS).clear()
+        open_disk_cache(spec, config, shard, REOPEN_SECONDS).clear()
     except (OSError, StartupError) as error:
         return cause_of(error)
     return None

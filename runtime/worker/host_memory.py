@@ -22,7 +22,7 @@ class HostMemory:
     limit_bytes: int | None  # of the control group, if that is what bounds the available memory
 
     @classmethod
-    def measure(cls, ranks: int, before_launch: bool) -> "HostMemory":
+    def measure(cls, ranks: int, before_launch: bool, workers_per_rank: int = 1) -> "HostMemory":
         """Reads the available memory. What our processes hold already is gone from it, and is not counted again.
 
         Before a launch the caller is the API process, and no other has started. Otherwise the caller
@@ -34,9 +34,9 @@ class HostMemory:
             available, limit_bytes = limit.free_bytes, limit.limit_bytes
         held = min(_own_bytes(), IMPORTED_BYTES)
         if before_launch:
-            process_bytes = SERVER_BYTES - held + ranks * (RANK_BYTES + WORKER_BYTES)
+            process_bytes = SERVER_BYTES - held + ranks * (RANK_BYTES + workers_per_rank * WORKER_BYTES)
         else:
-            process_bytes = ranks * (WORKER_BYTES - held)
+            process_bytes = ranks * workers_per_rank * (WORKER_BYTES - held)
         return cls(ranks, available, process_bytes, limit_bytes)
 
     @property

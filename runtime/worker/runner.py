@@ -56,13 +56,9 @@ class Runner:
         self._tentatives: dict[int, Callable[[], Tentative]] = {}
         self._drafts: dict[int, Callable[[], Tensor]] = {}
         self.warning: str | None = None
-        try:
-            self._record(_covering(self._sizes, capacity.max_num_seqs))
-            if self._sizes:
-                self._check_replay()
-        except CaptureError as error:
+        record = partial(self._record, _covering(self._sizes, capacity.max_num_seqs))
+        if self._sizes and not (self._succeeds(record) and self._succeeds(self._check_replay)):
             self._decodes, self._tentatives, self._drafts = {}, {}, {}
-            self.warning = f"REPLAY CHECK FAILED: {error}; decodes run eagerly"
 
     def __call__(self, rows: list[BatchRow]) -> Tensor:
         """Gives the hidden state of every token."""
@@ -95,6 +91,14 @@ class Runner:
         """Gives the hidden state of the last token in each row's slot."""
         stored = self._memory.tensors[LAST_HIDDEN][0, [row.slot for row in rows], 0]
         return stored.to(self._previous.dtype)
+
+    def _succeeds(self, stage: Callable[[], None]) -> bool:
+        """Runs a stage of recording. It must succeed in all of a rank's workers, since a replay pads its batch."""
+        try:
+            stage()
+        except CaptureError as error:
+            self.warning = f"REPLAY CHECK FAILED: {error}; decodes run eagerly"
+        return self._model.collectives.unanimous(self.warning is None)
 
     def _padded(self, tokens: int) -> int:
         """Gives the next recorded size, or `tokens` if there is none."""

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from warmstate.kernels.reference import Kernels
 from warmstate.runtime.models.decoder import Decoder
 from warmstate.runtime.request import MAX_LOGPROBS, TokenLogprob
 from warmstate.runtime.worker.session import ActiveRow, Session
@@ -11,19 +10,20 @@ from warmstate.runtime.worker.session import ActiveRow, Session
 SCORED_AT_ONCE = 32  # a position's logits can be a megabyte
 
 
-def sample(kernels: Kernels, logits: Tensor, rows: list[ActiveRow]) -> None:
+def sample(model: Decoder, logits: Tensor, rows: list[ActiveRow]) -> None:
     """Gives each row's session its next token, and adds it to the row's result. Changes `logits`."""
     scored = [i for i, row in enumerate(rows) if row.session.params.logprobs is not None]
     logprobs = logits[scored].log_softmax(-1) if scored else None
     for i, row in enumerate(rows):
         if row.session.adjusts:
             row.session.adjust(logits[i])
-    tokens = kernels.sample(logits, [row.session.draw() for row in rows])
+    tokens = model.sample(logits, [row.session.draw() for row in rows])
     if logprobs is not None:
         counts = [rows[i].session.params.logprobs or 0 for i in scored]
-        for i, score in zip(scored, _scores(logprobs, tokens[scored], counts), strict=True):
+        chosen = torch.tensor([tokens[i] for i in scored], device=logits.device)
+        for i, score in zip(scored, _scores(logprobs, chosen, counts), strict=True):
             rows[i].result.logprobs = [*rows[i].result.logprobs, score]
-    for row, token in zip(rows, tokens.tolist(), strict=True):
+    for row, token in zip(rows, tokens, strict=True):
         row.result.token_ids.append(token)
         row.session.append(token)
         if row.session.constraint and (error := row.session.constraint.error):

@@ -12,7 +12,7 @@ from warmstate.kernels.interface import Batch, BatchRow, Draw
 from warmstate.runtime.config import Capacity, Device, EngineConfig
 from warmstate.runtime.errors import StartupError
 from warmstate.runtime.models.decoder import Decoder
-from warmstate.runtime.models.spec import ModelSpec
+from warmstate.runtime.models.spec import ModelSpec, Shard
 from warmstate.runtime.moving.folder import private_folder
 from warmstate.runtime.sizes import format_size, parse_size
 from warmstate.runtime.worker import cgroups
@@ -56,7 +56,7 @@ def settle(config: EngineConfig, spec: ModelSpec, ranks_here: int = 1, before_la
     tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512)
     budget = None if config.cache_memory is None else parse_size(config.cache_memory)
     _check_tiers(config, spec)
-    memory = HostMemory.measure(ranks_here, before_launch)
+    memory = HostMemory.measure(ranks_here, before_launch, config.tensor_parallel_size)
     if on_gpu:
         memory.require({"host cache": parse_size(config.host_cache_memory or 0)})
     else:
@@ -91,10 +91,10 @@ def plan_capacity(config: EngineConfig, spec: ModelSpec, budget: int) -> tuple[C
 
 
 def profile_gpu_budget(config: EngineConfig, spec: ModelSpec, model: Decoder) -> int:
-    """Runs the largest step that there can be. The cache gets the allowed memory that this leaves."""
+    """Runs the largest step that there can be. Each shard of the cache gets what this leaves on the fullest GPU."""
     assert config.max_num_seqs and config.max_num_batched_tokens, "the config must be settled"
-    tokens, layout = config.max_num_batched_tokens, _layout(config, spec, 0)
-    scratch = DeviceMemory(model.kernels, spec.dims, layout)
+    tokens, layout = config.max_num_batched_tokens, _layout(config, spec, 0).per_shard
+    scratch = DeviceMemory(model.kernels, spec.dims.sliced(model.collectives.shard), layout)
     padding = scratch.padding_row
     row = BatchRow([0] * tokens, 0, padding.slot, 0, list(padding.pages) * layout.pages_for(tokens))
     torch.cuda.empty_cache()
@@ -106,7 +106,8 @@ def profile_gpu_budget(config: EngineConfig, spec: ModelSpec, model: Decoder) ->
     del scratch, hidden, logits
     torch.cuda.empty_cache()
     reserved = GRAPH_BYTES + PADDING_SLABS * layout.slab_bytes
-    return max(0, int(total * config.gpu_memory_utilization) - (total - free) - reserved)
+    left = max(0, int(total * config.gpu_memory_utilization) - (total - free) - reserved)
+    return config.tensor_parallel_size * model.collectives.minimum(left)
 
 
 def weight_bytes(config: EngineConfig, spec: ModelSpec) -> int:
@@ -124,8 +125,10 @@ def bytes_per_wide_weight(config: EngineConfig) -> float:
 
 
 def _layout(config: EngineConfig, spec: ModelSpec, budget: int) -> CacheLayout:
-    dims, itemsize = spec.dims, config.itemsize
-    return CacheLayout(budget, dims.state_bytes(itemsize), dims.kv_bytes_per_token(itemsize), config.block_size)
+    shards = config.tensor_parallel_size
+    dims = spec.dims.sliced(Shard(0, shards))
+    state, kv = dims.state_bytes(config.itemsize), dims.kv_bytes_per_token(config.itemsize)
+    return CacheLayout(budget, shards * state, shards * kv, config.block_size, shards)
 
 
 def _check_tiers(config: EngineConfig, spec: ModelSpec) -> None:

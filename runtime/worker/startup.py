@@ -17,13 +17,14 @@ from warmstate.runtime.hub import on_this_host as on_this_host
 from warmstate.runtime.models import draft_head
 from warmstate.runtime.models.decoder import Decoder
 from warmstate.runtime.models.loader import load_model
-from warmstate.runtime.models.spec import ModelSpec
+from warmstate.runtime.models.spec import ModelSpec, Shard
 from warmstate.runtime.models.weights.inventory import widening_warning
 from warmstate.runtime.models.weights.opening import open_weights
 from warmstate.runtime.models.weights.source import Progress, WeightSource
 from warmstate.runtime.moving.disk import DiskCache
 from warmstate.runtime.moving.mover import Mover
 from warmstate.runtime.moving.pool import Pool
+from warmstate.runtime.parallel.collectives import ALONE, Collectives
 from warmstate.runtime.sizes import parse_size
 from warmstate.runtime.worker import disk_tier
 from warmstate.runtime.worker.drafting.drafter import Drafter
@@ -35,9 +36,13 @@ from warmstate.runtime.worker.worker import Worker
 
 
 def start_worker(
-    spec: ModelSpec, config: EngineConfig, progress: Progress = lambda share: None, is_restart: bool = False
+    spec: ModelSpec,
+    config: EngineConfig,
+    progress: Progress = lambda share: None,
+    is_restart: bool = False,
+    collectives: Collectives = ALONE,
 ) -> Worker:
-    """Loads the model and builds its worker. `config` must be settled.
+    """Loads one shard of the model and builds its worker. `config` must be settled.
 
     On a restart, a disk cache that cannot be used is left out, with a warning.
     """
@@ -50,11 +55,15 @@ def start_worker(
     if config.quantization and not kernels.int8:
         raise StartupError(f"int8 cannot run: {missing}")
     try:
-        checks = check_and_repair(kernels, spec.dims.kernel_cases(), fp8=Format.FP8 in formats)
+        checks = check_and_repair(
+            kernels, spec.dims.sliced(collectives.shard).kernel_cases(), fp8=Format.FP8 in formats
+        )
         faults = {check.kernel: check.fault for check in checks if check.fault}
+        if not collectives.unanimous(bool(kernels.graph_sizes)):
+            kernels.graph_sizes = ()  # a replay pads its batch, so all workers replay or none does
         # The native kernels have the one thread pool. PyTorch's would spin against it.
-        torch.set_num_threads(config.threads or 1 if missing or faults else 1)
-        worker = assemble(spec, config, load_model(spec, source, kernels, warnings.append), is_restart)
+        torch.set_num_threads(_threads(config) if missing or faults else 1)
+        worker = assemble(spec, config, load_model(spec, source, kernels, warnings.append, collectives), is_restart)
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise StartupError(f"too little memory on {config.device}: {first_line(error)}") from error
     worker.info.warnings.extend(warnings)
@@ -67,7 +76,7 @@ def start_worker(
 
 def kernels_for(config: EngineConfig) -> tuple[Kernels, str | None]:
     dtype = torch.float32 if config.dtype == "float32" else torch.bfloat16
-    return choose_kernels(torch.device(config.device), dtype, config.threads or 1, config.quantization == "int8")
+    return choose_kernels(torch.device(config.device), dtype, _threads(config), config.quantization == "int8")
 
 
 def assemble(spec: ModelSpec, config: EngineConfig, model: Decoder, is_restart: bool = False) -> Worker:
@@ -76,15 +85,22 @@ def assemble(spec: ModelSpec, config: EngineConfig, model: Decoder, is_restart: 
     asked = config.cache_memory
     budget = profile_gpu_budget(config, spec, model) if asked is None else parse_size(asked)
     capacity, shortened = plan_capacity(config, spec, budget)
-    disk, no_disk = _open_disk(spec, config, is_restart)
+    shard = model.collectives.shard
+    disk, no_disk = _open_disk(spec, config, shard, is_restart)
+    if not model.collectives.unanimous(disk is not None):
+        disk = None
     capacity = replace(capacity, has_disk_cache=disk is not None)
-    memory = DeviceMemory(model.kernels, spec.dims, capacity.layout)
+    memory = DeviceMemory(model.kernels, spec.dims.sliced(shard), capacity.layout.per_shard)
     runner = Runner(model, memory, capacity, config.enforce_eager)
     drafter = Drafter(config.speculative, model, runner)
     warnings = [warning for warning in (shortened, no_disk, runner.warning) if warning]
     info = WorkerInfo(capacity, os.getpid(), model.kernels.name, warnings=warnings)
     mover = _mover(capacity, memory, disk)
     return Worker(model, memory, runner, drafter, GrammarCompiler(spec.folder, spec.dims.vocab), mover, info)
+
+
+def _threads(config: EngineConfig) -> int:
+    return max(1, (config.threads or 1) // config.tensor_parallel_size)
 
 
 def _stored_formats(source: WeightSource, config: EngineConfig, warn: Callable[[str], object]) -> set[Format]:
@@ -109,14 +125,16 @@ def _with_draft_head(
     return spec
 
 
-def _open_disk(spec: ModelSpec, config: EngineConfig, is_restart: bool) -> tuple[DiskCache | None, str | None]:
+def _open_disk(
+    spec: ModelSpec, config: EngineConfig, shard: Shard, is_restart: bool
+) -> tuple[DiskCache | None, str | None]:
     """Opens the disk cache, if there is to be one. Also gives a warning if it has been left out."""
     if not config.disk_cache:
         return None, None
     if not is_restart:
-        return disk_tier.open_disk_cache(spec, config), None
+        return disk_tier.open_disk_cache(spec, config, shard), None
     try:
-        return disk_tier.open_disk_cache(spec, config, disk_tier.REOPEN_SECONDS), None
+        return disk_tier.open_disk_cache(spec, config, shard, disk_tier.REOPEN_SECONDS), None
     except StartupError as error:
         return None, f"{error}; going on without that tier"
 
@@ -124,5 +142,6 @@ def _open_disk(spec: ModelSpec, config: EngineConfig, is_restart: bool) -> tuple
 def _mover(capacity: Capacity, memory: DeviceMemory, disk: DiskCache | None) -> Mover:
     pools = {Tier.DEVICE: Pool(memory.bytes)}
     if capacity.host_cache_bytes:
-        pools[Tier.HOST] = Pool(host_bytes(capacity.host_cache_bytes, pinned=memory.bytes.is_cuda))
-    return Mover(capacity.layout, pools, disk)
+        size = capacity.host_cache_bytes // capacity.layout.shards
+        pools[Tier.HOST] = Pool(host_bytes(size, pinned=memory.bytes.is_cuda))
+    return Mover(capacity.layout.per_shard, pools, disk)

@@ -12,6 +12,7 @@ from warmstate.runtime.config import WorkerInfo
 from warmstate.runtime.errors import first_line
 from warmstate.runtime.models.decoder import Decoder
 from warmstate.runtime.moving.mover import Mover
+from warmstate.runtime.parallel.collectives import PeerLostError
 from warmstate.runtime.step import Join, Row, RowResult, RowStatus, Step, StepResult
 from warmstate.runtime.worker.drafting.drafter import Drafter
 from warmstate.runtime.worker.drafting.verification import verify
@@ -51,6 +52,8 @@ class Worker:
             results = [refusals.get(row.session) or RowResult(RowStatus.SKIPPED) for row in step.rows]
             if active := self._prepare(step.rows, results):
                 self._run(active)
+        except PeerLostError as error:
+            return StepResult([], time.perf_counter() - started, str(error))
         except Exception as error:
             log.exception("step %d failed", step.number)
             if self.model.kernels.device.type == "cuda":
@@ -116,7 +119,7 @@ class Worker:
         last = hidden if len(hidden) == len(ends) else hidden[[end - 1 for end in ends]]
         if sampled := [i for i, row in enumerate(rows) if row.order.samples]:
             logits = self.model.logits(last if len(sampled) == len(last) else last[sampled])
-            sample(self.model.kernels, logits, [rows[i] for i in sampled])
+            sample(self.model, logits, [rows[i] for i in sampled])
         fail_non_finite(last, rows)
         for (order, session, _, result), end in zip(rows, ends, strict=True):
             if order.scores_prompt and result.status is RowStatus.OK:

@@ -15,7 +15,6 @@ from warmstate.runtime.hub import open_model, read_spec
 from warmstate.runtime.models.shapes import CONFIGS, SHAPES
 from warmstate.runtime.models.spec import Shard
 from warmstate.runtime.models.weights import shards
-from warmstate.runtime.models.weights.safetensors import SafetensorsSource
 from warmstate.runtime.tokenizer import Tokenizer
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -166,10 +165,7 @@ def test_a_qwen_slot_is_laid_out_as_in_disk_format_1(model):
     assert ssm.data_ptr() == kv.data_ptr() == memory.bytes.data_ptr() == conv.data_ptr() - ssm[:, 0].nbytes
 
 
-def test_shards_divide_the_cache_fields_and_a_matrix(model):
-    dims = SHAPES["qwen3.5-0.8b"]
-    assert [field.shape for field in dims.cache_fields("slot", Shard(1, 4))] == [(4, 128, 128), (3, 1536)]
-    assert [field.shape for field in dims.cache_fields("token", Shard(1, 4))] == [(2, 1, 256)]
-    spec, name = open_model(str(model("fp8"))), "model.layers.0.linear_attn.in_proj_qkvz.weight"
-    halves = [SafetensorsSource(spec).matrix_rows(name, 320, 96, shard=Shard(i, 2)).widened() for i in range(2)]
-    assert torch.equal(torch.cat(halves), SafetensorsSource(spec).matrix(name, 320, 96).widened())
+def test_shards_divide_the_cache_fields():
+    dims = SHAPES["qwen3.5-0.8b"].sliced(Shard(1, 4))
+    assert [field.shape for field in dims.cache_fields("slot")] == [(4, 128, 128), (3, 1536)]
+    assert [field.shape for field in dims.cache_fields("token")] == [(2, 1, 256)]

@@ -34,7 +34,7 @@ def _describe(config: Any, mlp_at: Callable[[int], MixerSpec]) -> Dims:
     hidden = config.hidden_size
     dims = attention_dims(config, qk_norm=True)
     attention = AttentionSpec(hidden, dims, norm_names=("q_layernorm", "k_layernorm"), out_name="out_proj")
-    conv = ShortConvSpec(hidden, config.conv_L_cache)
+    conv = ShortConvSpec(hidden, channels=hidden, conv_kernel=config.conv_L_cache)
     blocks = []
     for depth, layer_type in enumerate(layer_types(config, "conv")):
         at = f"model.layers.{depth}"

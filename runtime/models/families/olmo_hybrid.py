@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from warmstate.kernels.params import Conv, Matrix
+from warmstate.kernels.params import Matrix
 from warmstate.runtime.models.families.config import (
     LINEAR,
     attention_dims,
@@ -19,6 +19,8 @@ from warmstate.runtime.models.mixers.mlp import MlpSpec
 from warmstate.runtime.models.spec import BlockSpec, Dims
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from warmstate.runtime.models.loader import Loader
 
 RENAMES = (("attention_layer_norm", "input_layernorm"), ("feedforward_layer_norm", "post_attention_layernorm"))
@@ -31,16 +33,18 @@ class SeparateDeltaSpec(GatedDeltaSpec):
         dims = self.dims
         sizes = {"q": dims.key_size, "k": dims.key_size, "v": dims.value_size, "g": dims.value_size}
         sizes |= {"b": dims.value_heads, "a": dims.value_heads}
-        return [load.matrix(f"{at}.{name}_proj", size, self.hidden) for name, size in sizes.items()]
+        return [load.own_outputs(load.matrix(f"{at}.{name}_proj", size, self.hidden)) for name, size in sizes.items()]
 
-    def conv(self, load: Loader, at: str) -> Conv:
+    def conv_weight(self, load: Loader, at: str) -> Tensor:
+        import torch
+
         names = [f"{at}.{part}_conv1d.weight" for part in "qkv"]
         if names[0] not in load.source:
-            return super().conv(load, at)
+            return super().conv_weight(load, at)
         # transformers joins the three, and saves them again as equal thirds, whatever their real widths.
         sizes = [load.source.shape(name)[0] for name in names[:2]]
         sizes.append(self.dims.qkv_size - sum(sizes))
-        return load.conv(
+        return torch.cat(
             [load.vector(name, size, 1, self.conv_kernel) for name, size in zip(names, sizes, strict=True)]
         )
 

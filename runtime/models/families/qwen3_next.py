@@ -20,8 +20,8 @@ class GroupedDeltaSpec(GatedDeltaSpec):
             return super().projections(load, at)
         dims = self.dims
         group = dims.value_heads // dims.key_heads
-        qkvz = load.matrix(f"{at}.in_proj_qkvz", dims.qkv_size + dims.value_size, self.hidden)
-        ba = load.matrix(f"{at}.in_proj_ba", 2 * dims.value_heads, self.hidden)
+        qkvz = load.own_outputs(load.matrix(f"{at}.in_proj_qkvz", dims.qkv_size + dims.value_size, self.hidden))
+        ba = load.own_outputs(load.matrix(f"{at}.in_proj_ba", 2 * dims.value_heads, self.hidden))
         return qkvz.split([dims.key_dim] * 2 + [group * dims.value_dim] * 2) + ba.split([group] * 2)
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
 
 from warmstate.kernels.dims import AttentionDims, KernelCase
 from warmstate.kernels.params import Norm, Rotary, Weight
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from warmstate.kernels.reference import Kernels
     from warmstate.runtime.models.decoder import CacheTensors
     from warmstate.runtime.models.loader import Loader
+    from warmstate.runtime.parallel.norms import GatheredNorm
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,13 @@ class AttentionSpec(MixerSpec):
     def kv_size(self) -> int:
         return self.dims.kv_heads * self.dims.head_dim
 
-    def cache_fields(self, shard: Shard) -> list[CacheField]:
-        # KV heads are repeated when shards outnumber them.
-        kv_heads = shard.size(max(self.dims.kv_heads, shard.count))
-        return [CacheField(self.field_name, "token", (2, kv_heads, self.dims.head_dim))]
+    def sliced(self, shard: Shard) -> Self:
+        heads, kv_heads = self.dims.heads, self.dims.kv_heads
+        dims = replace(self.dims, heads=shard.size(heads), kv_heads=shard.among(kv_heads).size(kv_heads))
+        return replace(self, dims=dims)
+
+    def cache_fields(self) -> list[CacheField]:
+        return [CacheField(self.field_name, "token", (2, self.dims.kv_heads, self.dims.head_dim))]
 
     def kernel_cases(self) -> list[KernelCase]:
         cases = [KernelCase("rotate_and_store", self.dims), KernelCase("attention", self.dims)]
@@ -52,28 +56,33 @@ class AttentionSpec(MixerSpec):
         return self.hidden * (query_sized * self.query_size + 2 * self.kv_size)
 
     def build(self, load: Loader, at: str, index: int) -> Attention:
-        dims = self.dims
+        dims, own, kv_shard = self.dims, self.sliced(load.shard), load.shard.among(self.dims.kv_heads)
         parts = 2 if dims.output_gate else 1  # each head's queries are followed by its gate
-        q, *gate = load.matrix(f"{at}.q_proj", parts * self.query_size, self.hidden).split([dims.head_dim] * parts)
-        k = load.matrix(f"{at}.k_proj", self.kv_size, self.hidden)
-        v = load.matrix(f"{at}.v_proj", self.kv_size, self.hidden)
-
-        def norms(q_width: int, k_width: int) -> tuple[Norm, Norm]:
-            q_name, k_name = self.norm_names
-            return load.norm(f"{at}.{q_name}", q_width), load.norm(f"{at}.{k_name}", k_width)
-
+        queries = load.own_outputs(load.matrix(f"{at}.q_proj", parts * self.query_size, self.hidden))
+        q, *gate = queries.split([dims.head_dim] * parts)
+        k = load.own_outputs(load.matrix(f"{at}.k_proj", self.kv_size, self.hidden), shard=kv_shard)
+        v = load.own_outputs(load.matrix(f"{at}.v_proj", self.kv_size, self.hidden), shard=kv_shard)
+        q_norm, k_norm = (f"{at}.{name}" for name in self.norm_names)
+        full_norms = head_norms = None
+        if self.full_qk_norm:
+            full_norms = (
+                load.gathered_norm(q_norm, self.query_size, load.shard),
+                load.gathered_norm(k_norm, self.kv_size, kv_shard),
+            )
+        if dims.qk_norm:
+            head_norms = load.norm(q_norm, dims.head_dim), load.norm(k_norm, dims.head_dim)
         return Attention(
             field_name=self.field_name,
             index=index,
             in_proj=load.pack([q, k, v, *gate]),
-            query_size=self.query_size,
-            kv_size=self.kv_size,
-            full_norms=norms(self.query_size, self.kv_size) if self.full_qk_norm else None,
-            head_norms=norms(dims.head_dim, dims.head_dim) if dims.qk_norm else None,
+            query_size=own.query_size,
+            kv_size=own.kv_size,
+            full_norms=full_norms,
+            head_norms=head_norms,
             rotary=load.rotary if dims.rotary_dim else None,
             scale=dims.head_dim**-0.5 if self.scale is None else self.scale,
             skips_first_key=dims.skips_first_key,
-            out_proj=load.weight(f"{at}.{self.out_name}", self.hidden, self.query_size),
+            out_proj=load.row_parallel(f"{at}.{self.out_name}", self.hidden, self.query_size),
         )
 
 
@@ -84,7 +93,7 @@ class Attention:
     in_proj: Weight  # q, k, v, then any gate
     query_size: int
     kv_size: int
-    full_norms: tuple[Norm, Norm] | None
+    full_norms: tuple[GatheredNorm, GatheredNorm] | None
     head_norms: tuple[Norm, Norm] | None
     rotary: Rotary | None
     scale: float
@@ -102,7 +111,8 @@ class Attention:
         qkv, gate = projected.tensor_split([self.query_size + 2 * self.kv_size], dim=1)
         if self.full_norms:
             q, k, _ = qkv.tensor_split([self.query_size, self.query_size + self.kv_size], dim=1)
-            kernels.rms_norm(q, self.full_norms[0])
-            kernels.rms_norm(k, self.full_norms[1])
+            q_norm, k_norm = self.full_norms
+            q_norm(kernels, q)
+            k_norm(kernels, k)
         q = kernels.rotate_and_store(qkv, self.head_norms, self.rotary, cache[self.field_name][self.index], batch)
         return q, gate if gate.numel() else None

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
 
 from warmstate.kernels.dims import ConvDims, GatedNormDims, KernelCase, RecurrenceDims
-from warmstate.kernels.params import Conv, GatedNorm, Matrix, Recurrence
+from warmstate.kernels.params import GatedNorm, Matrix, Recurrence
 from warmstate.runtime.models.mixers.recurrent import RecurrentLayer, recurrent_fields
 from warmstate.runtime.models.spec import CacheField, MixerSpec, Shard
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from warmstate.runtime.models.loader import Loader
 
 
 @dataclass(frozen=True)
 class GatedDeltaSpec(MixerSpec):
-    """Reads Qwen3.5's layout. A family with another overrides `projections` or `conv`."""
+    """Reads Qwen3.5's layout. A family with another overrides `projections` or `conv_weight`."""
 
     hidden: int
     dims: RecurrenceDims
@@ -26,8 +28,17 @@ class GatedDeltaSpec(MixerSpec):
     norm_name: str = "norm"
     out_name: str = "out_proj"
 
-    def cache_fields(self, shard: Shard) -> list[CacheField]:
-        return recurrent_fields(self.dims, self.conv_kernel, shard)
+    @property
+    def qkv_sizes(self) -> list[int]:
+        return [self.dims.key_size, self.dims.key_size, self.dims.value_size]
+
+    def sliced(self, shard: Shard) -> Self:
+        """A shard takes whole key heads, with their value heads."""
+        key_heads, value_heads = shard.size(self.dims.key_heads), shard.size(self.dims.value_heads)
+        return replace(self, dims=replace(self.dims, key_heads=key_heads, value_heads=value_heads))
+
+    def cache_fields(self) -> list[CacheField]:
+        return recurrent_fields(self.dims, self.conv_kernel)
 
     def kernel_cases(self) -> list[KernelCase]:
         return [
@@ -44,21 +55,24 @@ class GatedDeltaSpec(MixerSpec):
         dims = self.dims
         *qkvz, b, a = self.projections(load, at)
         head_norm = load.vector(f"{at}.{self.norm_name}.weight", dims.value_dim)
+        norm = GatedNorm(head_norm.repeat(dims.value_heads), self.norm_eps, dims.value_dim, gate_first=False)
         return RecurrentLayer(
             index=index,
             in_proj=load.pack(qkvz),
             gates_proj=load.pack([b, a]),  # apart, because FP8 releases keep it wide
-            conv=self.conv(load, at),
+            conv=load.conv([load.own(part) for part in self.conv_weight(load, at).split(self.qkv_sizes)]),
             rule=Recurrence(load.decay(at, dims.value_heads), beta_scale=self.beta_scale),
-            norm=GatedNorm(head_norm.repeat(dims.value_heads), self.norm_eps, dims.value_dim, gate_first=False),
-            out_proj=load.weight(f"{at}.{self.out_name}", self.hidden, dims.value_size),
+            norm=load.gated_norm(norm),
+            out_proj=load.row_parallel(f"{at}.{self.out_name}", self.hidden, dims.value_size),
         )
 
     def projections(self, load: Loader, at: str) -> list[Matrix]:
-        """Reads the input matrices in the order q, k, v, z, b, a. The first four may be joined."""
+        """Reads this shard's input matrices, in the order q, k, v, z, b, a. The first four may be joined."""
         dims = self.dims
         sizes = {"qkv": dims.qkv_size, "z": dims.value_size, "b": dims.value_heads, "a": dims.value_heads}
-        return [load.matrix(f"{at}.in_proj_{name}", size, self.hidden) for name, size in sizes.items()]
+        qkv, *others = (load.matrix(f"{at}.in_proj_{name}", size, self.hidden) for name, size in sizes.items())
+        return [load.own_outputs(qkv, self.qkv_sizes), *map(load.own_outputs, others)]
 
-    def conv(self, load: Loader, at: str) -> Conv:
-        return load.conv([load.vector(f"{at}.conv1d.weight", self.dims.qkv_size, 1, self.conv_kernel)])
+    def conv_weight(self, load: Loader, at: str) -> Tensor:
+        """Reads the conv of all shards' q, k and v."""
+        return load.vector(f"{at}.conv1d.weight", self.dims.qkv_size, 1, self.conv_kernel)

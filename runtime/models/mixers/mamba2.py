@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
 
 from warmstate.kernels.dims import ConvDims, GatedNormDims, KernelCase, RecurrenceDims
 from warmstate.kernels.params import Conv, GatedNorm, Recurrence
@@ -11,6 +11,8 @@ from warmstate.runtime.models.mixers.recurrent import RecurrentLayer, recurrent_
 from warmstate.runtime.models.spec import CacheField, MixerSpec, Shard
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from warmstate.runtime.models.loader import Loader
 
 
@@ -29,8 +31,12 @@ class Mamba2Spec(MixerSpec):
     def dims(self) -> RecurrenceDims:
         return RecurrenceDims(self.groups, self.heads, self.state_size, self.head_dim, delta_rule=False)
 
-    def cache_fields(self, shard: Shard) -> list[CacheField]:
-        return recurrent_fields(self.dims, self.conv_kernel, shard)
+    def sliced(self, shard: Shard) -> Self:
+        """A shard takes whole heads. Shards that outnumber the groups repeat their group's B and C."""
+        return replace(self, groups=shard.among(self.groups).size(self.groups), heads=shard.size(self.heads))
+
+    def cache_fields(self) -> list[CacheField]:
+        return recurrent_fields(self.dims, self.conv_kernel)
 
     def kernel_cases(self) -> list[KernelCase]:
         dims = self.dims
@@ -48,7 +54,9 @@ class Mamba2Spec(MixerSpec):
         width, key_size = self.dims.value_size, self.dims.key_size
         sizes = [width, width, key_size, key_size, self.heads]
         z, x, b, c, dt = load.matrix(f"{at}.in_proj", sum(sizes), self.hidden).split(sizes)
-        skip = load.vector(f"{at}.D", self.heads)
+        z, x, dt = map(load.own_outputs, (z, x, dt))
+        b, c = (load.own_outputs(matrix, shard=load.shard.among(self.groups)) for matrix in (b, c))
+        skip = load.own(load.vector(f"{at}.D", self.heads))
         norm = load.norm(f"{at}.norm", width)
         return RecurrentLayer(
             index=index,
@@ -56,13 +64,16 @@ class Mamba2Spec(MixerSpec):
             gates_proj=None,
             conv=self._conv(load, f"{at}.conv1d"),
             rule=Recurrence(load.decay(at, self.heads), skip, dt_limit=self.dt_limit),
-            norm=GatedNorm(*norm, width // self.groups, gate_first=True),
-            out_proj=load.weight(f"{at}.out_proj", self.hidden, width),
+            norm=load.gated_norm(GatedNorm(*norm, width // self.groups, gate_first=True)),
+            out_proj=load.row_parallel(f"{at}.out_proj", self.hidden, width),
         )
 
     def _conv(self, load: Loader, at: str) -> Conv:
-        dims = self.dims
-        sizes = [dims.value_size, dims.key_size, dims.key_size]
-        weights = load.vector(f"{at}.weight", dims.qkv_size, 1, self.conv_kernel).split(sizes)
-        biases = load.vector(f"{at}.bias", dims.qkv_size).split(sizes) if self.conv_bias else ()
-        return load.conv(weights[::-1], biases[::-1])
+        dims, group_shard = self.dims, load.shard.among(self.groups)
+
+        def own_channels(name: str, *shape: int) -> list[Tensor]:
+            whole = load.vector(f"{at}.{name}", dims.qkv_size, *shape)
+            x, b, c = whole.split([dims.value_size, dims.key_size, dims.key_size])
+            return [load.own(c, group_shard), load.own(b, group_shard), load.own(x)]
+
+        return load.conv(own_channels("weight", 1, self.conv_kernel), own_channels("bias") if self.conv_bias else ())

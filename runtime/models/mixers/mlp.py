@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
 
 from warmstate.kernels.dims import Activation, KernelCase, MatmulDims
 from warmstate.kernels.params import Matrix, Weight
-from warmstate.runtime.models.spec import MixerSpec
+from warmstate.runtime.models.spec import MixerSpec, Shard
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,6 +30,9 @@ class MlpSpec(MixerSpec):
     def up_rows(self) -> int:
         return self.activation.rows_per_output * self.intermediate_size
 
+    def sliced(self, shard: Shard) -> Self:
+        return replace(self, intermediate_size=shard.size(self.intermediate_size))
+
     def kernel_cases(self) -> list[KernelCase]:
         return [
             KernelCase("matmul", MatmulDims(self.hidden, self.activation)),
@@ -45,10 +48,15 @@ class MlpSpec(MixerSpec):
 
     def up_matrix(self, load: Loader, at: str) -> Matrix:
         rows = self.up_rows // len(self.up_names)
-        return Matrix.join([load.matrix(f"{at}.{name}", rows, self.hidden) for name in self.up_names])
+        whole = Matrix.join([load.matrix(f"{at}.{name}", rows, self.hidden) for name in self.up_names])
+        return self.own_up(load, whole)
+
+    def own_up(self, load: Loader, whole: Matrix) -> Matrix:
+        """Gives this shard's rows of the first matrix: its gates, if there are any, and their ups."""
+        return load.own_outputs(whole, [self.intermediate_size] * self.activation.rows_per_output)
 
     def down_matrix(self, load: Loader, at: str) -> Matrix:
-        return load.matrix(f"{at}.{self.down_name}", self.hidden, self.intermediate_size)
+        return load.own_inputs(load.matrix(f"{at}.{self.down_name}", self.hidden, self.intermediate_size))
 
 
 @dataclass

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
 
 from warmstate.kernels.dims import Activation, ExpertDims, KernelCase
 from warmstate.kernels.params import Experts, Matrix, Routing, Weight
 from warmstate.runtime.models.mixers.mlp import Mlp, MlpSpec
-from warmstate.runtime.models.spec import MixerSpec
+from warmstate.runtime.models.spec import MixerSpec, Shard
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -42,6 +42,11 @@ class MoeSpec(MixerSpec):
     shared_name: str = "shared_expert"
     shared_gate_name: str | None = None
     latent_names: tuple[str, str] | None = None  # the projections to the experts' own width and back
+
+    def sliced(self, shard: Shard) -> Self:
+        """A shard takes a slice of every expert, and all of the router and of any latent projections."""
+        shared = self.shared.sliced(shard) if self.shared else None
+        return replace(self, expert=self.expert.sliced(shard), shared=shared)
 
     def kernel_cases(self) -> list[KernelCase]:
         dims = ExpertDims(
@@ -85,7 +90,8 @@ class MoeSpec(MixerSpec):
         if f"{at}.down_proj" in load.source:
             up_name = "gate_up_proj" if expert.activation is Activation.SWIGLU else "up_proj"
             up = load.source.matrix(f"{at}.{up_name}", count, expert.up_rows, expert.hidden)
-            return up, load.source.matrix(f"{at}.down_proj", count, expert.hidden, expert.intermediate_size)
+            down = load.source.matrix(f"{at}.down_proj", count, expert.hidden, expert.intermediate_size)
+            return expert.own_up(load, up), load.own_inputs(down)
         up = Matrix.stack([expert.up_matrix(load, f"{at}.{i}") for i in range(count)])
         return up, Matrix.stack([expert.down_matrix(load, f"{at}.{i}") for i in range(count)])
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
 from warmstate.kernels.dims import ConvDims, RecurrenceDims
 from warmstate.kernels.params import Conv, GatedNorm, Recurrence, Weight
-from warmstate.runtime.models.spec import CacheField, Shard
+from warmstate.runtime.models.spec import CacheField
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,14 +16,14 @@ if TYPE_CHECKING:
     from warmstate.kernels.interface import Batch
     from warmstate.kernels.reference import Kernels
     from warmstate.runtime.models.decoder import CacheTensors
+    from warmstate.runtime.parallel.norms import GatheredGatedNorm
 
 
-def recurrent_fields(dims: RecurrenceDims, conv_kernel: int, shard: Shard) -> list[CacheField]:
+def recurrent_fields(dims: RecurrenceDims, conv_kernel: int) -> list[CacheField]:
     """Lists the ssm state and the conv window, in the order that disk format 1 has them."""
-    own = replace(dims, key_heads=shard.size(dims.key_heads), value_heads=shard.size(dims.value_heads))
     return [
-        CacheField("ssm", "slot", own.state_shape, float32=True),
-        CacheField("conv", "slot", ConvDims(own.qkv_size, conv_kernel).state_shape),
+        CacheField("ssm", "slot", dims.state_shape, float32=True),
+        CacheField("conv", "slot", ConvDims(dims.qkv_size, conv_kernel).state_shape),
     ]
 
 
@@ -34,7 +34,7 @@ class RecurrentLayer:
     gates_proj: Weight | None
     conv: Conv
     rule: Recurrence
-    norm: GatedNorm
+    norm: GatedNorm | GatheredGatedNorm
     out_proj: Weight
 
     def __call__(self, kernels: Kernels, x: Tensor, cache: CacheTensors, batch: Batch) -> Tensor:
@@ -46,4 +46,5 @@ class RecurrentLayer:
         window, state = cache["conv"][self.index], cache["ssm"][self.index]
         qkv = batch.run_logged(partial(kernels.causal_conv, qkv, self.conv, window, batch))
         y = batch.run_logged(partial(kernels.recurrence, qkv, gates, self.rule, state, batch))
-        return kernels.matmul(kernels.gated_rms_norm(y, z, self.norm), self.out_proj)
+        y = kernels.gated_rms_norm(y, z, self.norm) if isinstance(self.norm, GatedNorm) else self.norm(kernels, y, z)
+        return kernels.matmul(y, self.out_proj)

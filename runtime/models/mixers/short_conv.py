@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from warmstate.kernels.dims import ConvDims, KernelCase
 from warmstate.kernels.params import Conv, Weight
@@ -22,23 +22,28 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class ShortConvSpec(MixerSpec):
     hidden: int
+    channels: int
     conv_kernel: int
 
-    def cache_fields(self, shard: Shard) -> list[CacheField]:
-        return [CacheField("conv", "slot", ConvDims(shard.size(self.hidden), self.conv_kernel).state_shape)]
+    def sliced(self, shard: Shard) -> Self:
+        return replace(self, channels=shard.size(self.channels))
+
+    def cache_fields(self) -> list[CacheField]:
+        return [CacheField("conv", "slot", ConvDims(self.channels, self.conv_kernel).state_shape)]
 
     def kernel_cases(self) -> list[KernelCase]:
-        return [KernelCase("causal_conv", ConvDims(self.hidden, self.conv_kernel, gated=True))]
+        return [KernelCase("causal_conv", ConvDims(self.channels, self.conv_kernel, gated=True))]
 
     def parameters(self, active: bool) -> int:
-        return 4 * self.hidden**2
+        return 4 * self.hidden * self.channels
 
     def build(self, load: Loader, at: str, index: int) -> ShortConv:
+        in_proj = load.matrix(f"{at}.in_proj", 3 * self.channels, self.hidden)
         return ShortConv(
             index=index,
-            in_proj=load.weight(f"{at}.in_proj", 3 * self.hidden, self.hidden),
-            conv=load.conv([load.vector(f"{at}.conv.weight", self.hidden, 1, self.conv_kernel)]),
-            out_proj=load.weight(f"{at}.out_proj", self.hidden, self.hidden),
+            in_proj=load.pack([load.own_outputs(in_proj, [self.channels] * 3)]),
+            conv=load.conv([load.own(load.vector(f"{at}.conv.weight", self.channels, 1, self.conv_kernel))]),
+            out_proj=load.row_parallel(f"{at}.out_proj", self.hidden, self.channels),
         )
 
 

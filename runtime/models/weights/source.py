@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from warmstate.kernels.matrix import Matrix
-from warmstate.runtime.models.spec import Shard
 from warmstate.runtime.models.weights.inventory import TensorInfo
 
 Progress = Callable[[float], object]  # takes the share that has been read
@@ -56,10 +55,6 @@ class WeightSource(ABC):
     @abstractmethod
     def finish(self) -> None:
         """Raises if a tensor that matters has not been read."""
-
-    def matrix_rows(self, name: str, *shape: int, shard: Shard) -> Matrix:
-        """Gives one shard's slice of a matrix's outputs."""
-        return self.matrix(name, *shape).rows(shard.slice(shape[-2]))
 
     def _mark_read(self, name: str) -> None:
         del self._unread[name]

@@ -50,7 +50,7 @@ class Drafter:
         """Gives each row's drafts."""
         histories = [self._history(row.session) for row in rows]
         offers = [self._offer(history, row.max_drafts) for history, row in zip(histories, rows, strict=True)]
-        counts = self.planner.plan(offers)
+        counts = self._model.collectives.broadcast(self.planner.plan(offers))  # each worker has its own clock
         head_counts = [count if offer.needs_head else 0 for offer, count in zip(offers, counts, strict=True)]
         if passes := max(head_counts):
             started = time.perf_counter()
@@ -109,6 +109,6 @@ class Drafter:
                 batch_rows.append(row._replace(token_ids=token_ids, start=row.start + depth))
             hidden = self._runner.draft(batch_rows, hidden)
             draws = [rows[i].session.draw(ahead=depth) for i in chosen]
-            tokens = self._model.kernels.sample(self._model.draft_logits(hidden), draws)
-            for i, token in zip(chosen, tokens.tolist(), strict=True):
+            tokens = self._model.sample(self._model.draft_logits(hidden), draws)
+            for i, token in zip(chosen, tokens, strict=True):
                 histories[i].head_guesses.append(token)

@@ -23,7 +23,7 @@ def verify(model: Decoder, runner: Runner, rows: list[ActiveRow], drafts: list[l
 
     going, depth = list(range(len(rows))), 0
     while going:
-        sample(model.kernels, logits[[starts[i] + depth for i in going]], [rows[i] for i in going])
+        sample(model, logits[[starts[i] + depth for i in going]], [rows[i] for i in going])
         going = [i for i in going if rows[i].result.token_ids[-1:] == drafts[i][depth : depth + 1]]
         going = [i for i in going if not rows[i].session.halted]
         depth += 1
