@@ -3,8 +3,10 @@
 A rank's workers share a host. They find each other through a file, and listen only on loopback.
 """
 
+import contextlib
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
 
@@ -32,7 +34,8 @@ class GlooCollectives(Collectives):
         super().__init__(shard)
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=LOOPBACK_ADDRESS)]  # or it would look up the host's name
+        with ThreadPoolExecutor(1) as scratch_thread:
+            options._devices = [scratch_thread.submit(_loopback_device).result()]
         options._timeout = TIMEOUT
         self._gloo = gloo(dist.PrefixStore("gloo", store), shard.index, shard.count, options)
         self._peers = [index for index in range(shard.count) if index != shard.index]
@@ -74,3 +77,14 @@ class NcclCollectives(GlooCollectives):
 
     def _sum(self, x: Tensor) -> None:
         dist.all_reduce(x)
+
+
+def _loopback_device() -> object:
+    """Starts gloo's socket thread, which inherits the scheduling policy that this sets for the caller.
+
+    That thread spins while a sender holds a connection's lock. Under the usual policy it preempts the
+    sender as it wakes, and on busy cores an exchange then takes ten times as long.
+    """
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    return dist.ProcessGroupGloo.create_device(hostname=LOOPBACK_ADDRESS)  # by default it looks up the host's name
