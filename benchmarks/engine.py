@@ -19,7 +19,7 @@ from torch import Tensor
 
 from benchmarks.tables import print_table
 from warmstate.cache.hashing import HashedTokens, root_hash
-from warmstate.kernels.params import Matrix
+from warmstate.kernels.matrix import Matrix
 from warmstate.kernels.reference import Kernels
 from warmstate.kernels.selfcheck import check_and_repair
 from warmstate.kernels.timing import DECODE, PREFILL, kernel_seconds, median_seconds

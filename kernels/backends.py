@@ -10,7 +10,6 @@ def choose_kernels(
     device: torch.device, dtype: torch.dtype, threads: int, quantization: Quantization | None = None
 ) -> tuple[Kernels, str | None]:
     """Gives the fastest kernels that load, and a warning if those are only the reference."""
-    quantization = "int8" if quantization is True else quantization or None  # SHIM
     try:
         if device.type == "cuda":
             from warmstate.kernels.cuda.backend import CudaKernels

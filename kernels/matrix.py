@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from warmstate.kernels.formats import GGUF_BLOCKS, Format
+from warmstate.kernels.formats import FP8_BLOCK, GGUF_BLOCKS, Format
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-FP8_BLOCK = 128  # input columns that share a scale
 SLAB = 1 << 20  # weights to work on at once, so that no large matrix is ever wide as a whole
 ROW_FIELDS = ("values", "scales", "zeros", "row_scales")
 
@@ -45,7 +44,7 @@ class Part:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Part:
         """Applies one change of rows to every tensor that has them."""
-        return replace(self, **{name: change(tensor) for name, tensor in self._row_tensors().items()})
+        return self._with({name: change(tensor) for name, tensor in self._row_tensors().items()})
 
     def rows(self, index: slice | Tensor) -> Part:
         return self.map(lambda tensor: tensor[..., index, :])
@@ -68,6 +67,9 @@ class Part:
             return self.columns is other.columns
         return self.columns.equal(other.columns)
 
+    def _with(self, tensors: dict[str, Any]) -> Part:
+        return replace(self, **tensors)
+
     def _row_tensors(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in ROW_FIELDS if getattr(self, name) is not None}
 
@@ -81,17 +83,7 @@ class Matrix:
     """
 
     def __init__(self, *parts: Part | Tensor) -> None:
-        if len(parts) == 2 and not isinstance(parts[1], Part):  # SHIM
-            parts = (Part(Format.DENSE if parts[1] is None else Format.FP8, *parts),)  # type: ignore  # SHIM
         self.parts = tuple(part if isinstance(part, Part) else Part(Format.DENSE, part) for part in parts)
-
-    @property  # SHIM
-    def values(self) -> Tensor:  # SHIM
-        return self.widened() if self.scales is None else self.parts[0].values  # SHIM
-
-    @property  # SHIM
-    def scales(self) -> Tensor | None:  # SHIM
-        return self.parts[0].scales if [part.format for part in self.parts] == [Format.FP8] else None  # SHIM
 
     @staticmethod
     def gguf(format: Format, blocks: Tensor) -> Matrix:
@@ -241,7 +233,7 @@ class Matrix:
         if len(self.parts) == 1:
             return first
         names = first._row_tensors()
-        return replace(first, **{name: torch.cat([getattr(part, name) for part in self.parts], -2) for name in names})
+        return first._with({name: torch.cat([getattr(part, name) for part in self.parts], -2) for name in names})
 
 
 def _stack(parts: Sequence[Part]) -> Part:
@@ -252,4 +244,4 @@ def _stack(parts: Sequence[Part]) -> Part:
     if not all(part.same_columns(first) for part in parts):
         in_order = torch.arange(first.inputs, dtype=torch.int32)
         fields["columns"] = torch.stack([in_order if part.columns is None else part.columns for part in parts])
-    return replace(first, **fields)
+    return first._with(fields)

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from warmstate.kernels.dims import Activation
-from warmstate.kernels.matrix import FP8_BLOCK as FP8_BLOCK
-from warmstate.kernels.matrix import Matrix as Matrix
 
 if TYPE_CHECKING:
     from torch import Tensor

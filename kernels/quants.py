@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warmstate.kernels.formats import GGUF_BLOCKS, Format
-from warmstate.kernels.matrix import FP8_BLOCK, Part
+from warmstate.kernels.formats import FP8_BLOCK, GGUF_BLOCKS, Format
+from warmstate.kernels.matrix import Part
 
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 E2M1_LEVELS = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
@@ -88,7 +88,7 @@ def unpack_nibbles(nibbles: Tensor) -> Tensor:
 
 
 def _in_groups(weights: Tensor, per_group: Tensor) -> Tensor:
-    return weights.unflatten(-1, (per_group.shape[-1], -1))
+    return torch.unflatten(weights, -1, (per_group.shape[-1], -1))
 
 
 def _product(scales: Tensor, factors: Tensor | None) -> Tensor:

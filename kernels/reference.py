@@ -16,7 +16,8 @@ from torch import Tensor
 from warmstate.kernels.dims import Activation
 from warmstate.kernels.formats import Quantization
 from warmstate.kernels.interface import NO_SNAPSHOT, Batch, Draw
-from warmstate.kernels.params import Conv, Experts, GatedNorm, Matrix, Norm, Recurrence, Rotary, Routing, Weight
+from warmstate.kernels.matrix import Matrix
+from warmstate.kernels.params import Conv, Experts, GatedNorm, Norm, Recurrence, Rotary, Routing, Weight
 from warmstate.kernels.rounding import INT4_GROUP, round_to_int4
 
 T = TypeVar("T")
@@ -32,7 +33,6 @@ class Kernels:
 
     def __init__(self, device: torch.device, dtype: torch.dtype, quantization: Quantization | None = None) -> None:
         self.device = device
-        self.int8 = bool(quantization)  # SHIM
         self.quantization = quantization  # the reference rounds to int4, and not to int8
         self.dtype = dtype  # of weights, KV and the conv window
         self.activation_dtype = torch.float32 if device.type == "cpu" else dtype

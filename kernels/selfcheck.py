@@ -62,7 +62,7 @@ def fault_of(kernels: Kernels, measure_difference: Callable[[], float]) -> str |
     return None if error <= tolerance(kernels) else f"differs from the reference by {error:.1e}"
 
 
-def check_and_repair(kernels: Kernels, cases: Sequence[KernelCase], fp8: bool = False) -> list[KernelCheck]:
+def check_and_repair(kernels: Kernels, cases: Sequence[KernelCase]) -> list[KernelCheck]:
     """Checks each kernel that the back end overrides. Call it before any weight is packed."""
     checks = []
     for name in CASES:

@@ -7,12 +7,12 @@ from typing import Literal, get_args
 
 from warmstate.cache.arena import CacheLayout
 from warmstate.cache.policies import POLICIES, CachePolicy, NoCachePolicy
+from warmstate.kernels.formats import Quantization as Quantization
 from warmstate.runtime.errors import StartupError
 from warmstate.runtime.speculative import SpeculativeConfig
 
 Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["auto", "bfloat16", "float32"]
-Quantization = Literal["int8", "int4"]
 
 
 @dataclass(frozen=True)

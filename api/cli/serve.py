@@ -22,7 +22,7 @@ def serve(
     data_parallel_size: Annotated[int, Option("--data-parallel-size", "-dp", min=1, help="Ranks.")] = 1,
     device: Annotated[Device, Option(help="auto takes GPUs if there are any.")] = "auto",
     dtype: Annotated[DType, Option(help="auto is bfloat16.")] = "auto",
-    quantization: Annotated[Quantization | None, Option(help="Quantise at load, on the CPU.")] = None,
+    quantization: Annotated[Quantization | None, Option(help="Quantise at load. int8 is for the CPU.")] = None,
     max_model_len: Annotated[int | None, Option(help="Prompt plus reply, in tokens.")] = None,
     max_num_seqs: Annotated[int | None, Option(help="Running requests on a rank.")] = None,
     max_num_batched_tokens: Annotated[int | None, Option(help="Tokens in a step.")] = None,

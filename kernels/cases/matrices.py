@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from warmstate.kernels.formats import GGUF_BLOCKS, Format
-from warmstate.kernels.matrix import FP8_BLOCK, Matrix, Part
+from warmstate.kernels.formats import FP8_BLOCK, GGUF_BLOCKS, Format
+from warmstate.kernels.matrix import Matrix, Part
 
 # Where a GGUF block has its fp16 numbers, and the scale at which random bits give weights of about 1.
 _HALVES = {

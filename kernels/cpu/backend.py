@@ -16,7 +16,8 @@ from warmstate.kernels.cpu.recording import OnlyViews
 from warmstate.kernels.dims import Activation
 from warmstate.kernels.formats import Quantization
 from warmstate.kernels.interface import Batch, Draw
-from warmstate.kernels.params import Conv, Experts, GatedNorm, Matrix, Norm, Recurrence, Rotary, Weight
+from warmstate.kernels.matrix import Matrix
+from warmstate.kernels.params import Conv, Experts, GatedNorm, Norm, Recurrence, Rotary, Weight
 from warmstate.kernels.reference import Kernels
 from warmstate.kernels.rounding import INT4_GROUP
 

@@ -15,7 +15,8 @@ from warmstate.kernels.cuda.weights import Run, StoredWeight, Uploader
 from warmstate.kernels.dims import Activation
 from warmstate.kernels.formats import Format, Quantization
 from warmstate.kernels.interface import Batch
-from warmstate.kernels.params import Conv, Experts, GatedNorm, Matrix, Norm, Recurrence, Rotary, Weight
+from warmstate.kernels.matrix import Matrix
+from warmstate.kernels.params import Conv, Experts, GatedNorm, Norm, Recurrence, Rotary, Weight
 from warmstate.kernels.reference import Kernels
 
 T = TypeVar("T")

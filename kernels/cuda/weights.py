@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from warmstate.kernels.formats import FOUR_BIT_FORMATS, Format
-from warmstate.kernels.matrix import FP8_BLOCK, Matrix, Part
+from warmstate.kernels.formats import FOUR_BIT_FORMATS, FP8_BLOCK, Format
+from warmstate.kernels.matrix import Matrix, Part
 from warmstate.kernels.params import Weight
 from warmstate.kernels.quants import pack_nibbles, unpack, widen_as_stored
 from warmstate.kernels.rounding import round_to_int4

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from warmstate.kernels.dims import Activation
 from warmstate.kernels.format_check import FormatCheck
-from warmstate.kernels.params import Conv, Matrix, Norm, Rotary, Weight
+from warmstate.kernels.matrix import Matrix
+from warmstate.kernels.params import Conv, Norm, Rotary, Weight
 from warmstate.kernels.reference import Kernels
 from warmstate.runtime.errors import StartupError
 from warmstate.runtime.models.decoder import Block, Decoder

@@ -20,8 +20,8 @@ from warmstate.runtime.worker.host_memory import HostMemory
 from warmstate.runtime.worker.memory import PADDING_SLABS, DeviceMemory
 
 MAX_DEFAULT_CPU_CACHE = 4 << 30
-BYTES_PER_WEIGHT = {"int8": 33 / 32, "int4": 18 / 32}  # with their scales
-COARSE_BYTES_PER_WEIGHT = BYTES_PER_WEIGHT["int8"]
+BYTES_PER_WEIGHT = {"int8": 33 / 32, "int4": 19 / 32}  # with their scales
+COARSE_BYTES_PER_WEIGHT = 69 / 128
 GRAPH_BYTES = 512 << 20  # left on a GPU for recorded decodes
 
 
@@ -40,8 +40,8 @@ def choose_device(config: EngineConfig) -> Device:
         return "cpu"
     if not torch.cuda.is_available():
         raise StartupError("the device is cuda, but PyTorch finds no GPU")
-    if config.quantization:
-        raise StartupError("int8 quantization is for the CPU; on a GPU use a bf16 or FP8 checkpoint")
+    if config.quantization == "int8":
+        raise StartupError("int8 quantization is for the CPU; on a GPU use int4, or a quantised checkpoint")
     return "cuda"
 
 
@@ -113,9 +113,12 @@ def weight_bytes(config: EngineConfig, spec: ModelSpec) -> int:
     """Estimates the weights' size on the CPU, with the draft head and its coarse output matrix if it will be loaded."""
     wide = bytes_per_wide_weight(config)
     size = spec.footprint.nbytes(wide)
+    table = spec.dims.vocab * spec.dims.hidden
+    if config.quantization == "int4":  # the embedding and the output head are held in int8
+        size += int((1 if spec.tied_embeddings else 2) * table * (BYTES_PER_WEIGHT["int8"] - wide))
     draft_head = spec.draft_footprint.nbytes(wide)
     if draft_head and spec.dims.possible_head and config.speculative.wants_head:
-        size += draft_head + int(spec.dims.vocab * spec.dims.hidden * COARSE_BYTES_PER_WEIGHT)
+        size += draft_head + int(table * COARSE_BYTES_PER_WEIGHT)
     return size
 
 

@@ -8,7 +8,6 @@ import torch
 
 from warmstate.cache.events import Tier
 from warmstate.kernels.backends import choose_kernels
-from warmstate.kernels.formats import Format
 from warmstate.kernels.reference import Kernels
 from warmstate.kernels.selfcheck import check_and_repair
 from warmstate.runtime.config import Capacity, EngineConfig, WorkerInfo
@@ -46,11 +45,12 @@ def start_worker(
     source = open_weights(spec, progress, kernels.dtype)
     warnings: list[str] = []
     spec = _with_draft_head(spec, config, source, warnings.append)
-    formats = _stored_formats(source, config, warnings.append)
-    if config.quantization and not kernels.int8:
-        raise StartupError(f"int8 cannot run: {missing}")
+    if widening := widening_warning(source.inventory().values(), bytes_per_wide_weight(config)):
+        warnings.append(widening)
+    if config.quantization and missing:
+        raise StartupError(f"{config.quantization} cannot run: {missing}")
     try:
-        checks = check_and_repair(kernels, spec.dims.kernel_cases(), fp8=Format.FP8 in formats)
+        checks = check_and_repair(kernels, spec.dims.kernel_cases())
         faults = {check.kernel: check.fault for check in checks if check.fault}
         # The native kernels have the one thread pool. PyTorch's would spin against it.
         torch.set_num_threads(config.threads or 1 if missing or faults else 1)
@@ -67,7 +67,7 @@ def start_worker(
 
 def kernels_for(config: EngineConfig) -> tuple[Kernels, str | None]:
     dtype = torch.float32 if config.dtype == "float32" else torch.bfloat16
-    return choose_kernels(torch.device(config.device), dtype, config.threads or 1, config.quantization == "int8")
+    return choose_kernels(torch.device(config.device), dtype, config.threads or 1, config.quantization)
 
 
 def assemble(spec: ModelSpec, config: EngineConfig, model: Decoder, is_restart: bool = False) -> Worker:
@@ -85,14 +85,6 @@ def assemble(spec: ModelSpec, config: EngineConfig, model: Decoder, is_restart: 
     info = WorkerInfo(capacity, os.getpid(), model.kernels.name, warnings=warnings)
     mover = _mover(capacity, memory, disk)
     return Worker(model, memory, runner, drafter, GrammarCompiler(spec.folder, spec.dims.vocab), mover, info)
-
-
-def _stored_formats(source: WeightSource, config: EngineConfig, warn: Callable[[str], object]) -> set[Format]:
-    """Gives the formats in which the weights will come, and warns of any that are widened."""
-    tensors = source.inventory().values()
-    if warning := widening_warning(tensors, bytes_per_wide_weight(config)):
-        warn(warning)
-    return {tensor.format for tensor in tensors}
 
 
 def _with_draft_head(

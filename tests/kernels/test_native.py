@@ -9,7 +9,8 @@ from warmstate.kernels.cases.inputs import DRAFTS
 from warmstate.kernels.cpu.backend import CpuKernels, instruction_sets
 from warmstate.kernels.dims import AttentionDims, ConvDims, ExpertDims, KernelCase, MatmulDims, RecurrenceDims
 from warmstate.kernels.interface import Batch, BatchRow, Draw, Snapshot
-from warmstate.kernels.params import Conv, Matrix, Recurrence
+from warmstate.kernels.matrix import Matrix
+from warmstate.kernels.params import Conv, Recurrence
 from warmstate.kernels.reference import Kernels
 from warmstate.kernels.selfcheck import check_and_repair, compare, tolerance
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from warmstate.kernels.params import Conv, Matrix
+from warmstate.kernels.matrix import Matrix
+from warmstate.kernels.params import Conv
 from warmstate.runtime.models.families.config import (
     LINEAR,
     attention_dims,

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from warmstate.kernels.dims import ConvDims, GatedNormDims, KernelCase, RecurrenceDims
-from warmstate.kernels.params import Conv, GatedNorm, Matrix, Recurrence
+from warmstate.kernels.matrix import Matrix
+from warmstate.kernels.params import Conv, GatedNorm, Recurrence
 from warmstate.runtime.models.mixers.recurrent import RecurrentLayer, recurrent_fields
 from warmstate.runtime.models.spec import CacheField, MixerSpec, Shard
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from warmstate.kernels.dims import Activation, KernelCase, MatmulDims
-from warmstate.kernels.params import Matrix, Weight
+from warmstate.kernels.matrix import Matrix
+from warmstate.kernels.params import Weight
 from warmstate.runtime.models.spec import MixerSpec
 
 if TYPE_CHECKING:

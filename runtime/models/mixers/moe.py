@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from warmstate.kernels.dims import Activation, ExpertDims, KernelCase
-from warmstate.kernels.params import Experts, Matrix, Routing, Weight
+from warmstate.kernels.matrix import Matrix
+from warmstate.kernels.params import Experts, Routing, Weight
 from warmstate.runtime.models.mixers.mlp import Mlp, MlpSpec
 from warmstate.runtime.models.spec import MixerSpec
 

@@ -62,7 +62,7 @@ def from_awq(qweight: Tensor, scales: Tensor, qzeros: Tensor, groups: Tensor) ->
 
     def by_output(words: Tensor) -> Tensor:
         nibbles = unpack_nibbles(_bytes(words)).T.contiguous()
-        return nibbles.unflatten(0, (-1, 8))[:, AWQ_PLACES].flatten(0, 1)
+        return torch.unflatten(nibbles, 0, (-1, 8))[:, AWQ_PLACES].flatten(0, 1)
 
     return Integers(pack_nibbles(by_output(qweight)), 4, scales.T, by_output(qzeros), groups)
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from warmstate.kernels.formats import Format
-from warmstate.kernels.matrix import FP8_BLOCK, Matrix
+from warmstate.kernels.formats import FP8_BLOCK, Format
+from warmstate.kernels.matrix import Matrix
 from warmstate.runtime.errors import StartupError
 from warmstate.runtime.models.weights import integers
 from warmstate.runtime.models.weights.integers import Integers

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from warmstate.kernels.matrix import FP8_BLOCK
+from warmstate.kernels.formats import FP8_BLOCK
 from warmstate.runtime.errors import StartupError
 
 METHODS = ("auto-round", "awq", "compressed-tensors", "fp8", "gptq", "modelopt")

@@ -117,7 +117,7 @@ def _sentencepiece(file: GgufFile) -> Tokenizer:
     merges = [(left, right) for left, right in pairs if left in pieces and right in pieces]
     unknown = next(iter(_tokens_of_type(file, TokenType.UNKNOWN)), None)
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    encoding = [normalizers.Replace(" ", SPACE)]
+    encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
     decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if file.metadata.get(f"{PREFIX}add_space_prefix", True):
         encoding.insert(0, normalizers.Prepend(SPACE))
