@@ -8,7 +8,8 @@ from torch import Tensor
 
 from warmstate.kernels.dims import Activation
 from warmstate.kernels.format_check import FormatCheck
-from warmstate.kernels.params import Conv, GatedNorm, Matrix, Norm, Rotary, Weight
+from warmstate.kernels.matrix import Matrix
+from warmstate.kernels.params import Conv, GatedNorm, Norm, Rotary, Weight
 from warmstate.kernels.reference import Kernels
 from warmstate.kernels.slicing import can_split_inputs, slice_inputs
 from warmstate.runtime.errors import StartupError

@@ -6,7 +6,8 @@ import torch
 
 from warmstate.kernels.dims import Activation
 from warmstate.kernels.formats import Format
-from warmstate.kernels.params import Matrix, Weight
+from warmstate.kernels.matrix import Matrix
+from warmstate.kernels.params import Weight
 from warmstate.kernels.reference import Kernels
 from warmstate.kernels.slicing import can_split_inputs
 from warmstate.runtime.errors import StartupError, list_choices

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from warmstate.kernels.params import Matrix, Weight
+from warmstate.kernels.matrix import Matrix
+from warmstate.kernels.params import Weight
 from warmstate.kernels.reference import Kernels
 from warmstate.runtime.parallel.collectives import Collectives
 

@@ -8,7 +8,6 @@ import torch
 
 from warmstate.cache.events import Tier
 from warmstate.kernels.backends import choose_kernels
-from warmstate.kernels.formats import Format
 from warmstate.kernels.reference import Kernels
 from warmstate.kernels.selfcheck import check_and_repair
 from warmstate.runtime.config import Capacity, EngineConfig, WorkerInfo
@@ -48,16 +47,15 @@ def start_worker(
     """
     spec = on_this_host(spec)
     kernels, missing = kernels_for(config)
-    source = open_weights(spec, progress, kernels.dtype)
+    source = open_weights(spec, progress, kernels.dtype, is_sliced=not collectives.is_alone)
     warnings: list[str] = []
     spec = _with_draft_head(spec, config, source, warnings.append)
-    formats = _stored_formats(source, config, warnings.append)
-    if config.quantization and not kernels.int8:
-        raise StartupError(f"int8 cannot run: {missing}")
+    if widening := widening_warning(source.inventory().values(), bytes_per_wide_weight(config)):
+        warnings.append(widening)
+    if config.quantization and missing:
+        raise StartupError(f"{config.quantization} cannot run: {missing}")
     try:
-        checks = check_and_repair(
-            kernels, spec.dims.sliced(collectives.shard).kernel_cases(), fp8=Format.FP8 in formats
-        )
+        checks = check_and_repair(kernels, spec.dims.sliced(collectives.shard).kernel_cases())
         faults = {check.kernel: check.fault for check in checks if check.fault}
         if not collectives.unanimous(bool(kernels.graph_sizes)):
             kernels.graph_sizes = ()  # a replay pads its batch, so all workers replay or none does
@@ -76,7 +74,7 @@ def start_worker(
 
 def kernels_for(config: EngineConfig) -> tuple[Kernels, str | None]:
     dtype = torch.float32 if config.dtype == "float32" else torch.bfloat16
-    return choose_kernels(torch.device(config.device), dtype, _threads(config), config.quantization == "int8")
+    return choose_kernels(torch.device(config.device), dtype, _threads(config), config.quantization)
 
 
 def assemble(spec: ModelSpec, config: EngineConfig, model: Decoder, is_restart: bool = False) -> Worker:
@@ -101,14 +99,6 @@ def assemble(spec: ModelSpec, config: EngineConfig, model: Decoder, is_restart: 
 
 def _threads(config: EngineConfig) -> int:
     return max(1, (config.threads or 1) // config.tensor_parallel_size)
-
-
-def _stored_formats(source: WeightSource, config: EngineConfig, warn: Callable[[str], object]) -> set[Format]:
-    """Gives the formats in which the weights will come, and warns of any that are widened."""
-    tensors = source.inventory().values()
-    if warning := widening_warning(tensors, bytes_per_wide_weight(config)):
-        warn(warning)
-    return {tensor.format for tensor in tensors}
 
 
 def _with_draft_head(

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from warmstate.kernels.dims import Activation, KernelCase, MatmulDims
-from warmstate.kernels.params import Matrix, Weight
+from warmstate.kernels.matrix import Matrix
+from warmstate.kernels.params import Weight
 from warmstate.runtime.models.spec import MixerSpec, Shard
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from warmstate.runtime.models.weights.source import Progress, WeightSource
 
 
 def open_weights(
-    spec: ModelSpec, progress: Progress = lambda share: None, wide: torch.dtype = torch.float32
+    spec: ModelSpec, progress: Progress = lambda share: None, wide: torch.dtype = torch.float32, is_sliced: bool = False
 ) -> WeightSource:
     """Reads every header, and so finds a missing or truncated file. Types that have no kernels will become `wide`."""
     if spec.gguf_parts:
@@ -22,7 +22,7 @@ def open_weights(
     if not shard_names(spec.folder):
         missing = f"{spec.folder} has no {WEIGHTS_FILE} and no index of shards"
         raise StartupError(f"{missing}: only safetensors and GGUF are read")
-    return SafetensorsSource(spec, progress, wide)
+    return SafetensorsSource(spec, progress, wide, is_sliced)
 
 
 def weight_files(spec: ModelSpec) -> list[Path]:

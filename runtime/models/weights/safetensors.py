@@ -10,7 +10,14 @@ from warmstate.runtime.errors import StartupError
 from warmstate.runtime.models.spec import ModelSpec
 from warmstate.runtime.models.weights.inventory import TensorInfo
 from warmstate.runtime.models.weights.quantized import MatrixReader
-from warmstate.runtime.models.weights.shards import StoredTensor, find_tensor, read_header, shard_names
+from warmstate.runtime.models.weights.shards import (
+    MIN_MAPPED_BYTES,
+    MIN_MAPPED_FOR_SLICING,
+    StoredTensor,
+    find_tensor,
+    read_header,
+    shard_names,
+)
 from warmstate.runtime.models.weights.source import Progress, WeightSource
 
 NESTED_PREFIX = re.compile(r"^model\.(language_model\.)+")  # some training tools repeat it
@@ -23,15 +30,20 @@ UNUSED_SUFFIXES = (".rotary_emb.inv_freq", *ACTIVATION_SCALES, ".q_scale", ".k_s
 
 
 class SafetensorsSource(WeightSource):
-    """`wide` is the dtype for matrices of a type that has no kernels."""
+    """`wide` is the dtype for matrices of a type that has no kernels. `is_sliced` says that most will be used in part."""
 
     _unread: dict[str, StoredTensor]
 
     def __init__(
-        self, spec: ModelSpec, progress: Progress = lambda share: None, wide: torch.dtype = torch.float32
+        self,
+        spec: ModelSpec,
+        progress: Progress = lambda share: None,
+        wide: torch.dtype = torch.float32,
+        is_sliced: bool = False,
     ) -> None:
         super().__init__(_tensors_by_name(spec), progress)
         self._matrices = MatrixReader(self._unread, self.tensor, spec.scheme, wide)
+        self._min_mapped = MIN_MAPPED_FOR_SLICING if is_sliced else MIN_MAPPED_BYTES
 
     def inventory(self) -> dict[str, TensorInfo]:
         return {name: self._matrices.describe(name) for name in self._unread}
@@ -44,7 +56,7 @@ class SafetensorsSource(WeightSource):
         self._mark_read(name)
         if stored.shape != shape:
             raise StartupError(f"{stored.name} has shape {list(stored.shape)}, but the config implies {list(shape)}")
-        return stored.read()
+        return stored.read(self._min_mapped)
 
     def matrix(self, name: str, *shape: int) -> Matrix:
         return self._matrices.read(name, shape)

@@ -13,6 +13,7 @@ from warmstate.runtime.errors import StartupError, first_line
 
 WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 MIN_MAPPED_BYTES = 16 << 20  # smaller tensors are copied, which is quicker than a mapping each
+MIN_MAPPED_FOR_SLICING = 256 << 10  # of a mapped tensor, only the pages that are used are read
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -34,15 +35,15 @@ class StoredTensor(NamedTuple):
     start: int  # in the file
     end: int
 
-    def read(self) -> Tensor:
+    def read(self, min_mapped: int = MIN_MAPPED_BYTES) -> Tensor:
         if self.dtype not in DTYPES:
             raise StartupError(f"{self.name} is stored as {self.dtype}, which is not supported")
-        return read_bytes(self.file, self.start, self.end).view(DTYPES[self.dtype]).view(self.shape)
+        return read_bytes(self.file, self.start, self.end, min_mapped).view(DTYPES[self.dtype]).view(self.shape)
 
 
-def read_bytes(path: Path, start: int, end: int) -> Tensor:
+def read_bytes(path: Path, start: int, end: int, min_mapped: int = MIN_MAPPED_BYTES) -> Tensor:
     """Reads a run of a file, aligned for any dtype. It leaves the process's memory when it is dropped."""
-    if end - start >= MIN_MAPPED_BYTES and start % 8 == 0:
+    if end - start >= min_mapped and start % 8 == 0:
         return torch.from_file(str(path), shared=False, size=end, dtype=torch.uint8)[start:]
     data = torch.empty(end - start, dtype=torch.uint8)
     with path.open("rb") as file:
