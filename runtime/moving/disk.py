@@ -39,8 +39,8 @@ def identity_of(spec: ModelSpec, config: EngineConfig, shard: Shard = WHOLE) -> 
     """Hashes all that decides a checkpoint's bytes, besides its tokens and salt. It reads every weight."""
     weights = xxh3_128()
     for path in weight_files(spec):
-        with open(path, "rb") as shard:
-            while piece := shard.read(1 << 20):
+        with open(path, "rb") as file:
+            while piece := file.read(1 << 20):
                 weights.update(piece)
     facts = [spec.identity, weights.hexdigest(), config.itemsize, config.quantization, config.block_size]
     if shard != WHOLE:

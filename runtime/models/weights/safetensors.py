@@ -30,7 +30,7 @@ UNUSED_SUFFIXES = (".rotary_emb.inv_freq", *ACTIVATION_SCALES, ".q_scale", ".k_s
 
 
 class SafetensorsSource(WeightSource):
-    """`wide` is the dtype for matrices of a type that has no kernels. `is_sliced` says that most will be used in part."""
+    """`wide` is the dtype for matrices of a type that has no kernels. With `is_sliced`, most are used only in part."""
 
     _unread: dict[str, StoredTensor]
 

@@ -1,0 +1,91 @@
+"""Two ranks of two workers each, on real Ray and gloo."""
+
+import json
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from test_faults import all_serve, is_gone
+from test_moves import error_of
+
+from support.models import token_ids
+from support.server import GREEDY, Server, cached, wait_for
+
+BODIES = [GREEDY | {"prompt": token_ids(70 + 30 * i), "max_tokens": 120} for i in range(4)]
+BODIES[-1] |= {"temperature": 1, "seed": 7}
+
+
+@pytest.fixture(scope="module")
+def groups(model, tmp_path_factory):
+    """Small steps slow the tiny model's prefill down, so that a fetch pays as it does for a real one."""
+    flags = "--max-num-batched-tokens", 16, "--heartbeat-timeout", 5, "--disk-cache", tmp_path_factory.mktemp("disk")
+    with Server(model("mtp"), "-dp", 2, "-tp", 2, *flags) as server:
+        yield server
+    assert not any("Traceback" in line for line in server.log), "".join(server.log)
+
+
+@pytest.fixture(scope="module")
+def undisturbed(groups):
+    return streams(groups, lambda ranks: None)
+
+
+def streams(server, disturb):
+    """Runs all bodies at once, and calls `disturb` with their ranks when each has its first token."""
+    ranks, begun = [], threading.Barrier(len(BODIES), lambda: disturb(ranks))
+
+    def stream(body):
+        tokens = []
+        with server.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as response:
+            ranks.append(int(response.headers["x-warmstate-rank"]))
+            for line in filter(lambda line: line.startswith("data: {"), response.iter_lines()):
+                if not tokens:
+                    begun.wait(60)
+                tokens += json.loads(line.removeprefix("data: "))["choices"][0]["token_ids"]
+        return tokens
+
+    with ThreadPoolExecutor(len(BODIES)) as pool:
+        return list(pool.map(stream, BODIES))
+
+
+def test_a_group_answers_as_transformers_does_and_lends_its_slices(groups, model):
+    prefix = token_ids(800)
+    prompts = [prefix + token_ids(20) for _ in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(lambda prompt: groups.complete(prompt, logprobs=0), prompts))
+    assert len({answer["rank"] for answer in answers}) == 2
+    assert all(error_of(model("mtp"), *pair) < 2e-4 for pair in zip(prompts, answers, strict=True))
+    moves = groups.stats()["total"]["moves"]["peer"]
+    assert moves["fetches"] and not moves["failures"]
+
+
+def test_workers_listen_only_on_loopback(groups):
+    workers = [psutil.Process(pid) for rank in groups.stats()["ranks"] for pid in rank["worker_pids"]]
+    hosts = {socket.laddr.ip.removeprefix("::ffff:") for worker in workers for socket in worker.net_connections()}
+    assert len(workers) == 4 and hosts == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize(("worker", "number"), [(0, signal.SIGKILL), (1, signal.SIGSTOP)])
+def test_a_group_that_loses_a_worker_is_replaced_whole_and_no_stream_notices(groups, undisturbed, worker, number):
+    kept = token_ids(300)
+    groups.complete(kept)
+    wait_for(lambda: not groups.stats()["total"]["moving"])
+    before, hit = groups.stats()["ranks"], []
+
+    def disturb(ranks):
+        hit.append(before[ranks[-1]])
+        os.kill(hit[0]["worker_pids"][worker], number)
+
+    assert streams(groups, disturb) == undisturbed
+    [lost] = hit
+    rank = lost["dp_rank"]
+    survivor = groups.http.get(f"/v1/cache/stats/{1 - rank}").json()
+    assert survivor["worker_pids"] == before[1 - rank]["worker_pids"]
+    sent = survivor["prompt_tokens"] - before[1 - rank]["prompt_tokens"]
+    assert sent > sum(len(body["prompt"]) for body in BODIES), "the survivor was not given the replies so far"
+    wait_for(lambda: all(map(is_gone, [lost["pid"], *lost["worker_pids"]])))
+    wait_for(lambda: all_serve(groups), 120)
+    assert cached(groups.complete(kept)) == 288
+    assert groups.stats()["ranks"][rank]["tiers"]["disk"]["checkpoints"]
