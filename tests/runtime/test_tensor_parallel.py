@@ -71,6 +71,19 @@ def test_if_one_worker_cannot_replay_none_does(model, monkeypatch):
     assert worst_error(llm, model()) < EXACT
 
 
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_weights_that_are_rounded_at_load_score_as_when_whole(tmp_path, quantization):
+    folder, prompt = write_with_head(tmp_path, TINY | {"intermediate_size": 256, "head_dim": 32}), token_ids(30)
+
+    def scores(degree):
+        llm = SplitLLM(folder, degree, dtype="bfloat16", quantization=quantization)
+        assert llm.group.info.warnings == []
+        [reply] = llm.generate([prompt], replace(GREEDY, prompt_logprobs=0))
+        return [score.logprob for score in reply.prompt_logprobs]
+
+    assert scores(2) == pytest.approx(scores(1), abs=0.1)
+
+
 def test_a_gguf_file_splits_with_its_reordered_columns(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
     monkeypatch.setitem(gguf_files.CONFIGS, "qwen35", gguf_files.DENSE | {"intermediate_size": 192})
