@@ -9,8 +9,8 @@ import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from warmstate.kernels.formats import GGUF_BLOCKS, Format
-from warmstate.kernels.matrix import FP8_BLOCK, Matrix, Part
+from warmstate.kernels.formats import FP8_BLOCK, GGUF_BLOCKS, Format
+from warmstate.kernels.matrix import Matrix, Part
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,7 +54,8 @@ def _slice(part: Part, index: int, count: int) -> Part:
     def take(tensor: Tensor) -> Tensor:
         if tensor.shape[-1] < blocks:  # a group of several blocks has one scale
             tensor = tensor.repeat_interleave(blocks // tensor.shape[-1], -1)
-        return tensor.unflatten(-1, (blocks, -1))[..., own, :].flatten(-2)
+        by_block: Tensor = tensor.unflatten(-1, (blocks, -1))
+        return by_block[..., own, :].flatten(-2)
 
     sliced = replace(part.map(take), row_scales=part.row_scales)
     return sliced if part.columns is None else replace(sliced, columns=take(part.columns) - index * size)

@@ -56,14 +56,12 @@ def _on_block_edges(spec: ModelSpec, degrees: list[int]) -> list[int]:
     """Keeps the degrees that cut no quantised block, by building one layer of each kind and mix of formats."""
     source = open_weights(spec)
     tensors = source.inventory()
-    layers = [(block.mixer, block.at) for block in spec.dims.blocks]
-    kinds = {
-        (mixer, *(info for name, info in tensors.items() if name.startswith(f"{at}."))): at for mixer, at in layers
-    }
-    trial = _TrialLoader(spec, source, degrees)
-    for (mixer, *infos), at in kinds.items():
-        if any(info.format is not Format.DENSE for info in infos):
-            mixer.build(trial, at, 0)
+    trial, tried = _TrialLoader(spec, source, degrees), set()
+    for block in spec.dims.blocks:
+        infos = tuple(info for name, info in tensors.items() if name.startswith(f"{block.at}."))
+        if (block.mixer, infos) not in tried and any(info.format is not Format.DENSE for info in infos):
+            tried.add((block.mixer, infos))
+            block.mixer.build(trial, block.at, 0)
     return trial.degrees
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import FileStore, PrefixStore, ProcessGroupGloo, Store
 
 from warmstate.runtime.errors import first_line
 from warmstate.runtime.models.spec import Shard
@@ -24,20 +25,20 @@ TIMEOUT = timedelta(days=1)  # a worker may wait long for another to load, and t
 
 def connect(shard: Shard, device: str, store_path: str) -> Collectives:
     """Waits for the other workers that were given this file, which must have been empty."""
-    store = dist.FileStore(store_path, shard.count)
+    store = FileStore(store_path, shard.count)
     store.set_timeout(TIMEOUT)
     return NcclCollectives(shard, store) if device == "cuda" else GlooCollectives(shard, store)
 
 
 class GlooCollectives(Collectives):
-    def __init__(self, shard: Shard, store: dist.Store) -> None:
+    def __init__(self, shard: Shard, store: Store) -> None:
         super().__init__(shard)
-        gloo: Any = dist.ProcessGroupGloo
+        gloo: Any = ProcessGroupGloo
         options = gloo._Options()
         with ThreadPoolExecutor(1) as scratch_thread:
             options._devices = [scratch_thread.submit(_loopback_device).result()]
         options._timeout = TIMEOUT
-        self._gloo = gloo(dist.PrefixStore("gloo", store), shard.index, shard.count, options)
+        self._gloo = gloo(PrefixStore("gloo", store), shard.index, shard.count, options)
         self._peers = [index for index in range(shard.count) if index != shard.index]
 
     def exchange(self, x: Tensor) -> Sequence[Tensor]:
@@ -56,12 +57,12 @@ class GlooCollectives(Collectives):
 class NcclCollectives(GlooCollectives):
     """Activations go through NCCL, which a CUDA graph can hold. Decisions stay on gloo, with no wait for the GPU."""
 
-    def __init__(self, shard: Shard, store: dist.Store) -> None:
+    def __init__(self, shard: Shard, store: Store) -> None:
         super().__init__(shard, store)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", LOOPBACK_INTERFACE)
         dist.init_process_group(
             "nccl",
-            store=dist.PrefixStore("nccl", store),
+            store=PrefixStore("nccl", store),
             rank=shard.index,
             world_size=shard.count,
             timeout=TIMEOUT,
@@ -87,4 +88,4 @@ def _loopback_device() -> object:
     """
     with contextlib.suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    return dist.ProcessGroupGloo.create_device(hostname=LOOPBACK_ADDRESS)  # by default it looks up the host's name
+    return ProcessGroupGloo.create_device(hostname=LOOPBACK_ADDRESS)  # by default it looks up the host's name
