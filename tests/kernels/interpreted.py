@@ -5,6 +5,7 @@ import inspect
 import pytest
 import torch
 
+from support.drafts import force_drafts
 from support.kernel_cases import awkward_cases
 from support.matrices import STORED, weight_results
 from support.models import completion_error, token_ids
@@ -106,15 +107,29 @@ def test_the_recurrent_kernel_stands_by_for_a_chunked_one_that_fails():
     assert check.fault.endswith("using the recurrent kernel for prefill") and kernels.graph_sizes
 
 
-@pytest.mark.parametrize("name", ["fp8", "granite", "nemotron_latent", "lfm2", "olmo"])
-def test_the_engine_matches_transformers_through_a_save_a_restore_and_a_padded_batch(model, monkeypatch, name):
-    oracle_name = "fp8_widened" if name == "fp8" else name
+@pytest.fixture
+def on_triton(monkeypatch):
+    """Makes `LLM` run on the interpreted kernels."""
     kernels = CudaKernels(CPU, torch.float32)
     kernels.keeps_fp8 = True
     monkeypatch.setattr(startup, "choose_kernels", lambda *_: (kernels, None))
     monkeypatch.setattr(startup, "check_and_repair", lambda *_, **__: [])
     monkeypatch.setattr(Runner, "_check_replay", lambda self: None)  # nothing is recorded without a GPU
     monkeypatch.setattr(backend, "MAX_SPLITS", 1)
+
+
+def test_drafts_that_are_taken_back_leave_the_state_that_transformers_has(model, on_triton):
+    llm = LLM(model("mtp"), device="cpu", dtype="float32", cache_memory="2MiB", max_model_len=64)
+    params = SamplingParams(max_tokens=6, temperature=0, logprobs=0, ignore_eos=True)
+    [reply] = force_drafts(llm, lambda most: min(most, 2)).generate([token_ids(3)], params)
+    drafts = llm.cache_stats()["drafts"]
+    assert drafts["proposed"] > drafts["accepted"] > 0
+    assert completion_error(model("mtp"), reply) < 2e-4
+
+
+@pytest.mark.parametrize("name", ["fp8", "granite", "nemotron_latent", "lfm2", "olmo"])
+def test_the_engine_matches_transformers_through_a_save_a_restore_and_a_padded_batch(model, on_triton, name):
+    oracle_name = "fp8_widened" if name == "fp8" else name
     llm = LLM(model(name), device="cpu", dtype="float32", cache_memory="2MiB", max_model_len=64)
     memory = llm._engine.worker.memory
     memory.bytes.fill_(0xFF)

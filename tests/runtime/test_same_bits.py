@@ -5,12 +5,16 @@ import random
 from dataclasses import replace
 
 import pytest
+from gguf import GGMLQuantizationType
+from huggingface_hub import constants
 
 from support.drafts import force_drafts
+from support.gguf_files import write_gguf
 from warmstate import LLM, SamplingParams
 from warmstate.kernels.cpu import _native
 
 PRECISIONS = {"bf16": {}, "int8": {"quantization": "int8"}, "float32": {"dtype": "float32"}}
+PRECISIONS |= {"int4": {"quantization": "int4"}}
 SAMPLINGS = [
     {"temperature": 0},
     {"temperature": 0, "repetition_penalty": 0.5},  # repeats itself, so n-grams are often right
@@ -19,6 +23,15 @@ SAMPLINGS = [
     {"temperature": 0.3, "stop_token_ids": range(100, 160), "min_tokens": 3},
     {"temperature": 0, "stop": [" w7", "5 w4"]},
 ]
+
+
+@pytest.fixture(scope="module")
+def model(model, tmp_path_factory):
+    """Adds a GGUF file in Q4_0 to the usual models."""
+    file = write_gguf(tmp_path_factory.mktemp("gguf"), "qwen35moe", GGMLQuantizationType.Q4_0, draft_head=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path_factory.mktemp("assets")))
+        yield lambda name: file if name == "gguf" else model(name)
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +84,7 @@ def draw_turn(rng, histories):
 @pytest.mark.parametrize(
     ("name", "precision", "engines"),
     [("mtp", "bf16", 4), ("mtp", "int8", 4), ("mtp", "float32", 1), ("mtp_moe", "bf16", 2), ("mtp_moe", "int8", 2)]
+    + [("mtp_moe", "int4", 1), ("gguf", "bf16", 1)]
     + [
         (name, precision, 1)
         for name in ("granite_moe", "nemotron", "lfm2", "olmo", "llama")
