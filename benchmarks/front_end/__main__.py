@@ -2,8 +2,8 @@
 
     python -m benchmarks.front_end OTHER_CHECKOUT
 
-Both must have their C++ kernels built in place. Each serves one rank with a stand-in worker, and
-the two take turns. "API" is the main process and its API processes together.
+Each serves one rank with a stand-in worker, and the two take turns. "API" is the main process and
+its API processes together. CPU time includes the system's, and so the sending of each event.
 """
 
 import argparse
@@ -31,9 +31,9 @@ from warmstate.runtime.synthetic import TINY, write_model
 
 ROOT = Path(__file__).parents[2]
 STREAMS = 256
-LONG_REPLY, SHORT_REPLY = 120, 1  # in tokens
-SHORT_REQUESTS = 3  # on each connection
-TOOL_ROUNDS, RESULT_WORDS = 300, 500  # a chat of about 185,000 tokens
+REQUESTS = 3  # on each connection
+ENDLESS, WARM_UP_TOKENS, STREAM_SECONDS = 5000, 10, 5
+TOOL_ROUNDS, RESULT_WORDS = 279, 500  # a chat of about 185,000 tokens
 FLAGS = ["--device", "cpu", "--threads", 1, "--cache-memory", "1GiB", "--max-num-seqs", STREAMS]
 FLAGS += ["--max-num-batched-tokens", 32768]
 
@@ -45,7 +45,7 @@ class Server(ChildServer):
         paths = os.pathsep.join([str(checkout.resolve() / "src"), str(ROOT)])
         self.command = ["env", f"PYTHONPATH={paths}", sys.executable, "-P", "-m", "benchmarks.front_end.stand_in"]
         super().__init__(model, *FLAGS)
-        stats = httpx.get(f"{self.url}/v1/cache/stats", trust_env=False).json()
+        stats = self._stats()
         pids = {
             "API": [self.process.pid, *(process["pid"] for process in stats.get("api_processes", []))],
             "router": [stats["router"]["pid"]],
@@ -58,30 +58,62 @@ class Server(ChildServer):
         await work
         return {part: seconds - before[part] for part, seconds in self._cpu_seconds().items()}
 
+    async def until_idle(self) -> None:
+        while self._stats()["total"]["running"]:
+            await asyncio.sleep(0.1)
+
+    def _stats(self) -> dict[str, Any]:
+        return httpx.get(f"{self.url}/v1/cache/stats", trust_env=False, timeout=60).json()
+
     def _cpu_seconds(self) -> dict[str, float]:
         return {part: sum(sum(p.cpu_times()[:2]) for p in processes) for part, processes in self._parts.items()}
 
 
-async def streams(server: Server, rng: random.Random) -> Costs:
-    """Runs long replies and short ones, to chats of about 600 tokens, and solves for the two costs."""
+class Chats:
+    """Chats of about 600 tokens, which share their system message."""
+
+    def __init__(self) -> None:
+        self._rng = random.Random(0)
+        self._system = {"role": "system", "content": text(500, self._rng)}
+
+    def new(self) -> dict[str, Any]:
+        return {"messages": [self._system, {"role": "user", "content": text(80, self._rng)}]}
+
+
+async def streams(server: Server, chats: Chats) -> Costs:
     connections = [await Connection.open(server.url) for _ in range(STREAMS)]
-    system = {"role": "system", "content": text(500, rng)}
-
-    async def ask(connection: Connection, requests: int, tokens: int) -> None:
-        for _ in range(requests):
-            await connection.chat({"messages": [system, {"role": "user", "content": text(80, rng)}]}, tokens)
-
-    async def each_request(requests: int, tokens: int) -> dict[str, float]:
-        work = asyncio.gather(*(ask(connection, requests, tokens) for connection in connections))
-        return {part: total / (STREAMS * requests) for part, total in (await server.cpu_seconds_of(work)).items()}
-
-    short = await each_request(SHORT_REQUESTS, SHORT_REPLY)
-    long = await each_request(1, LONG_REPLY)
+    costs = await requests(server, connections, chats) | await tokens(server, connections, chats)
     for connection in connections:
         connection.close()
-    costs = {("a streamed token", part): (long[part] - short[part]) / (LONG_REPLY - SHORT_REPLY) for part in long}
-    costs |= {("a request", part): short[part] for part in short}
-    return costs | {("a request", "API and router"): short["API"] + short["router"]}
+    await server.until_idle()
+    return costs
+
+
+async def requests(server: Server, connections: list[Connection], chats: Chats) -> Costs:
+    """Has each connection ask for one token, several times."""
+
+    async def ask(connection: Connection) -> None:
+        for _ in range(REQUESTS):
+            await connection.chat(chats.new())
+
+    seconds = await server.cpu_seconds_of(asyncio.gather(*map(ask, connections)))
+    seconds["API and router"] = seconds["API"] + seconds["router"]
+    return {("a request", part): total / (STREAMS * REQUESTS) for part, total in seconds.items()}
+
+
+async def tokens(server: Server, connections: list[Connection], chats: Chats) -> Costs:
+    """Begins a stream on each connection, and measures a while in which none begins or ends."""
+    await asyncio.gather(*(connection.ask(chats.new(), ENDLESS) for connection in connections))
+    readers = [asyncio.create_task(connection.count_events()) for connection in connections]
+    while min(connection.num_events for connection in connections) < WARM_UP_TOKENS:
+        await asyncio.sleep(0.1)
+    before = sum(connection.num_events for connection in connections)
+    seconds = await server.cpu_seconds_of(asyncio.sleep(STREAM_SECONDS))
+    count = sum(connection.num_events for connection in connections) - before
+    for reader in readers:
+        reader.cancel()
+    print(f"{count / STREAM_SECONDS:,.0f} tokens/s", file=sys.stderr)
+    return {("a streamed token", part): seconds[part] / count for part in ("API", "rank")}
 
 
 class AgentChat:
@@ -116,21 +148,22 @@ class AgentChat:
 
 async def turn(server: Server, chat: AgentChat) -> Costs:
     with contextlib.closing(await Connection.open(server.url)) as connection:
-        reply = asyncio.ensure_future(connection.chat(chat.next_turn(), 1))
+        reply = asyncio.ensure_future(connection.chat(chat.next_turn()))
         seconds = await server.cpu_seconds_of(reply)
     print(f"a turn of {reply.result()['prompt_tokens']:,} tokens", file=sys.stderr)
     return {("a long chat's next turn", part): seconds[part] for part in seconds}
 
 
 async def compare(servers: dict[str, Server], rounds: int) -> dict[str, Costs]:
-    chats = {name: AgentChat() for name in servers}
+    agents = {name: AgentChat() for name in servers}
+    chats = {name: Chats() for name in servers}
     figures: dict[str, list[Costs]] = {name: [] for name in servers}
     for name, server in servers.items():
-        await turn(server, chats[name])  # the first finds nothing to reuse
+        await turn(server, agents[name])  # the first finds nothing to reuse
     for number in range(rounds):
         for name in list(servers)[:: -1 if number % 2 else 1]:
             server = servers[name]
-            figures[name].append(await turn(server, chats[name]) | await streams(server, random.Random(number)))
+            figures[name].append(await turn(server, agents[name]) | await streams(server, chats[name]))
     return {name: medians(costs) for name, costs in figures.items()}
 
 
@@ -146,9 +179,7 @@ def main() -> None:
         with Server(ROOT, model) as ours, Server(args.other, model) as theirs:
             this, other = uvloop.run(compare({"this": ours, "other": theirs}, args.rounds)).values()
     rows = [
-        [*key, f"{1e3 * this[key]:.3f}", f"{1e3 * other[key]:.3f}", f"{this[key] / other[key]:.2f}"]
-        for key in this
-        if key != ("a streamed token", "router")  # which sees none
+        [*key, f"{1e3 * this[key]:.3f}", f"{1e3 * other[key]:.3f}", f"{this[key] / other[key]:.2f}"] for key in this
     ]
     print_table(["CPU ms for", "in", "this checkout", str(args.other), "ratio"], rows)
 
