@@ -2,9 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import fields
+from operator import attrgetter
 
 from warmstate.actors.link import Link
 from warmstate.runtime.request import Output, Request
+
+_as_tuple = attrgetter(*(field.name for field in fields(Output)))
 
 
 class Clients:
@@ -37,7 +41,7 @@ class Clients:
         """Sends a step's outputs, in one message to each process. They go as tuples, which pickle far faster."""
         by_owner = defaultdict(list)
         for output in outputs:
-            by_owner[self._owners[output.request_id]].append(tuple(vars(output).values()))
+            by_owner[self._owners[output.request_id]].append(_as_tuple(output))
             if output.finish_reason:
                 del self._owners[output.request_id]
         for link, theirs in by_owner.items():

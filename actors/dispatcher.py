@@ -11,7 +11,7 @@ from enum import Enum, auto
 from warmstate.actors.connections import Connections, RankLink
 from warmstate.actors.peer import LostError
 from warmstate.actors.queue_limit import QueueLimit
-from warmstate.actors.retry_state import RetryState
+from warmstate.actors.retry_state import Progress, RetryState
 from warmstate.actors.subscription import Subscription, UnavailableError
 from warmstate.actors.tasks import background
 from warmstate.runtime.errors import RequestError, first_line
@@ -39,7 +39,7 @@ class Dispatcher:
         self.failure: str | None = None  # why it takes no more requests
         self._limit = limit
         self._retry_states: dict[str, RetryState] = {}  # for each unfinished request
-        self._tries: dict[str, RetryState] = {}  # the same, by the id of the request's latest try
+        self._tries: dict[str, tuple[RetryState, Progress]] = {}  # the same, by the ids of their latest tries
         self._probation = asyncio.Lock()
 
     @property
@@ -113,7 +113,7 @@ class Dispatcher:
         for request_id in state.unfinished:
             self._tries.pop(state.alias(request_id), None)
         state.begin_try()
-        self._tries |= {state.alias(request_id): state for request_id in state.unfinished}
+        self._tries |= {state.alias(i): (state, state.progress[i]) for i in state.unfinished}
         while state.unfinished:
             # Sending runs on if the client leaves, so that it can be undone.
             outcome = await asyncio.shield(background(self._send(state)))
@@ -153,14 +153,16 @@ class Dispatcher:
 
     def _deliver(self, rank: RankLink, outputs: Iterable[Output]) -> None:
         """Passes a step's outputs on to their clients, and aborts the tries that nobody waits for."""
-        strays = []
+        now, strays = time.monotonic(), []
         for output in outputs:
-            state = self._tries.get(output.request_id)
-            if state is None:
+            current = self._tries.get(output.request_id)
+            if current is None:
                 strays.append(output.request_id)
                 continue
-            state.set_rank(rank)  # the router's word may come later, or never
-            state.accept(output)
+            state, progress = current
+            if state.rank is not rank:  # the router's word may come later, or never
+                state.set_rank(rank)
+            state.accept(progress, output, now)
             if output.finish_reason:
                 self._forget(output.request_id)
             if state.subscription.failure:

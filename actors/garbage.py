@@ -2,7 +2,7 @@
 
 import gc
 
-YOUNG_OBJECTS = 50_000  # at the default of 700, each step of a large batch sets off several collections
+YOUNG_OBJECTS = 10_000  # at the default of 700, each step of a large batch sets off several collections
 
 
 def calm_collector() -> None:

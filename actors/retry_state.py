@@ -1,7 +1,7 @@
 """The requests for one prompt, and how far each has come, so that another rank can go on from there."""
 
 import asyncio
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from warmstate.actors.connections import RankLink
 from warmstate.actors.subscription import Subscription
@@ -14,6 +14,15 @@ TOKENS_THAT_CLEAR = 32
 MAX_TRIES = 8  # however they ended
 
 
+@dataclass(slots=True)
+class Progress:
+    """How far one request has come, over all its tries."""
+
+    request_id: str
+    reply: list[int] = field(default_factory=list)
+    cached_tokens: int | None = None  # as its first output gave them
+
+
 class RetryState:
     """Tracks the tries of one group. Each goes under ids of its own, since a rank may still be at an earlier one."""
 
@@ -23,8 +32,7 @@ class RetryState:
         self.placed = asyncio.Event()  # or failed
         self.cleared = asyncio.Event()  # this try has gone far enough to lift any suspicion
         self._requests = {request.id: request for request in requests}
-        self._replies: dict[str, list[int]] = {request.id: [] for request in requests}
-        self._cached_tokens: dict[str, int] = {}
+        self.progress = {request.id: Progress(request.id) for request in requests}
         self._tries = 0
         self._strikes = 0
         self._tokens_this_try = 0
@@ -47,25 +55,31 @@ class RetryState:
 
     def requests(self) -> list[Request]:
         """The unfinished requests under this try's ids, each with its reply so far."""
-        return [replace(self._requests[i], id=self.alias(i), reply=tuple(self._replies[i])) for i in self.unfinished]
+        return [
+            replace(self._requests[i], id=self.alias(i), reply=tuple(self.progress[i].reply)) for i in self.unfinished
+        ]
 
     def set_rank(self, rank: RankLink) -> None:
         if rank is not self.rank:
             self.rank = rank
-            self.subscription.ranks.update(dict.fromkeys(self._requests, rank.number))
+            self.subscription.set_rank(self._requests, rank.number)
             self.placed.set()
 
-    def accept(self, output: Output) -> None:
+    def accept(self, progress: Progress, output: Output, now: float) -> None:
         """Notes an output, and passes it on under its request's own id."""
-        request_id = output.request_id.rpartition("/")[0]
-        output.request_id = request_id
-        output.cached_tokens = self._cached_tokens.setdefault(request_id, output.cached_tokens)
-        self._replies[request_id] += output.token_ids
-        self._tokens_this_try += len(output.token_ids)
-        if self._strikes and self._tokens_this_try >= TOKENS_THAT_CLEAR * len(self._requests):
+        if progress.cached_tokens is None:
+            progress.cached_tokens = output.cached_tokens
+        output.request_id, output.cached_tokens = progress.request_id, progress.cached_tokens
+        progress.reply += output.token_ids
+        if self._strikes:
+            self._count_towards_clearing(len(output.token_ids))
+        self.subscription.put(output, now)
+
+    def _count_towards_clearing(self, tokens: int) -> None:
+        self._tokens_this_try += tokens
+        if self._tokens_this_try >= TOKENS_THAT_CLEAR * len(self._requests):
             self._strikes = 0
             self.cleared.set()
-        self.subscription.put(output)
 
     def count_setback(self, rank_was_lost: bool) -> None:
         """Counts a try that came to nothing."""

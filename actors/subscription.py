@@ -1,9 +1,8 @@
 """The outputs of one HTTP request's sequences, on their way to its client."""
 
 import asyncio
-import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from warmstate.runtime.request import Output
 
@@ -29,12 +28,18 @@ class Subscription:
         self._unread: deque[tuple[Output, float]] = deque()
         self._changed = asyncio.Event()
         self._is_awaited = False  # the reader has dealt with every output so far
-        # It is offered each output that finds the reader waiting, with the time, and says whether it took it.
-        self.shortcut: Callable[[Output, float], bool] | None = None
+        # By request. One is offered each output that finds the reader waiting, and says whether it took it.
+        self.shortcuts: dict[str, Callable[[Output, float], bool]] = {}
 
-    def put(self, output: Output) -> None:
-        now = time.monotonic()
-        if self._is_awaited and self.shortcut and self.shortcut(output, now):
+    def set_rank(self, request_ids: Iterable[str], rank: int) -> None:
+        """Notes who serves these requests now. Their next outputs go to the reader, so that it learns of this."""
+        for request_id in request_ids:
+            self.ranks[request_id] = rank
+            self.shortcuts.pop(request_id, None)
+
+    def put(self, output: Output, now: float) -> None:
+        shortcut = self.shortcuts.get(output.request_id)
+        if shortcut and self._is_awaited and shortcut(output, now):
             return
         self._is_awaited = False
         self._unread.append((output, now))

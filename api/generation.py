@@ -1,7 +1,8 @@
 """Runs a request's sequences and answers with them, whole or as server-sent events, in any dialect."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 
 from fastapi import Response
 from pydantic_core import to_json
@@ -74,12 +75,13 @@ class Generation(Response):
         self, subscription: Subscription, size: ResponseSize, headers: dict[str, str], scope: Scope, send: Send
     ) -> None:
         responder = self._responder
-        async with EventStream(
-            send, headers, responder.names_events, responder.heartbeat, wire=scope.get("wire")
-        ) as stream:
+        async with EventStream(send, headers, responder.names_events, responder.heartbeat) as stream:
+            make_shortcut = None
+            if "wire" in scope and responder.has_fixed_forms:
+                make_shortcut = partial(Shortcut, responder, stream, scope["wire"])
             try:
                 await stream.send(responder.start())
-                async for events in self._events(subscription, size, stream):
+                async for events in self._events(subscription, size, make_shortcut):
                     await stream.send(events)
                 await stream.send(responder.end(self._usage()))
             except EXPECTED as error:
@@ -88,30 +90,34 @@ class Generation(Response):
                 await stream.send(responder.failure(fault))
 
     async def _events(
-        self, subscription: Subscription, size: ResponseSize, stream: EventStream | None = None
+        self, subscription: Subscription, size: ResponseSize, make_shortcut: Callable[..., Shortcut] | None = None
     ) -> AsyncIterator[list[Json]]:
         """Gives each output to the responder, and yields what that makes of it."""
+        monitor = self._service.monitor
         readers = (reader for group in self._groups for reader in group)
-        unfinished = {reader.request.id: (index, reader) for index, reader in enumerate(readers)}
-        stopwatch = Stopwatch(self._service.monitor, self._record)
-        if stream and self._responder.has_fixed_forms:
-            subscription.shortcut = Shortcut(unfinished, subscription, self._responder, stopwatch, stream).take
+        unfinished = {
+            reader.request.id: (index, reader, Stopwatch(monitor, self._record, len(reader.request.prompt)))
+            for index, reader in enumerate(readers)
+        }
         while unfinished:
             output = await subscription.get()
             if output.request_id not in unfinished:
                 continue  # it ran past a stop string
             if output.finish_reason == "error":
                 raise GenerationError(output.error)
-            index, reader = unfinished[output.request_id]
+            index, reader, stopwatch = unfinished[output.request_id]
             is_first = not reader.num_tokens
             update = Update(index, reader.request, output, reader.feed(output), is_first)
             size.add(output)  # only now, since the reader drops the tokens past a stop string
-            stopwatch.lap(reader.request, output, subscription.ranks[output.request_id], subscription.arrived_at)
+            stopwatch.set_rank(subscription.ranks[output.request_id])
+            stopwatch.lap(output, subscription.arrived_at)
             if update.events and isinstance(finished := update.events[-1], Finished):
                 del unfinished[output.request_id]
                 self._service.dispatcher.abort(subscription, [output.request_id])
                 if finished.reason not in self._record.finish:
                     self._record.finish.append(finished.reason)
+            elif make_shortcut and reader.plain_kind and output.request_id not in subscription.shortcuts:
+                subscription.shortcuts[output.request_id] = make_shortcut(index, reader, stopwatch).take
             if output.prompt_logprobs:
                 yield await asyncio.to_thread(self._responder.update, update)
             else:

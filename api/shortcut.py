@@ -1,13 +1,14 @@
 """Streams plain text the moment that it arrives. Most of a reply is that, and takes no other path."""
 
 import uuid
+from functools import lru_cache
 
 from pydantic_core import to_json
 
-from warmstate.actors.subscription import Subscription
 from warmstate.api.dialects.responder import Responder, Update
 from warmstate.api.monitoring.stopwatch import Stopwatch
 from warmstate.api.serving.events import EventStream
+from warmstate.api.serving.wire import Wire
 from warmstate.runtime.chat.parser import TextKind
 from warmstate.runtime.chat.reply import ReplyReader
 from warmstate.runtime.request import Output
@@ -16,35 +17,49 @@ BLANK = uuid.uuid4().hex  # stands for the text in an event's form
 
 
 class Shortcut:
-    """Sends the same bytes as `Generation` would, from the dispatcher's own call."""
+    """Sends one choice's plain text from the dispatcher's own call, in the bytes that `Generation` would send."""
+
+    __slots__ = "_choice", "_form", "_kind", "_reader", "_responder", "_stopwatch", "_stream", "_wire"
 
     def __init__(
         self,
-        unfinished: dict[str, tuple[int, ReplyReader]],
-        subscription: Subscription,
         responder: Responder,
-        stopwatch: Stopwatch,
         stream: EventStream,
+        wire: Wire,
+        choice: int,
+        reader: ReplyReader,
+        stopwatch: Stopwatch,
     ) -> None:
-        self._unfinished = unfinished
-        self._ranks = subscription.ranks
-        self._responder = responder
+        self._choice = choice
+        self._reader = reader
         self._stopwatch = stopwatch
+        self._responder = responder
         self._stream = stream
-        self._forms: dict[tuple[int, TextKind], list[bytes]] = {}  # by choice and kind, split at the blanks
+        self._wire = wire
+        self._kind: TextKind | None = None
+        self._form: list[bytes] = []  # the event for text of that kind, split at its blanks
 
     def take(self, output: Output, at: float) -> bool:
-        """Returns False, having done nothing, if the output needs the whole path."""
-        choice, reader = self._unfinished[output.request_id]
-        plain = self._stream.is_ready() and reader.feed_plain(output)
-        if not plain:
+        """Sends an output that came at this time. Returns False, having done nothing, if it needs the whole path."""
+        reader, wire = self._reader, self._wire
+        kind = reader.plain_kind
+        if kind is None or not wire.is_ready():
             return False
-        kind, text = plain
-        self._stopwatch.lap(reader.request, output, self._ranks[output.request_id], at)
-        form = self._forms.get((choice, kind))
-        if form is None:
-            update = Update(choice, reader.request, output, [kind(BLANK)], is_first=False)
-            events = self._stream.encode(self._responder.update(update))
-            form = self._forms[choice, kind] = events.split(to_json(BLANK))
-        self._stream.write_now(to_json(text, ensure_ascii=True).join(form), at)
+        text = reader.feed_plain(output)
+        if not text:
+            return False
+        if kind is not self._kind:
+            self._kind, self._form = kind, self._make_form(kind, output)
+        self._stopwatch.lap(output, at)
+        self._stream.written_at = at
+        wire.write(_quoted(text).join(self._form))
         return True
+
+    def _make_form(self, kind: TextKind, output: Output) -> list[bytes]:
+        update = Update(self._choice, self._reader.request, output, [kind(BLANK)], is_first=False)
+        return self._stream.encode(self._responder.update(update)).split(to_json(BLANK))
+
+
+@lru_cache(1 << 15)
+def _quoted(text: str) -> bytes:
+    return to_json(text, ensure_ascii=True)

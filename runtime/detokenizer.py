@@ -13,7 +13,6 @@ class Detokenizer:
         params = request.params
         self._hidden_ids = tokenizer.special_ids - visible_ids if params.skip_special_tokens else frozenset()
         self._stop_ids = frozenset() if params.include_stop_str_in_output else request.stop_ids
-        self._never_plain = visible_ids | request.stop_ids
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def feed(self, token: int) -> str:
@@ -21,15 +20,9 @@ class Detokenizer:
             return ""
         return self._decoder.decode(self._tokenizer.token_bytes(token))
 
-    def peek(self, tokens: list[int]) -> str:
-        """The text of tokens that are whole characters and need not be fed. It is empty for any others."""
-        is_plain = self._hidden_ids.isdisjoint(tokens) and self._never_plain.isdisjoint(tokens)
-        if not is_plain or self._decoder.getstate()[0]:
-            return ""
-        try:
-            return b"".join(map(self._tokenizer.token_bytes, tokens)).decode()
-        except UnicodeDecodeError:
-            return ""
+    @property
+    def is_between_characters(self) -> bool:
+        return not self._decoder.getstate()[0]
 
     def flush(self) -> str:
         """Gives U+FFFD for a character that is still unfinished."""

@@ -128,7 +128,7 @@ class TokenLogprob(NamedTuple):
     top: list[tuple[int, float]]  # (token id, logprob), likeliest first
 
 
-@dataclass
+@dataclass(slots=True)
 class Output:
     """What one step added to a request."""
 

@@ -46,7 +46,8 @@ class Activity:
         tally.cached_tokens += cached_tokens
 
     def count_later_output(self, at: float, waited: float, tokens: int) -> None:
-        tally = self._interval(int(at // INTERVAL_SECONDS))
+        number = int(at // INTERVAL_SECONDS)
+        tally = self._intervals.get(number) or self._interval(number)
         tally.between_tokens.observe(waited, tokens)
         tally.generated_tokens += tokens
 

@@ -1,27 +1,33 @@
-"""Times the outputs of one request."""
+"""Times the outputs of one sequence."""
 
 from warmstate.api.monitoring.monitor import Monitor
 from warmstate.api.monitoring.request_record import RequestRecord
-from warmstate.runtime.request import Output, Request
+from warmstate.runtime.request import Output
 
 
 class Stopwatch:
-    def __init__(self, monitor: Monitor, record: RequestRecord) -> None:
+    __slots__ = "_monitor", "_previous", "_prompt_tokens", "_rank", "_record"
+
+    def __init__(self, monitor: Monitor, record: RequestRecord, prompt_tokens: int) -> None:
         self._monitor = monitor
         self._record = record
-        self._previous: dict[str, float] = {}  # when each sequence's last output came
+        self._prompt_tokens = prompt_tokens
+        self._rank = 0
+        self._previous: float | None = None  # when the last output came
 
-    def lap(self, request: Request, output: Output, rank: int, at: float) -> None:
-        """Counts an output that came from this rank at this time."""
-        record, tokens = self._record, len(output.token_ids)
-        if rank not in record.ranks:
-            record.ranks.append(rank)
-        activity = self._monitor.ranks[rank]
-        previous = self._previous.get(request.id)
-        if previous is None:
-            waited = at - record.started
-            activity.count_first_output(at, waited, tokens, len(request.prompt), output.cached_tokens)
-            record.first_token_seconds = record.first_token_seconds or waited
+    def set_rank(self, rank: int) -> None:
+        """Says which rank the outputs come from."""
+        self._rank = rank
+        if rank not in self._record.ranks:
+            self._record.ranks.append(rank)
+
+    def lap(self, output: Output, at: float) -> None:
+        """Counts an output that came at this time."""
+        activity, tokens = self._monitor.ranks[self._rank], len(output.token_ids)
+        if self._previous is None:
+            waited = at - self._record.started
+            activity.count_first_output(at, waited, tokens, self._prompt_tokens, output.cached_tokens)
+            self._record.first_token_seconds = self._record.first_token_seconds or waited
         elif tokens:
-            activity.count_later_output(at, at - previous, tokens)
-        self._previous[request.id] = at
+            activity.count_later_output(at, at - self._previous, tokens)
+        self._previous = at

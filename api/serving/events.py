@@ -9,8 +9,6 @@ from typing import Any, Self
 from pydantic_core import to_json
 from starlette.types import Send
 
-from warmstate.api.serving.wire import Wire
-
 KEEP_ALIVE_SECONDS = 15.0
 HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -33,15 +31,13 @@ class EventStream:
         named: bool = False,
         heartbeat: Callable[[], dict[str, Any] | None] = lambda: None,
         keep_alive_seconds: float = KEEP_ALIVE_SECONDS,
-        wire: Wire | None = None,
     ) -> None:
         self._send = send
         self._headers = [(name.encode(), value.encode()) for name, value in (HEADERS | headers).items()]
         self._named = named
-        self._wire = wire
         self._heartbeat = heartbeat
         self._keep_alive_seconds = keep_alive_seconds
-        self._written_at = time.monotonic()
+        self.written_at = time.monotonic()  # whoever writes to the connection directly sets it too
 
     async def __aenter__(self) -> Self:
         await self._send({"type": "http.response.start", "status": 200, "headers": self._headers})
@@ -59,15 +55,6 @@ class EventStream:
         if events:
             await self._write(self.encode(events))
 
-    def is_ready(self) -> bool:
-        """Whether `write_now` may be used."""
-        return self._wire is not None and self._wire.is_ready()
-
-    def write_now(self, events: bytes, now: float) -> None:
-        assert self._wire
-        self._written_at = now
-        self._wire.write(events)
-
     def encode(self, events: list[dict[str, Any]]) -> bytes:
         return b"".join(map(self._encode, events))
 
@@ -77,12 +64,12 @@ class EventStream:
         return name + b"data: " + to_json(event, ensure_ascii=True) + b"\n\n"
 
     async def _write(self, body: bytes, more: bool = True) -> None:
-        self._written_at = time.monotonic()
+        self.written_at = time.monotonic()
         await self._send({"type": "http.response.body", "body": body, "more_body": more})
 
     async def _keep_alive(self) -> None:
         while True:
-            if (left := self._written_at + self._keep_alive_seconds - time.monotonic()) > 0:
+            if (left := self.written_at + self._keep_alive_seconds - time.monotonic()) > 0:
                 await asyncio.sleep(left)
             elif event := self._heartbeat():
                 await self.send([event])

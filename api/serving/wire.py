@@ -1,13 +1,15 @@
 """A way past the ASGI layers for a stream's events, since waking a task for each token costs more than the token."""
 
 import asyncio
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 
-class Wire(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Wire:
     """The connection under a chunked response that has begun."""
 
     transport: asyncio.Transport

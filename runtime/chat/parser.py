@@ -41,9 +41,14 @@ class ReplyParser:
         self._scanner.feed(text)
         return self._advance()
 
-    def feed_plain(self, text: str) -> TextKind | None:
-        """Takes text that `feed` would only pass on, and gives its kind. Any other is left for `feed`."""
-        return self._resting_in if self._resting_in and self._scanner.skip_plain(text) else None
+    @property
+    def plain_kind(self) -> TextKind | None:
+        """What plain text would be if it came next. None if it would have to be fed to tell."""
+        return None if self._scanner.holds_text_back else self._resting_in
+
+    def skip_plain(self) -> None:
+        """Notes that text of the `plain_kind` has gone by without being fed."""
+        self._scanner.skip_plain()
 
     def feed_tag(self, tag: str) -> list[Event]:
         self._scanner.feed_tag(tag)

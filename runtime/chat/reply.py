@@ -4,6 +4,7 @@ from itertools import groupby
 
 from warmstate.runtime.chat.events import ArgumentText, CallBegun, CallEnded, Event, Finished, Reasoning, Text
 from warmstate.runtime.chat.parser import ReplyParser, ReplySyntax, TextKind
+from warmstate.runtime.chat.plain import plain_texts
 from warmstate.runtime.detokenizer import Detokenizer
 from warmstate.runtime.request import Output, Request
 from warmstate.runtime.stops import StopStrings
@@ -22,6 +23,7 @@ class ReplyReader:
     ) -> None:
         self.request = request
         self.num_tokens = self.reasoning_tokens = self.cached_tokens = 0
+        self.plain_kind: TextKind | None = None  # while it is set, `feed_plain` may be tried
         tags = tokenizer.added_token_ids(THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE) if syntax else {}
         self._think_tags = {}
         if syntax and syntax.think_tags_are_tokens:
@@ -29,7 +31,8 @@ class ReplyReader:
         self._detokenizer = Detokenizer(tokenizer, request, visible_ids=frozenset(tags.values()))
         self._parser = ReplyParser(syntax) if syntax else None
         self._stops = StopStrings(request.params.stop_strings, request.params.include_stop_str_in_output)
-        self._may_be_plain = not request.params.stop_strings and request.params.logprobs is None
+        self._plain_texts = plain_texts(tokenizer)
+        self._has_skipped = False  # plain text has gone by, and the parser has yet to be told
         self._parallel = parallel
         self._has_called = False
         self._skips_call = False
@@ -37,6 +40,9 @@ class ReplyReader:
     def feed(self, output: Output) -> list[Event]:
         """Gives the events that are now certain. At a stop string it ends the output, and drops its later tokens."""
         self.cached_tokens = output.cached_tokens
+        if self._parser and self._has_skipped:
+            self._parser.skip_plain()
+            self._has_skipped = False
         events: list[Event] = []
         for count, token in enumerate(output.token_ids, start=1):
             self.num_tokens += 1
@@ -54,25 +60,35 @@ class ReplyReader:
             events.append(Finished("tool_calls" if self._has_called else "stop", self._stops.found))
         elif output.finish_reason:
             events.append(Finished("length"))
+        self.plain_kind = self._next_plain_kind()
         return _joined(events)
 
-    def feed_plain(self, output: Output) -> tuple[TextKind, str] | None:
-        """Takes an output for which `feed` would give one event of text, at far less cost.
+    def feed_plain(self, output: Output) -> str:
+        """Takes an output that is all text of the `plain_kind`, at far less cost than `feed`, and gives that text.
 
-        Returns None, having done nothing, for the first, the last, and any that needs a closer look.
+        Gives nothing, having done nothing, for an output that needs a closer look.
         """
-        if not (self._may_be_plain and self.num_tokens) or output.finish_reason or self._skips_call:
+        if output.finish_reason:
+            return ""
+        tokens, text = output.token_ids, ""
+        for token in tokens:
+            piece = self._plain_texts[token]
+            if not piece:
+                return ""
+            text += piece
+        self.num_tokens += len(tokens)
+        if self.plain_kind is Reasoning:
+            self.reasoning_tokens += len(tokens)
+        self._has_skipped = self._has_skipped or bool(text)
+        return text
+
+    def _next_plain_kind(self) -> TextKind | None:
+        params = self.request.params
+        if params.stop_strings or params.logprobs is not None:
             return None
-        text = self._detokenizer.peek(output.token_ids)
-        if not text:
+        if self._skips_call or not (self.num_tokens and self._detokenizer.is_between_characters):
             return None
-        kind = self._parser.feed_plain(text) if self._parser else Text
-        if kind is None:
-            return None
-        self.num_tokens += len(output.token_ids)
-        if kind is Reasoning:
-            self.reasoning_tokens += len(output.token_ids)
-        return kind, text
+        return self._parser.plain_kind if self._parser else Text
 
     def _parse(self, token: int) -> list[Event]:
         parser = self._parser

@@ -25,6 +25,11 @@ _NAME = rf"[^<>\n]{{1,{MAX_NAME_CHARACTERS}}}"
 _UNFINISHED_NAMED_TAG = re.compile(rf"(?:{FUNCTION_OPEN}|{PARAMETER_OPEN}){_NAME}")
 
 
+def is_plain(text: str) -> bool:
+    """Whether text can neither begin a call nor be layout before a tag."""
+    return bool(text) and "<" not in text and "{" not in text and not text[-1].isspace()
+
+
 class Piece(NamedTuple):
     """A run of text or of white space may come in any number of pieces. JSON's punctuation stands alone."""
 
@@ -64,12 +69,13 @@ class Scanner:
         self._unfinished = text[start:]
         self._scan(text[:start])
 
-    def skip_plain(self, text: str) -> bool:
-        """Passes over text that can neither begin a call nor be layout before a tag. Returns False for any other."""
-        if self._unfinished or "<" in text or "{" in text or text[-1].isspace():
-            return False
+    @property
+    def holds_text_back(self) -> bool:
+        return bool(self._unfinished)
+
+    def skip_plain(self) -> None:
+        """Notes that plain text has gone by without being fed."""
         self._starts_line = False
-        return True
 
     def feed_tag(self, tag: str) -> None:
         """Adds a tag that came as a token of its own."""

@@ -1,7 +1,14 @@
+import contextlib
+import shutil
+
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 from support.scripted import ScriptedServer
 from support.server import Server
+
+OFFLINE = ["--disable-gpu", "--disable-quic", "--no-first-run"]
+OFFLINE += ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
 @pytest.fixture(scope="session")
@@ -26,3 +33,15 @@ def four_ranks(model):
     """Small steps slow the tiny model's prefill down, so that a fetch pays as it does for a real one."""
     with Server(model(), "-dp", 4, "--max-num-batched-tokens", 32) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs chromium on PATH")
+    expect.set_options(timeout=60_000)
+    with (
+        sync_playwright() as playwright,
+        contextlib.closing(playwright.chromium.launch(executable_path=chromium, args=OFFLINE)) as browser,
+    ):
+        yield browser

@@ -194,7 +194,7 @@ def test_every_route_but_health_needs_the_key(server, header):
 def test_a_client_that_stops_reading_is_cut_off_and_its_backlog_dropped():
     stream = subscription.Subscription(["a"])
     for _ in range(subscription.MAX_UNREAD_OUTPUTS + 1):
-        stream.put(Output("a", [1], 0))
+        stream.put(Output("a", [1], 0), now=0)
     with pytest.raises(subscription.UnavailableError, match="behind"):
         asyncio.run(stream.get())
     assert not stream._unread

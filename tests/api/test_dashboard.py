@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import shutil
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -10,15 +9,12 @@ from decimal import ROUND_HALF_UP, Decimal
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from support.models import token_ids
 from support.monitoring import printed_stats, scrape
 from support.server import GREEDY, KEY, Server, cached, wait_for
 from warmstate.runtime.sizes import format_size
-
-OFFLINE = ["--disable-gpu", "--disable-quic", "--no-first-run"]
-OFFLINE += ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
 @pytest.fixture(scope="module")
@@ -34,18 +30,6 @@ def server(model, tmp_path_factory):
 
         wait_for(has_spilt)
         yield server
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("needs chromium on PATH")
-    expect.set_options(timeout=60_000)
-    with (
-        sync_playwright() as playwright,
-        contextlib.closing(playwright.chromium.launch(executable_path=chromium, args=OFFLINE)) as browser,
-    ):
-        yield browser
 
 
 @pytest.fixture

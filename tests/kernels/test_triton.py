@@ -42,7 +42,9 @@ class Compiling(backend.CudaKernels):
     def launch(self, kernel, grid, *arguments, **constants):
         options = {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}
         named = dict(zip(kernel.arg_names, arguments, strict=False))
-        constants |= {name: value for name, value in named.items() if value is None or (type(value) is int and value == 1)}
+        constants |= {
+            name: value for name, value in named.items() if value is None or (type(value) is int and value == 1)
+        }
         signature = {name: "constexpr" if name in constants else mangle_type(named[name]) for name in kernel.arg_names}
         numbers = [value.data_ptr() if torch.is_tensor(value) else value for value in arguments]
         aligned = {(i,): [["tt.divisibility", 16]] for i, n in enumerate(numbers) if type(n) is int and n % 16 == 0}

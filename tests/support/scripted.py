@@ -6,12 +6,11 @@ token only gains on the others before the masks apply, so a grammar or a budget 
 
 import json
 import os
-import sys
 from functools import partial
 from pathlib import Path
 
 from support.chat import shared_length
-from support.server import Server
+from support.server import Server, command_of
 from warmstate.actors.worker import WorkerActor
 
 
@@ -19,8 +18,7 @@ class ScriptedServer(Server):
     def __init__(self, scratch, folder, *flags):
         self._scratch = Path(scratch)
         self.script({})
-        paths = os.pathsep.join([str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH", "")])
-        self.command = ["env", f"PYTHONPATH={paths}", f"SCRIPT_FOLDER={scratch}", sys.executable, "-m", __name__]
+        self.command = command_of(__name__, SCRIPT_FOLDER=scratch)
         super().__init__(folder, *flags)
 
     def script(self, replies):

@@ -1,6 +1,9 @@
 """A real server in a child process."""
 
+import os
+import sys
 import time
+from pathlib import Path
 
 import anthropic
 import httpx
@@ -48,6 +51,12 @@ class Server(ChildServer):
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+
+def command_of(module, **variables):
+    """Runs one of these modules in place of `warmstate`, with more variables in its environment."""
+    variables["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH", "")])
+    return ["env", *(f"{name}={value}" for name, value in variables.items()), sys.executable, "-m", module]
 
 
 def cached(answer):
