@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.tables import print_table
+from warmstate.actors.dispatcher import Dispatcher
 from warmstate.actors.plan import Plan
 from warmstate.actors.private_ray import ray_session
+from warmstate.actors.queue_limit import QueueLimit, counts_file
 from warmstate.actors.worker import WorkerActor
 from warmstate.cache.hashing import HashedTokens, root_hash
 from warmstate.runtime.config import EngineConfig
@@ -55,15 +57,17 @@ async def drive(plan: Plan) -> Any:
 
     cluster = Cluster(plan)
     await cluster.start()
+    with counts_file(1) as counts:
+        dispatcher = Dispatcher(QueueLimit(counts.fileno(), 0, STREAMS, 0))
+    cluster.publish_to(dispatcher.connections.follow)
     numbers, deadline = itertools.count(), time.monotonic() + SECONDS
 
     async def stream() -> None:
         while time.monotonic() < deadline:
             number = next(numbers)
             prompt = HashedTokens(root_hash(str(number)), 16, range(100))
-            async with cluster.submit(
-                [[Request(str(number), prompt, SamplingParams(), 200 + number % 200)]], 0
-            ) as outputs:
+            request = Request(str(number), prompt, SamplingParams(), 200 + number % 200)
+            async with dispatcher.submit([[request]]) as outputs:
                 while not (await outputs.get()).finish_reason:
                     pass
 
