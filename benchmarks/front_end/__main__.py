@@ -14,7 +14,7 @@ import os
 import random
 import sys
 import tempfile
-from collections.abc import Awaitable
+from collections.abc import AsyncIterator, Awaitable
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ from warmstate.runtime.synthetic import TINY, write_model
 ROOT = Path(__file__).parents[2]
 STREAMS = 256
 REQUESTS = 3  # on each connection
-ENDLESS, WARM_UP_TOKENS, STREAM_SECONDS = 5000, 10, 5
+ENDLESS, WARM_UP_TOKENS, STREAM_SECONDS = 5000, 10, 4
 TOOL_ROUNDS, RESULT_WORDS = 279, 500  # a chat of about 185,000 tokens
 FLAGS = ["--device", "cpu", "--threads", 1, "--cache-memory", "1GiB", "--max-num-seqs", STREAMS]
 FLAGS += ["--max-num-batched-tokens", 32768]
@@ -80,16 +80,25 @@ class Chats:
         return {"messages": [self._system, {"role": "user", "content": text(80, self._rng)}]}
 
 
-async def streams(server: Server, chats: Chats) -> Costs:
+@contextlib.asynccontextmanager
+async def connections_to(server: Server) -> AsyncIterator[list[Connection]]:
     connections = [await Connection.open(server.url) for _ in range(STREAMS)]
-    costs = await requests(server, connections, chats) | await tokens(server, connections, chats)
+    yield connections
     for connection in connections:
         connection.close()
     await server.until_idle()
-    return costs
 
 
-async def requests(server: Server, connections: list[Connection], chats: Chats) -> Costs:
+async def streams(server: Server, chats: Chats) -> Costs:
+    async with connections_to(server) as connections:
+        costs = {"a request": await requests(server, connections, chats)}
+        costs["a streamed token"] = await tokens(server, connections, chats, {})
+    async with connections_to(server) as connections:
+        costs["a token beside a stop string"] = await tokens(server, connections, chats, {"stop": "\0"})
+    return {(what, part): costs[what][part] for what in costs for part in costs[what]}
+
+
+async def requests(server: Server, connections: list[Connection], chats: Chats) -> dict[str, float]:
     """Has each connection ask for one token, several times."""
 
     async def ask(connection: Connection) -> None:
@@ -98,12 +107,14 @@ async def requests(server: Server, connections: list[Connection], chats: Chats) 
 
     seconds = await server.cpu_seconds_of(asyncio.gather(*map(ask, connections)))
     seconds["API and router"] = seconds["API"] + seconds["router"]
-    return {("a request", part): total / (STREAMS * REQUESTS) for part, total in seconds.items()}
+    return {part: total / (STREAMS * REQUESTS) for part, total in seconds.items()}
 
 
-async def tokens(server: Server, connections: list[Connection], chats: Chats) -> Costs:
+async def tokens(
+    server: Server, connections: list[Connection], chats: Chats, fields: dict[str, Any]
+) -> dict[str, float]:
     """Begins a stream on each connection, and measures a while in which none begins or ends."""
-    await asyncio.gather(*(connection.ask(chats.new(), ENDLESS) for connection in connections))
+    await asyncio.gather(*(connection.ask(chats.new() | fields, ENDLESS) for connection in connections))
     readers = [asyncio.create_task(connection.count_events()) for connection in connections]
     while min(connection.num_events for connection in connections) < WARM_UP_TOKENS:
         await asyncio.sleep(0.1)
@@ -113,7 +124,7 @@ async def tokens(server: Server, connections: list[Connection], chats: Chats) ->
     for reader in readers:
         reader.cancel()
     print(f"{count / STREAM_SECONDS:,.0f} tokens/s", file=sys.stderr)
-    return {("a streamed token", part): seconds[part] / count for part in ("API", "rank")}
+    return {part: total / count for part, total in seconds.items()}
 
 
 class AgentChat:
@@ -179,7 +190,9 @@ def main() -> None:
         with Server(ROOT, model) as ours, Server(args.other, model) as theirs:
             this, other = uvloop.run(compare({"this": ours, "other": theirs}, args.rounds)).values()
     rows = [
-        [*key, f"{1e3 * this[key]:.3f}", f"{1e3 * other[key]:.3f}", f"{this[key] / other[key]:.2f}"] for key in this
+        [*key, f"{1e3 * this[key]:.4f}", f"{1e3 * other[key]:.4f}", f"{this[key] / other[key]:.2f}"]
+        for key in this
+        if other[key]
     ]
     print_table(["CPU ms for", "in", "this checkout", str(args.other), "ratio"], rows)
 
