@@ -29,17 +29,16 @@ def groups(model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def undisturbed(groups):
-    return streams(groups, lambda ranks: None)
+    return streams(groups, lambda: None)
 
 
 def streams(server, disturb):
-    """Runs all bodies at once, and calls `disturb` with their ranks when each has its first token."""
-    ranks, begun = [], threading.Barrier(len(BODIES), lambda: disturb(ranks))
+    """Runs all bodies at once, and calls `disturb` when each has its first token."""
+    begun = threading.Barrier(len(BODIES), disturb)
 
     def stream(body):
         tokens = []
         with server.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as response:
-            ranks.append(int(response.headers["x-warmstate-rank"]))
             for line in filter(lambda line: line.startswith("data: {"), response.iter_lines()):
                 if not tokens:
                     begun.wait(60)
@@ -70,22 +69,17 @@ def test_workers_listen_only_on_loopback(groups):
 @pytest.mark.parametrize(("worker", "number"), [(0, signal.SIGKILL), (1, signal.SIGSTOP)])
 def test_a_group_that_loses_a_worker_is_replaced_whole_and_no_stream_notices(groups, undisturbed, worker, number):
     kept = token_ids(300)
-    groups.complete(kept)
-    wait_for(lambda: not groups.stats()["total"]["moving"])
-    before, hit = groups.stats()["ranks"], []
+    home = int(groups.complete(kept)["rank"])
+    wait_for(lambda: not groups.stats()["total"]["moving"])  # it is on disk
+    lost, other = (groups.stats()["ranks"][rank] for rank in (home, 1 - home))
 
-    def disturb(ranks):
-        hit.append(before[ranks[-1]])
-        os.kill(hit[0]["worker_pids"][worker], number)
-
-    assert streams(groups, disturb) == undisturbed
-    [lost] = hit
-    rank = lost["dp_rank"]
-    survivor = groups.http.get(f"/v1/cache/stats/{1 - rank}").json()
-    assert survivor["worker_pids"] == before[1 - rank]["worker_pids"]
-    sent = survivor["prompt_tokens"] - before[1 - rank]["prompt_tokens"]
+    assert streams(groups, lambda: os.kill(lost["worker_pids"][worker], number)) == undisturbed
+    survivor = groups.http.get(f"/v1/cache/stats/{1 - home}").json()
+    assert survivor["worker_pids"] == other["worker_pids"]
+    sent = survivor["prompt_tokens"] - other["prompt_tokens"]
     assert sent > sum(len(body["prompt"]) for body in BODIES), "the survivor was not given the replies so far"
     wait_for(lambda: all(map(is_gone, [lost["pid"], *lost["worker_pids"]])))
     wait_for(lambda: all_serve(groups), 120)
+    fetches = groups.stats()["total"]["moves"]["disk"]["fetches"]
     assert cached(groups.complete(kept)) == 288
-    assert groups.stats()["ranks"][rank]["tiers"]["disk"]["checkpoints"]
+    assert groups.stats()["total"]["moves"]["disk"]["fetches"] == fetches + 1
