@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -14,7 +15,7 @@ from test_moves import error_of
 from support.models import token_ids
 from support.server import GREEDY, Server, cached, wait_for
 
-BODIES = [GREEDY | {"prompt": token_ids(70 + 30 * i), "max_tokens": 120} for i in range(4)]
+BODIES = [GREEDY | {"prompt": token_ids(70 + 30 * i), "max_tokens": 200} for i in range(4)]
 BODIES[-1] |= {"temperature": 1, "seed": 7}
 
 
@@ -35,10 +36,11 @@ def undisturbed(groups):
 def streams(server, disturb):
     """Runs all bodies at once, and calls `disturb` when each has its first token."""
     begun = threading.Barrier(len(BODIES), disturb)
+    fields = {"stream": True, "cache_salt": uuid.uuid4().hex}  # or all would go to the rank that has them
 
     def stream(body):
         tokens = []
-        with server.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as response:
+        with server.http.stream("POST", "/v1/completions", json=body | fields) as response:
             for line in filter(lambda line: line.startswith("data: {"), response.iter_lines()):
                 if not tokens:
                     begun.wait(60)
