@@ -3,12 +3,16 @@ BIN := .venv/bin
 AGENTS := $(CURDIR)/build/agents
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/cpu/csrc/*)
 
-.PHONY: install test soak test-cluster test-agents lint demo
+.PHONY: install test test-cuda soak test-cluster test-agents lint demo
 
 install: .venv/installed
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# Compiles the CUDA path for three kinds of GPU, and needs none.
+test-cuda: install
+	for capability in 80 89 90; do CAPABILITY=$$capability $(BIN)/pytest tests/kernels/stubbed.py || exit; done
 
 # Needs root, sshd and rsync: see docs/deployment.md.
 test-cluster: install

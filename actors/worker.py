@@ -5,7 +5,6 @@ import contextlib
 import gc
 import importlib
 import threading
-from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from warmstate.actors.channel import Address, Listener, ThreadChannel
@@ -16,6 +15,7 @@ from warmstate.runtime.config import EngineConfig, WorkerInfo
 from warmstate.runtime.models.spec import ModelSpec, Shard
 from warmstate.runtime.request import Grammar
 from warmstate.runtime.step import Step, StepResult
+from warmstate.runtime.worker.inbox import StepInbox
 
 if TYPE_CHECKING:
     from warmstate.runtime.moving.pool import Bytes, Span
@@ -33,6 +33,7 @@ class WorkerActor:
     def __init__(self) -> None:
         self._progress = 0.0
         self._watchdog = StepWatchdog()
+        self._inbox = StepInbox()
         self._collectives: Collectives | None = None  # if the rank has other workers
 
     async def prepare(self) -> None:
@@ -109,21 +110,20 @@ class WorkerActor:
     def _take_orders(self, listener: Listener) -> None:
         """Hands steps and moves to their threads, so that the next is read while the last one runs."""
         channel = ThreadChannel(listener.accept())
-        steps = SimpleQueue[Step]()
         self._worker.mover.report_to(channel.send)
-        threading.Thread(target=self._run_steps, args=(steps, channel), name="steps", daemon=True).start()
+        threading.Thread(target=self._run_steps, args=(channel,), name="steps", daemon=True).start()
         with contextlib.closing(channel):
             for order in channel:
                 if isinstance(order, Step):
-                    steps.put(order)
+                    self._inbox.put(order)
                 else:
                     self._worker.mover.submit(order)
 
-    def _run_steps(self, steps: SimpleQueue[Step], channel: ThreadChannel) -> None:
+    def _run_steps(self, channel: ThreadChannel) -> None:
         with contextlib.closing(channel):  # an error that gets here has left the device unusable
-            while step := steps.get():
+            while step := self._inbox.take():
                 with self._watchdog.step():
                     channel.send(self._execute(step))
 
     def _execute(self, step: Step) -> StepResult:
-        return self._worker.execute(step)
+        return self._inbox.execute(self._worker, step)

@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 
 
-def print_table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+def format_table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
     header = list(header)
-    for cells in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-    print()
+    return "".join("| " + " | ".join(map(str, cells)) + " |\n" for cells in (header, ["---"] * len(header), *rows))
+
+
+def print_table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    print(format_table(header, rows), flush=True)

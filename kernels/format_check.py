@@ -1,10 +1,10 @@
 """Checks a back end on each format that a model has, with rows of the model's own matrices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from warmstate.kernels.cases.inputs import DECODES, MIXED, Inputs
+from warmstate.kernels.cases.inputs import DECODES, LONG, MIXED, Inputs, Rows
 from warmstate.kernels.dims import Activation
 from warmstate.kernels.formats import Format
 from warmstate.kernels.matrix import Matrix
@@ -12,7 +12,7 @@ from warmstate.kernels.params import Experts, Routing
 from warmstate.kernels.reference import Kernels
 from warmstate.kernels.selfcheck import difference, fault_of, reference_for
 
-SAMPLE_ROWS = 20  # of each part
+SAMPLE_ROWS = 32  # of each part, plus its remainder by that: a kernel may be compiled for whole multiples
 
 
 class FormatCheck:
@@ -26,15 +26,17 @@ class FormatCheck:
         """Gives the matrix, widened if the kernels are wrong on its formats."""
         if all(part.format is Format.DENSE and part.columns is None for part in matrix.parts):
             return matrix
-        formats = tuple((part.signature(), part.columns is None) for part in matrix.parts)
+        formats = tuple((part.signature(), part.columns is None, part.outputs % SAMPLE_ROWS) for part in matrix.parts)
         kind = formats, len(matrix.shape), activation
         if kind not in self._passed:
             self._passed[kind] = self._check(_sample(matrix, activation), activation)
         return matrix if self._passed[kind] else Matrix(matrix.widened())
 
     def _check(self, sample: Matrix, activation: Activation) -> bool:
-        sides = self._kernels, reference_for(self._kernels)
-        fault = fault_of(self._kernels, lambda: difference(*(_results(side, sample, activation) for side in sides)))
+        kernels = self._kernels
+        batches = (MIXED, DECODES, LONG) if kernels.varies_by_size else (MIXED, DECODES)
+        results = (_results(side, sample, activation, batches) for side in (kernels, reference_for(kernels)))
+        fault = fault_of(kernels, lambda: difference(*results))
         if fault:
             names = " and ".join(sorted({part.format.name for part in sample.parts}))
             self._warn(f"the kernels for {names} failed their check ({fault}), so those weights are widened")
@@ -43,14 +45,14 @@ class FormatCheck:
 
 def _sample(matrix: Matrix, activation: Activation) -> Matrix:
     few = matrix.expert(slice(2)) if len(matrix.shape) == 3 else matrix
-    sample = Matrix(*(part.rows(slice(SAMPLE_ROWS)) for part in few.parts))
+    sample = Matrix(*(part.rows(slice(SAMPLE_ROWS + part.outputs % SAMPLE_ROWS)) for part in few.parts))
     rows = sample.shape[-2]
     return sample.rows(slice(rows - rows % activation.rows_per_output))
 
 
-def _results(kernels: Kernels, sample: Matrix, activation: Activation) -> list[Tensor]:
+def _results(kernels: Kernels, sample: Matrix, activation: Activation, batches: Sequence[Rows]) -> list[Tensor]:
     weight, results = kernels.pack(sample, activation), []
-    for rows in (MIXED, DECODES):
+    for rows in batches:
         inputs = Inputs(kernels, rows, outputs=weight.outputs)
         x = inputs.contiguous(weight.inputs)
         if len(sample.shape) == 3:

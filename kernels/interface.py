@@ -3,11 +3,14 @@
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+from warmstate.kernels.transfers import to_device
 
 ALIGNMENT = 4  # of a batch's fields, in words: Triton compiles anew for each pattern of alignments
 NO_SNAPSHOT = -1
@@ -32,14 +35,18 @@ class BatchRow(NamedTuple):
     snapshots: Sequence[Snapshot] = ()
     num_kept: int | None = None  # None: all. Only a row of a decode and its drafts may keep fewer tokens
 
-    @property
-    def kept_length(self) -> int:
-        return len(self.token_ids) if self.num_kept is None else self.num_kept
+
+class Padding(NamedTuple):
+    """Fills a batch up to the size of a recording, with empty rows and with tokens that belong to no row."""
+
+    tokens: int
+    rows: int
+    kv_place: int  # takes those tokens' KV. All else that kernels give for them is undefined
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows of many sequences, laid end to end with no padding. Tensors are int32, on the device.
+    """Rows of many sequences, laid end to end. Tensors are int32, on the device.
 
     A row may be empty. Unless the batch is being recorded, `rows` has it on the host too.
     """
@@ -71,58 +78,61 @@ class Batch:
 
     @staticmethod
     def of(rows: Sequence[BatchRow], block_size: int, device: torch.device) -> "Batch":
-        flat = Batch.flatten(rows, block_size).to(device, non_blocking=True)
+        flat = to_device(Batch.flatten(rows, block_size), device)
         lengths = [len(row.token_ids) for row in rows]
         return replace(Batch.view(flat, sum(lengths), len(rows), max(lengths)), rows=rows)
 
     @staticmethod
-    def flatten(rows: Sequence[BatchRow], block_size: int) -> Tensor:
-        """Puts all the fields in one host tensor, in order, so that they reach a device in one copy."""
-        spans = [range(row.start, row.start + len(row.token_ids)) for row in rows]
-        placed = zip(rows, spans, strict=True)
-        flat = array("i")
-        for values in (
-            chain.from_iterable(row.token_ids for row in rows),
-            chain.from_iterable(spans),
-            (row.pages[at // block_size] * block_size + at % block_size for row, span in placed for at in span),
-            chain.from_iterable(map(_snapshot_slots, rows)),
-            accumulate(map(len, spans), initial=0),
-            (span.stop for span in spans),
-            (row.slot for row in rows),
-            (row.has_initial_state for row in rows),
-            (row.kept_length for row in rows),
-            accumulate((len(row.pages) for row in rows[:-1]), initial=0),
-        ):
-            flat.extend(values)
-            flat.extend([0] * (-len(flat) % ALIGNMENT))
-        for row in rows:
-            flat.extend(row.pages)
-        return torch.frombuffer(flat, dtype=torch.int32)
+    def flatten(rows: Sequence[BatchRow], block_size: int, padding: Padding | None = None) -> NDArray[np.int32]:
+        """Puts all the fields in one array, in order, so that they reach a device in one copy."""
+        token_ids, pages = array("i"), array("i")
+        row_fields: list[int] = []
+        snapshots = {}
+        for own_ids, start, slot, has_initial_state, own_pages, own_snapshots, num_kept in rows:
+            first, length = len(token_ids), len(own_ids)
+            kept = length if num_kept is None else num_kept
+            row_fields += first, start + length, slot, has_initial_state, kept, len(pages)
+            token_ids.extend(own_ids)
+            pages.extend(own_pages)
+            for num_tokens, snapshot_slot in own_snapshots:
+                if not 0 < num_tokens <= length:
+                    raise ValueError(f"a snapshot after {num_tokens} tokens is outside a row of {length}")
+                snapshots[first + num_tokens - 1] = snapshot_slot
+
+        tokens = len(token_ids)
+        padding = padding or Padding(tokens, len(rows), 0)
+        flat = np.zeros(Batch.flat_size(padding.tokens, padding.rows, len(pages)), np.int32)
+        ids, positions, kv_places, snapshot_slots, *by_row, all_pages = _split(flat, padding.tokens, padding.rows)
+        query_starts, context_lengths, *_, page_starts = by_row
+        query_starts[:], kv_places[:], snapshot_slots[:] = tokens, padding.kv_place, NO_SNAPSHOT
+        for field, values in zip(by_row, np.array(row_fields, np.int32).reshape(-1, len(by_row)).T, strict=True):
+            field[: len(rows)] = values
+        ids[:tokens], all_pages[:] = token_ids, pages
+        snapshot_slots[list(snapshots)] = list(snapshots.values())
+
+        row = np.arange(padding.rows).repeat(query_starts[1:] - query_starts[:-1])
+        positions[:tokens] = np.arange(tokens) + (context_lengths - query_starts[1:])[row]
+        page, offset = np.divmod(positions[:tokens], block_size)
+        kv_places[:tokens] = all_pages[page_starts[row] + page] * block_size + offset
+        return flat
 
     @staticmethod
     def view(flat: Tensor, tokens: int, rows: int, max_query_length: int) -> "Batch":
         """Reads the fields back out of what `flatten` gave, without copying."""
-        fields: list[Any] = []
-        offset = 0
-        for size in _field_sizes(tokens, rows):
-            fields.append(flat[offset : offset + size])
-            offset += _aligned(size)
-        fields.append(flat[offset:])
-        return Batch((), max_query_length, *fields)
+        return Batch((), max_query_length, *_split(flat, tokens, rows))
 
     @staticmethod
     def flat_size(tokens: int, rows: int, pages: int) -> int:
         return sum(map(_aligned, _field_sizes(tokens, rows))) + pages
 
 
-class Draw(NamedTuple):
-    """How to sample one row."""
-
-    temperature: float  # 0 is greedy
-    top_k: int  # 0 is off
-    top_p: float
-    min_p: float
-    key: int  # 32 bits that decide the noise, in the same way on every back end
+def _split(flat: Any, tokens: int, rows: int) -> list[Any]:
+    """Views a tensor or an array as the fields of a batch."""
+    fields, offset = [], 0
+    for size in _field_sizes(tokens, rows):
+        fields.append(flat[offset : offset + size])
+        offset += _aligned(size)
+    return [*fields, flat[offset:]]
 
 
 def _field_sizes(tokens: int, rows: int) -> list[int]:
@@ -131,12 +141,3 @@ def _field_sizes(tokens: int, rows: int) -> list[int]:
 
 def _aligned(size: int) -> int:
     return size + -size % ALIGNMENT
-
-
-def _snapshot_slots(row: BatchRow) -> list[int]:
-    slots = [NO_SNAPSHOT] * len(row.token_ids)
-    for num_tokens, slot in row.snapshots:
-        if not 0 < num_tokens <= len(slots):
-            raise ValueError(f"a snapshot after {num_tokens} tokens is outside a row of {len(slots)}")
-        slots[num_tokens - 1] = slot
-    return slots

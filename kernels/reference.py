@@ -15,12 +15,15 @@ from torch import Tensor
 
 from warmstate.kernels.dims import Activation
 from warmstate.kernels.formats import Quantization
-from warmstate.kernels.interface import NO_SNAPSHOT, Batch, Draw
+from warmstate.kernels.interface import NO_SNAPSHOT, Batch
 from warmstate.kernels.matrix import Matrix
 from warmstate.kernels.params import Conv, Experts, GatedNorm, Norm, Recurrence, Rotary, Routing, Weight
 from warmstate.kernels.rounding import INT4_GROUP, round_to_int4
+from warmstate.kernels.sampling import NO_EDIT, Draw, Edit, edit_row, gumbel_sample
+from warmstate.kernels.transfers import Event, HostEvent
 
 T = TypeVar("T")
+FP8 = torch.float8_e4m3fn
 
 
 class CaptureError(Exception):
@@ -29,12 +32,18 @@ class CaptureError(Exception):
 
 class Kernels:
     name = "reference"
-    graph_sizes: tuple[int, ...] = ()  # decode batch sizes worth recording with `capture`
+    # The numbers of tokens that are worth recording with `capture`: in a step of decodes, and in one with prompts.
+    graph_sizes: tuple[int, ...] = ()
+    mixed_graph_sizes: tuple[int, ...] = ()
+    recordable_references: tuple[str, ...] = ()  # the kernels whose reference version `capture` can record
+    varies_by_size = False  # whether large batches run other code, which the self-check must then reach
 
     def __init__(self, device: torch.device, dtype: torch.dtype, quantization: Quantization | None = None) -> None:
         self.device = device
         self.quantization = quantization  # the reference rounds to int4, and not to int8
-        self.dtype = dtype  # of weights, KV and the conv window
+        self.dtype = dtype  # of weights and the conv window
+        self.kv_dtype = dtype  # or FP8, with no scale
+        self.warnings: list[str] = []
         self.activation_dtype = torch.float32 if device.type == "cpu" else dtype
 
     def capture(self, run: Callable[[], T]) -> Callable[[], T]:
@@ -44,6 +53,17 @@ class Kernels:
         Raises `CaptureError` if `run` does something that the back end cannot record.
         """
         return run
+
+    def record_event(self) -> Event:
+        """Marks the end of the work that has been queued so far."""
+        if self.device.type != "cuda":
+            return HostEvent()
+        event: Event = torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+        return event
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        """Queues a copy, which may be read once a later event has been reached."""
+        return tensor.to("cpu", non_blocking=True)
 
     def call_torch(self, function: Callable[..., object], *tensors: Tensor) -> None:
         """Calls a function that is no kernel, such as a collective, in a way that `capture` can record.
@@ -158,7 +178,8 @@ class Kernels:
         The gated delta rule has u = beta * (v - S^T k), unit q and k, and `gates` [beta's logits, dt].
         Mamba-2 has u = dt * v, adds skip * v to y, and has `gates` [dt].
         """
-        q, k, v, write, log_decay = recurrence_inputs(qkv, gates, rule, state)
+        q, k, v = _recurrence_vectors(qkv, rule, state)
+        write, log_decay = recurrence_gates(gates, rule)
         out, snapshot_slots = torch.empty_like(v), batch.snapshot_slots.tolist()
         for span, slot, warm, kept_length in _state_rows(batch):
             memory = state[slot].clone() if warm else torch.zeros_like(state[slot])
@@ -186,7 +207,10 @@ class Kernels:
         if rotary:
             q, k = _rotate(q, rotary, batch.positions), _rotate(k, rotary, batch.positions)
         places = batch.kv_places.long()
-        kv[places // block_size, :, :, places % block_size] = torch.stack([k, v], dim=1).to(kv.dtype)
+        stored = torch.stack([k, v], dim=1)
+        if kv.dtype == FP8:
+            stored = stored.clamp(torch.finfo(FP8).min, torch.finfo(FP8).max)
+        kv[places // block_size, :, :, places % block_size] = stored.to(kv.dtype)
         queries: Tensor = q.flatten(1)
         return queries.to(qkv.dtype)
 
@@ -218,6 +242,12 @@ class Kernels:
         for source, target in pairs:
             state[:, target] = state[:, source]
 
+    def edit_logits(self, logits: Tensor, edits: list[Edit], token_ids: Tensor) -> None:
+        """Changes each row of float32 logits in place. `token_ids` are the batch's, where the edits' drafts lie."""
+        for row, edit in enumerate(edits):
+            if edit is not NO_EDIT:
+                edit_row(logits[row], edit, token_ids)
+
     def sample(self, logits: Tensor, draws: list[Draw]) -> Tensor:
         """Picks a token from each row of float32 logits: min-p, top-k, top-p, then the Gumbel trick.
 
@@ -226,25 +256,32 @@ class Kernels:
         tokens = logits.argmax(-1)
         for limited in (True, False):  # apart, so that only rows with no top-k pay for a full sort
             if rows := [i for i, draw in enumerate(draws) if draw.temperature and (draw.top_k > 0) == limited]:
-                tokens[rows] = _gumbel_sample(logits[rows], [draws[i] for i in rows])
+                tokens[rows] = gumbel_sample(logits[rows], [draws[i] for i in rows])
         return tokens
 
     def _int4_group(self, sensitive: bool) -> int:
         return INT4_GROUP if self.quantization == "int4" and not sensitive else 0
 
 
-def recurrence_inputs(qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor) -> tuple[Tensor, ...]:
-    """Gives q, k, v, the strength of the write and the log of the decay: float32, [tokens, heads, ...]."""
+def recurrence_gates(gates: Tensor, rule: Recurrence) -> tuple[Tensor, Tensor]:
+    """Gives the strength of the write and the log of the decay: float32, [tokens, heads]."""
+    rate, dt_bias = rule.decay
+    gates = gates.float()
+    write = dt = F.softplus(gates[:, -len(rate) :] + dt_bias).clamp(*rule.dt_limit)
+    if rule.skip is None:
+        write = rule.beta_scale * gates[:, : len(rate)].sigmoid()
+    return write, rate * dt
+
+
+def _recurrence_vectors(qkv: Tensor, rule: Recurrence, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives q, k and v: float32, [tokens, heads, width]."""
     _, heads, key_dim, value_dim = state.shape
     qk, v = qkv.float().tensor_split([-heads * value_dim], dim=1)
     qk = qk.unflatten(1, (2, -1, key_dim))
-    rate, dt_bias = rule.decay
-    write = dt = F.softplus(gates[:, -heads:].float() + dt_bias).clamp(*rule.dt_limit)
     if rule.skip is None:
         qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-        write = rule.beta_scale * gates[:, :heads].float().sigmoid()
     q, k = qk.repeat_interleave(heads // qk.shape[2], dim=2).unbind(1)
-    return q, k, v.unflatten(1, (heads, value_dim)), write, rate * dt
+    return q, k, v.unflatten(1, (heads, value_dim))
 
 
 def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -268,20 +305,6 @@ def _rotate(x: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
 
 
-def _gumbel_sample(logits: Tensor, draws: list[Draw]) -> Tensor:
-    vocab = logits.shape[1]
-    draws = [draw._replace(top_k=min(draw.top_k or vocab, vocab)) for draw in draws]
-    columns = torch.tensor(draws, dtype=torch.float64).to(logits.device).T[..., None]
-    temperature, top_k, top_p, min_p = columns[:4].float()
-    best, tokens = logits.topk(max(draw.top_k for draw in draws))
-    weights = ((best - best[:, :1]) / temperature).exp()
-    weights = weights * (weights >= min_p) * (torch.arange(best.shape[1], device=logits.device) < top_k)
-    before = weights.cumsum(-1) - weights
-    weights = weights * ((before < top_p * weights.sum(-1, keepdim=True)) | (top_p >= 1))
-    uniform = (_mix(_mix(tokens) ^ columns[4].long()).float() + 0.5) * 2.0**-32
-    return tokens.gather(1, (weights / -torch.log1p(-uniform)).argmax(-1, keepdim=True))[:, 0]
-
-
 def _matmul(x: Tensor, matrix: Tensor, activation: Activation) -> Tensor:
     y = F.linear(x.to(matrix.dtype), matrix).to(x.dtype)
     if activation is Activation.SWIGLU:
@@ -302,10 +325,3 @@ def _state_rows(batch: Batch) -> list[tuple[slice, int, int, int]]:
     """Gives the span, slot, warmth and kept length of each row that has tokens."""
     fields = batch.slots.tolist(), batch.has_initial_state.tolist(), batch.kept_lengths.tolist()
     return [row for row in zip(_spans(batch), *fields, strict=True) if row[0].start < row[0].stop]
-
-
-def _mix(x: Tensor) -> Tensor:
-    """MurmurHash3's 32-bit finaliser, on int64."""
-    x = (x ^ (x >> 16)) * 0x85EBCA6B & 0xFFFFFFFF
-    x = (x ^ (x >> 13)) * 0xC2B2AE35 & 0xFFFFFFFF
-    return x ^ (x >> 16)

@@ -1,5 +1,6 @@
 """Compares a back end's kernels with the reference on its own device, and replaces any that fail."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,13 +8,16 @@ import torch
 from torch import Tensor
 
 from warmstate.kernels.cases import CASES, prepare
-from warmstate.kernels.cases.inputs import DECODES, DRAFTS, MIXED
+from warmstate.kernels.cases.inputs import DECODES, DRAFTS, LONG, MIXED
 from warmstate.kernels.dims import KernelCase
-from warmstate.kernels.reference import Kernels
+from warmstate.kernels.reference import FP8, Kernels
+
+log = logging.getLogger(__name__)
 
 # These share a weight layout, so they stand or fall together.
 WEIGHT_KERNELS = ("pack", "pack_coarse", "embed", "matmul", "experts")
 STATE_KERNELS = ("causal_conv", "recurrence")
+UNRECORDED_KERNELS = ("copy_slots", "edit_logits", "sample")
 
 
 class KernelCheck(NamedTuple):
@@ -34,8 +38,9 @@ def difference(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:
         if a.shape != b.shape or not torch.equal(a.isnan(), b.isnan()):
             return torch.inf
         if b.is_floating_point():
+            slack = torch.finfo(FP8).eps if b.dtype == FP8 else 0  # a near tie may round to either neighbour
             a, b = a.float().nan_to_num(), b.float().nan_to_num()
-            worst = max(worst, float((a - b).abs().max() / b.abs().max()))
+            worst = max(worst, float(((a - b).abs() - slack * b.abs()).max() / b.abs().max()))
         elif not torch.equal(a, b):
             return torch.inf
     return worst
@@ -44,6 +49,7 @@ def difference(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:
 def reference_for(kernels: Kernels) -> Kernels:
     reference = Kernels(kernels.device, kernels.dtype, kernels.quantization)
     reference.activation_dtype = kernels.activation_dtype
+    reference.kv_dtype = kernels.kv_dtype
     return reference
 
 
@@ -54,10 +60,11 @@ def compare(kernels: Kernels, case: KernelCase, **options: Any) -> float:
 
 
 def fault_of(kernels: Kernels, measure_difference: Callable[[], float]) -> str | None:
-    """Runs a comparison, and says in one line what is wrong, if anything is."""
+    """Runs a comparison, and says in one line what is wrong, if anything is. A traceback goes to the log."""
     try:
         error = measure_difference()
     except Exception as exception:
+        log.exception("a kernel failed its check")
         return f"{type(exception).__name__}: {exception}".splitlines()[0]
     return None if error <= tolerance(kernels) else f"differs from the reference by {error:.1e}"
 
@@ -71,27 +78,37 @@ def check_and_repair(kernels: Kernels, cases: Sequence[KernelCase]) -> list[Kern
             continue
         fault = _find_fault(kernels, own)
         if fault:
-            fault = f"{fault}; using {_repair(kernels, own)}"
+            fault = f"{fault}; using {_repair(kernels, own, cases)}"
         checks.append(KernelCheck(name, fault))
     return checks
 
 
-def _find_fault(kernels: Kernels, cases: Sequence[KernelCase]) -> str | None:
-    batches: list[dict[str, Any]] = [{"rows": MIXED}, {"rows": DECODES}]
-    if cases[0].kernel in STATE_KERNELS:
-        batches[0]["snapshots"] = True
-    if cases[0].kernel in (*STATE_KERNELS, "attention"):
+def batches_for(kernels: Kernels, name: str) -> list[dict[str, Any]]:
+    """Lists the options of `Inputs` that reach every variant and branch of a kernel."""
+    if name in UNRECORDED_KERNELS:
+        return [{}]
+    batches: list[dict[str, Any]] = [{"rows": MIXED, "snapshots": name in STATE_KERNELS}, {"rows": DECODES}]
+    if name in (*STATE_KERNELS, "attention"):
         batches.append({"rows": DRAFTS, "rejects": True})
+    if kernels.varies_by_size and name in ("matmul", "experts", "attention"):
+        batches.append({"rows": LONG})
+    return batches
+
+
+def _find_fault(kernels: Kernels, cases: Sequence[KernelCase]) -> str | None:
+    batches = batches_for(kernels, cases[0].kernel)
     return fault_of(kernels, lambda: max(compare(kernels, case, **batch) for case in cases for batch in batches))
 
 
-def _repair(kernels: Kernels, cases: Sequence[KernelCase]) -> str:
-    """Replaces a faulty kernel, and names what took its place."""
-    name = cases[0].kernel
+def _repair(kernels: Kernels, faulty: Sequence[KernelCase], all_cases: Sequence[KernelCase]) -> str:
+    """Replaces a faulty kernel, and names what took its place. Steps are still recorded if they can hold that."""
+    name = faulty[0].kernel
     stand_by = kernels.use_stand_by(name)
-    if stand_by and not _find_fault(kernels, cases):
+    if stand_by and not _find_fault(kernels, faulty):
         return stand_by
+    recorded = {case.kernel for case in all_cases} - set(UNRECORDED_KERNELS)
     for replaced in WEIGHT_KERNELS if name in WEIGHT_KERNELS else (name,):
         setattr(kernels, replaced, getattr(Kernels, replaced).__get__(kernels))
-    kernels.graph_sizes = ()  # the reference reads its inputs on the host, so it cannot be replayed
+        if replaced in recorded and replaced not in kernels.recordable_references:
+            kernels.graph_sizes = ()
     return "the reference"

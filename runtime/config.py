@@ -13,6 +13,7 @@ from warmstate.runtime.speculative import SpeculativeConfig
 
 Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["auto", "bfloat16", "float32"]
+KvCacheDType = Literal["auto", "fp8", "fp8_e4m3"]
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,13 @@ class EngineConfig:
     threads: int | None = None
     speculative_config: Mapping[str, object] | None = None
     tensor_parallel_size: int = 1  # the rank's workers, which share its threads and its memory sizes equally
+    kv_cache_dtype: KvCacheDType = "auto"
 
     def __post_init__(self) -> None:
         for name, allowed in (
             ("device", get_args(Device)),
             ("dtype", get_args(DType)),
+            ("kv_cache_dtype", get_args(KvCacheDType)),
             ("quantization", (None, *get_args(Quantization))),
             ("cache_policy", tuple(POLICIES)),
         ):
@@ -72,6 +75,14 @@ class EngineConfig:
     @property
     def itemsize(self) -> int:
         return 4 if self.dtype == "float32" else 2
+
+    @property
+    def has_fp8_kv(self) -> bool:
+        return self.kv_cache_dtype != "auto"
+
+    @property
+    def kv_itemsize(self) -> int:
+        return 1 if self.has_fp8_kv else self.itemsize
 
     def policy(self, layout: CacheLayout) -> CachePolicy:
         return (POLICIES[self.cache_policy] if self.enable_prefix_caching else NoCachePolicy)(layout)

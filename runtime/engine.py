@@ -8,6 +8,7 @@ from warmstate.runtime.config import EngineConfig
 from warmstate.runtime.request import Output
 from warmstate.runtime.scheduling.driver import InlineDriver
 from warmstate.runtime.scheduling.scheduler import Scheduler
+from warmstate.runtime.step import Step, StepResult
 from warmstate.runtime.worker.worker import Worker
 
 
@@ -18,7 +19,7 @@ class Engine:
         capacity = worker.info.capacity
         self.worker = worker
         self.scheduler = Scheduler(capacity, config.policy(capacity.layout))
-        self._driver = InlineDriver(self.scheduler, lambda step: worker.execute(step), partial(_submit, worker))
+        self._driver = InlineDriver(self.scheduler, self._execute, partial(_submit, worker))
         self._notices = SimpleQueue[Notice]()
         worker.mover.report_to(self._notices.put)
 
@@ -35,6 +36,9 @@ class Engine:
         """Runs until no request or move is left."""
         while not (self.scheduler.is_idle and self.scheduler.caches.is_flushed):
             self.step()
+
+    def _execute(self, step: Step) -> StepResult:
+        return self.worker.execute(step, self._driver.next_step)
 
 
 def _submit(worker: Worker, order: Order) -> None:

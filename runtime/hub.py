@@ -13,8 +13,6 @@ from warmstate.runtime.models.loader import HEAD
 from warmstate.runtime.models.mixers.attention import AttentionSpec
 from warmstate.runtime.models.spec import Dims, ModelSpec
 from warmstate.runtime.models.weights.download import download_shards, locate
-from warmstate.runtime.models.weights.gguf.file import is_gguf, read_gguf
-from warmstate.runtime.models.weights.gguf.folder import write_folder
 from warmstate.runtime.models.weights.inventory import Footprint
 from warmstate.runtime.models.weights.opening import open_weights
 from warmstate.runtime.models.weights.scheme import read_scheme
@@ -35,6 +33,8 @@ def open_model(name: str, commit: str | None = None) -> ModelSpec:
 
 def read_dims(name: str) -> Dims:
     """Reads only the architecture of a model, or of a lone config.json."""
+    from warmstate.runtime.models.weights.gguf.file import is_gguf
+
     path = locate(name).path
     if path.is_dir():
         path /= "config.json"
@@ -69,6 +69,9 @@ def read_spec(path: Path, name: str) -> ModelSpec:
 
 
 def _read_gguf_spec(path: Path, name: str) -> ModelSpec:
+    from warmstate.runtime.models.weights.gguf.file import read_gguf
+    from warmstate.runtime.models.weights.gguf.folder import write_folder
+
     file = read_gguf(path)
     return replace(read_spec(write_folder(file) / "config.json", name), gguf_parts=file.parts)
 

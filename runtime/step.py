@@ -52,7 +52,7 @@ class Step:
 
 class RowStatus(IntEnum):
     OK = 0
-    SKIPPED = 1  # its session had stopped, which the scheduler could not know yet; nothing was written
+    SKIPPED = 1  # its session had stopped, which the scheduler could not know yet; its slot is as it was
     RESTORE_FAILED = 2
     FAILED = 3  # the request cannot go on
 

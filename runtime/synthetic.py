@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,7 @@ def write_model(folder: Path, config: Config = TINY, template: str = CHATML) -> 
         del shapes["lm_head.weight"]
     random = torch.Generator().manual_seed(1)
     centred = hf_config.model_type.startswith(("qwen3_5", "qwen3_next"))
-    tensors = {name: _weights(name, shape, centred, random).bfloat16() for name, shape in shapes.items()}
+    tensors = {name: random_weights(name, shape, centred, random).bfloat16() for name, shape in shapes.items()}
     folder.mkdir(parents=True, exist_ok=True)
     stated = DEFAULTS | config | {"architectures": [type(skeleton).__name__]}
     (folder / "config.json").write_text(json.dumps(stated, indent=2))
@@ -67,7 +68,9 @@ def make_config(config: Config) -> Any:
     return AutoConfig.for_model(**copy.deepcopy(DEFAULTS | config))
 
 
-def _weights(name: str, shape: torch.Size, norms_are_centred: bool, random: torch.Generator) -> Tensor:
+def random_weights(
+    name: str, shape: Sequence[int], norms_are_centred: bool, random: torch.Generator | None = None
+) -> Tensor:
     values = torch.randn(shape, generator=random)
     if name.endswith("A_log"):
         # States that last for 50 to 2,000 tokens. With the usual initialisation they fade within

@@ -12,6 +12,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` must work on a box that lacks what the other tests import."""
+    if config.option.markexpr == "gpu" and collection_path.name not in ("tests", "kernels", "test_gpu.py"):
+        return True
+    return None
+
+
 def pytest_collection_modifyitems(items):
     """The longest test goes first, so that no process is left to finish alone."""
     items.sort(key=lambda item: item.path.name != "test_triton.py")

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from warmstate.cache.policies import POLICIES
-from warmstate.runtime.config import Device, DType, EngineConfig, Quantization
+from warmstate.runtime.config import Device, DType, EngineConfig, KvCacheDType, Quantization
 from warmstate.runtime.errors import StartupError
 from warmstate.runtime.scheduling.router import Routing
 
@@ -26,6 +26,7 @@ def serve(
     api_server_count: Annotated[int, Option(min=1, help="API processes, which share the port.")] = 1,
     device: Annotated[Device, Option(help="auto takes GPUs if there are any.")] = "auto",
     dtype: Annotated[DType, Option(help="auto is bfloat16.")] = "auto",
+    kv_cache_dtype: Annotated[KvCacheDType, Option(help="fp8 halves the KV. auto is as --dtype.")] = "auto",
     quantization: Annotated[Quantization | None, Option(help="Quantise at load. int8 is for the CPU.")] = None,
     max_model_len: Annotated[int | None, Option(help="Prompt plus reply, in tokens.")] = None,
     max_num_seqs: Annotated[int | None, Option(help="Running requests on a rank.")] = None,
@@ -33,7 +34,7 @@ def serve(
     max_queued_requests: Annotated[int, Option(min=0, help="Waiting requests, beyond which is a 429.")] = 2048,
     block_size: Annotated[int, Option(help="Tokens in a KV page.")] = 16,
     gpu_memory_utilization: Annotated[float, Option(help="The share of a GPU to fill.")] = 0.9,
-    enforce_eager: Annotated[bool, Option("--enforce-eager", help="Do not replay recorded decodes.")] = False,
+    enforce_eager: Annotated[bool, Option("--enforce-eager", help="Do not record and replay steps.")] = False,
     enable_prefix_caching: Annotated[bool, Option(help="Reuse prefixes.")] = True,
     cache_memory: Annotated[str | None, Option(help="States and KV on a rank, such as 2GiB.")] = None,
     cache_policy: Annotated[str, Option(help=", ".join(POLICIES))] = "adaptive",
@@ -69,6 +70,7 @@ def serve(
     engine = EngineConfig(
         device=device,
         dtype=dtype,
+        kv_cache_dtype=kv_cache_dtype,
         quantization=quantization,
         max_model_len=max_model_len,
         max_num_seqs=max_num_seqs,

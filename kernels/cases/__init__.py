@@ -22,6 +22,7 @@ CASES: dict[str, Callable[[Inputs, Any], Run]] = {
     "causal_conv": linear_state.causal_conv,
     "recurrence": linear_state.recurrence,
     "copy_slots": linear_state.copy_slots,
+    "edit_logits": sampling.edit_logits,
     "sample": sampling.sample,
 }
 

@@ -13,11 +13,12 @@ from warmstate.kernels.params import Norm, Weight
 from warmstate.kernels.reference import Kernels
 
 Run = Callable[[], Sequence[Tensor]]  # runs a kernel; returns its output and what it changed
+Rows = Sequence[tuple[int, int]]  # for each row, its tokens that are already computed and its new ones
 
-# (tokens already computed, new tokens): cold and warm prefills, short resumes, and decodes.
-MIXED = ((0, 70), (21, 2), (0, 1), (300, 1), (35, 19))
+MIXED = ((0, 70), (21, 2), (0, 1), (300, 1), (35, 19))  # cold and warm prefills, short resumes, and decodes
 DECODES = ((300, 1), (0, 1), (17, 1))
 DRAFTS = ((300, 5), (9, 1), (17, 4), (0, 0))  # decodes with their drafts, and an empty row as padding
+LONG = ((0, 530), (600, 20), (700, 1))  # for the largest tiles, and a prefill whose keys are split
 
 
 class Inputs:
@@ -30,9 +31,9 @@ class Inputs:
     def __init__(
         self,
         kernels: Kernels,
-        rows: Sequence[tuple[int, int]] = MIXED,
+        rows: Rows = MIXED,
         block_size: int = 16,
-        outputs: int = 200,
+        outputs: int = 208,
         format: Format = Format.DENSE,
         snapshots: bool = False,
         rejects: bool = False,
@@ -88,4 +89,4 @@ class Inputs:
         for row in self.rows:
             used = (row.start + len(row.token_ids) - 1) % self.block_size + 1
             kv[list(row.pages[-1:]), :, :, used:] = torch.nan
-        return torch.stack([kv, kv], dim=1).to(self.kernels.device, self.kernels.dtype)[:, 1]
+        return torch.stack([kv, kv], dim=1).to(self.kernels.device, self.kernels.kv_dtype)[:, 1]

@@ -4,6 +4,8 @@ from warmstate.kernels.cases.inputs import Inputs, Run
 from warmstate.kernels.dims import ExpertDims, MatmulDims
 from warmstate.kernels.params import Experts, Routing
 
+MAX_EXPERT_WEIGHTS = 1 << 22  # in one matrix of a case, which leaves out experts to stay below
+
 
 def matmul(inputs: Inputs, dims: MatmulDims) -> Run:
     x = inputs.columns(dims.inputs)
@@ -17,13 +19,15 @@ def embed(inputs: Inputs, width: int) -> Run:
 
 
 def experts(inputs: Inputs, dims: ExpertDims) -> Run:
-    count = min(dims.num_experts, dims.top_k + 3)
+    count = dims.num_experts
+    if count * dims.hidden * dims.intermediate_size > MAX_EXPERT_WEIGHTS:
+        count = min(count, dims.top_k + 3)
     up = inputs.weight(count, dims.intermediate_size, dims.hidden, activation=dims.activation)
     down = inputs.weight(count, dims.hidden, dims.intermediate_size)
     x = inputs.contiguous(dims.hidden)
     shared = inputs.contiguous(dims.hidden) / 8 if dims.shared else None
     logits = inputs.contiguous(count + 1 if dims.shared_gate else count)
-    logits.copy_(logits.argsort(-1) / 4)  # no ties, which back ends may break differently
+    logits.copy_((logits.argsort(-1) - count).clamp(min=-64) / 4)  # no ties at the top, where back ends may differ
     routing = Routing(dims.top_k, dims.renormalize)
     if dims.sigmoid:
         routing = routing._replace(bias=inputs.parameter(count) / 4, scale=2.5, eps=1e-2)

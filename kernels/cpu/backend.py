@@ -15,11 +15,12 @@ from warmstate.kernels.cpu.packing import PackedWeight, Packer, Precision
 from warmstate.kernels.cpu.recording import OnlyViews, Recording
 from warmstate.kernels.dims import Activation
 from warmstate.kernels.formats import Quantization
-from warmstate.kernels.interface import Batch, Draw
+from warmstate.kernels.interface import Batch
 from warmstate.kernels.matrix import Matrix
 from warmstate.kernels.params import Conv, Experts, GatedNorm, Norm, Recurrence, Rotary, Weight
 from warmstate.kernels.reference import Kernels
 from warmstate.kernels.rounding import INT4_GROUP
+from warmstate.kernels.sampling import Draw, draw_table
 
 T = TypeVar("T")
 COARSE_GROUP = 128
@@ -187,7 +188,7 @@ class CpuKernels(Kernels):
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> Tensor:
         tokens = torch.empty(len(draws), dtype=torch.int64)
-        table = torch.tensor(draws, dtype=torch.float64)
+        table = torch.from_numpy(draw_table(draws))
         self._call("sample", tokens, logits, logits.stride(0), logits.shape[1], table, len(draws))
         return tokens
 
@@ -221,4 +222,4 @@ def _state_rows(batch: Batch) -> tuple[Tensor | int, ...]:
 
 def _pages(kv: Tensor) -> tuple[Tensor | int, ...]:
     _require_whole_vectors("a head width", kv.shape[4])
-    return kv, _is_bf16(kv), kv.stride(0), *kv.shape[2:]
+    return kv, kv.itemsize, kv.stride(0), *kv.shape[2:]

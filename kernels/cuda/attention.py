@@ -1,11 +1,19 @@
-"""Paged attention for prefills and decodes together, and the rotation that precedes it."""
+"""Paged attention, and the rotation that precedes it.
+
+A row's queries are numbered token by token, and within a token by the heads that share a KV head. An item
+of work is one tile of them against one chunk of the row's keys. `plan` lists the items on the device,
+so that one recorded launch suits any mix of lengths.
+"""
 
 import triton
 import triton.language as tl
 
+from warmstate.kernels.cuda.common import ROWS_AT_ONCE, find_row, fp8_bits, widen
 from warmstate.kernels.cuda.norms import inverse_rms
 
 FLOOR = tl.constexpr(-1e30)  # stands in for minus infinity, which would give NaN in an empty split
+LOG2_E = tl.constexpr(1.4426950408889634)
+KEY_MULTIPLE = tl.constexpr(256)  # of a chunk's keys
 
 
 @triton.jit
@@ -37,9 +45,8 @@ def rotate_and_store(
         tl.store(q + (token * HEADS + head) * WIDTH + column, x, mask=inside)
     else:
         place = tl.load(places + token).to(tl.int64)
-        tl.store(
-            kv + place // PAGE * page_stride + ((head - HEADS) * PAGE + place % PAGE) * WIDTH + column, x, mask=inside
-        )
+        at = kv + place // PAGE * page_stride + ((head - HEADS) * PAGE + place % PAGE) * WIDTH + column
+        tl.store(at, fp8_bits(x) if kv.dtype.element_ty == tl.uint8 else x, mask=inside)
 
 
 @triton.jit
@@ -50,75 +57,147 @@ def _store_gated(y: tl.tensor, gate: tl.tensor, values: tl.tensor, mask: tl.tens
 
 
 @triton.jit
+def _tiles_and_lengths(
+    starts: tl.tensor, lengths: tl.tensor, row: tl.tensor, rows: tl.tensor, fewest: tl.tensor, most: tl.tensor,
+    group: tl.tensor, queries: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    tokens = tl.load(starts + row + 1, mask=row < rows, other=0) - tl.load(starts + row, mask=row < rows, other=0)
+    tiles = tl.where((tokens >= fewest) & (tokens <= most), tl.cdiv(tokens * group, queries), 0)
+    return tiles, tl.load(lengths + row, mask=row < rows, other=0)
+
+
+@triton.jit(do_not_specialize=["rows", "fewest", "most", "group", "queries", "wanted_items"])
+def plan(
+    item_starts: tl.tensor, part_starts: tl.tensor, chunk_keys: tl.tensor, starts: tl.tensor, lengths: tl.tensor,
+    rows: tl.tensor, fewest: tl.tensor, most: tl.tensor, group: tl.tensor, queries: tl.tensor, wanted_items: tl.tensor,
+) -> None:  # fmt: skip
+    """Grid: one program. Cuts the work of the rows with `fewest` to `most` tokens into chunks of one length.
+
+    That gives at most `wanted_items` items, and one more for each tile. The items of a row with several
+    chunks also get a part of the scratch memory, and there are at most twice `wanted_items` of those.
+    """
+    work = tl.full((), 1, tl.int64)
+    for base in range(0, rows, ROWS_AT_ONCE):
+        row = base + tl.arange(0, ROWS_AT_ONCE)
+        tiles, length = _tiles_and_lengths(starts, lengths, row, rows, fewest, most, group, queries)
+        work += tl.sum(tiles.to(tl.int64) * length)
+    chunk = tl.minimum(tl.cdiv(work, wanted_items * KEY_MULTIPLE) * KEY_MULTIPLE, 1 << 30).to(tl.int32)
+    tl.store(chunk_keys, chunk)
+
+    items_before, parts_before = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
+    for base in range(0, rows + 1, ROWS_AT_ONCE):
+        row = base + tl.arange(0, ROWS_AT_ONCE)
+        tiles, length = _tiles_and_lengths(starts, lengths, row, rows, fewest, most, group, queries)
+        items = tiles * tl.cdiv(length, chunk)
+        parts = tl.where(length > chunk, items, 0)
+        tl.store(item_starts + row, items_before + tl.cumsum(items, 0) - items, mask=row <= rows)
+        tl.store(part_starts + row, parts_before + tl.cumsum(parts, 0) - parts, mask=row <= rows)
+        items_before += tl.sum(items)
+        parts_before += tl.sum(parts)
+
+
+@triton.jit
+def _query_places(
+    start: tl.tensor, tokens: tl.tensor, first: tl.tensor, kv_head: tl.tensor, GROUP: tl.constexpr,
+    WIDTH: tl.constexpr, QUERIES: tl.constexpr, BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Gives a tile's tokens, its columns within a token's heads, and which of those exist."""
+    query, column = first + tl.arange(0, QUERIES)[:, None], tl.arange(0, BLOCK)[None, :]
+    within = (kv_head * GROUP + query % GROUP) * WIDTH + column
+    return (start + query // GROUP).to(tl.int64), within, (query < tokens * GROUP) & (column < WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows"])
 def attend(
     y: tl.tensor, partials: tl.tensor, log_totals: tl.tensor, q: tl.tensor, gate: tl.tensor, gate_stride: tl.tensor,
-    kv: tl.tensor, page_stride: tl.tensor, starts: tl.tensor, lengths: tl.tensor, page_starts: tl.tensor,
-    pages: tl.tensor, scale: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr,
-    PAGE: tl.constexpr, GATED: tl.constexpr, SPLITS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
-    SKIPS_FIRST_KEY: tl.constexpr, BLOCK: tl.constexpr,
+    kv: tl.tensor, page_stride: tl.tensor, page_starts: tl.tensor, pages: tl.tensor, scale: tl.tensor,
+    item_starts: tl.tensor, part_starts: tl.tensor, chunk_keys: tl.tensor, starts: tl.tensor, lengths: tl.tensor,
+    rows: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr,
+    GATED: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, SKIPS_FIRST_KEY: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Grid: blocks of a row's queries, rows, KV heads times splits of the context.
-
-    Queries are numbered token by token, and within a token by the heads that share a KV head.
-    With one split the result is final. With more it is left for `merge_splits`.
-    """
+    """Grid: items, KV heads. A row with one chunk gets its result here, and any other from `merge_chunks`."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    row, kv_head, split = tl.program_id(1), tl.program_id(2) // SPLITS, tl.program_id(2) % SPLITS
-    start = tl.load(starts + row)
-    tokens, first = tl.load(starts + row + 1) - start, tl.program_id(0) * QUERIES
-    if first >= tokens * GROUP:
+    item, kv_head = tl.program_id(0), tl.program_id(1)
+    if item >= tl.load(item_starts + rows):
         return
-    query, column = first + tl.arange(0, QUERIES), tl.arange(0, BLOCK)[None, :]
-    is_query, past = query < tokens * GROUP, tl.load(lengths + row) - tokens
-    token, head = (start + query // GROUP).to(tl.int64), kv_head * GROUP + query % GROUP
-    at, inside = (token * HEADS + head)[:, None] * WIDTH + column, is_query[:, None] & (column < WIDTH)
-    queries = tl.load(q + at, mask=inside, other=0)
+    row = find_row(item_starts, rows, item)
+    start, length, chunk = tl.load(starts + row), tl.load(lengths + row), tl.load(chunk_keys)
+    tokens, chunks = tl.load(starts + row + 1) - start, tl.cdiv(length, chunk)
+    item -= tl.load(item_starts + row)
+    first, first_key = item // chunks * QUERIES, item % chunks * chunk
 
-    visible = past + tl.minimum((first + QUERIES - 1) // GROUP + 1, tokens)
-    span = tl.cdiv(visible, SPLITS * KEYS) * KEYS
-    end = tl.minimum(visible, (split + 1) * span)
+    column, position = tl.arange(0, BLOCK)[None, :], length - tokens + (first + tl.arange(0, QUERIES)) // GROUP
+    token, within, inside = _query_places(start, tokens, first, kv_head, GROUP, WIDTH, QUERIES, BLOCK)
+    queries = tl.load(q + token * (HEADS * WIDTH) + within, mask=inside, other=0)
+
+    end = tl.minimum(first_key + chunk, tl.minimum(length, length - tokens + (first + QUERIES - 1) // GROUP + 1))
     row_pages = pages + tl.load(page_starts + row)
     top = tl.full((QUERIES,), FLOOR, tl.float32)
     total, mixed = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, BLOCK), tl.float32)
-    for base in range(split * span, end, KEYS):
+    for base in range(first_key, end, KEYS):
         # What lies past the end may be an old state, so it is masked by not being loaded.
         key = base + tl.arange(0, KEYS)
         held = (key < end)[:, None] & (column < WIDTH)
         page = tl.load(row_pages + key // PAGE, mask=key < end, other=0).to(tl.int64)
         keys_at = kv + (page * page_stride + (kv_head * PAGE + key % PAGE) * WIDTH)[:, None] + column
-        scores = tl.dot(queries, tl.trans(tl.load(keys_at, mask=held, other=0)), input_precision="ieee") * scale
-        seen = (key < end)[None, :] & (key[None, :] <= (past + query // GROUP)[:, None])
+        keys = widen(tl.load(keys_at, mask=held, other=0.0), queries.dtype)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * (scale * LOG2_E)
+        seen = key[None, :] <= position[:, None]
         if SKIPS_FIRST_KEY:
-            seen &= (key > 0)[None, :] | (past + query // GROUP == 0)[:, None]
-        new_top = tl.maximum(top, tl.max(tl.where(seen, scores, FLOOR), 1))
-        weights, fade = tl.where(seen, tl.exp(scores - new_top[:, None]), 0), tl.exp(top - new_top)
-        values = tl.load(keys_at + KV_HEADS * PAGE * WIDTH, mask=held, other=0)
+            seen &= (key > 0)[None, :] | (position == 0)[:, None]
+        scores = tl.where(seen, scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        values = widen(tl.load(keys_at + KV_HEADS * PAGE * WIDTH, mask=held, other=0.0), queries.dtype)
         mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
         total, top = total * fade + tl.sum(weights, 1), new_top
 
     total = tl.maximum(total, 1e-30)
-    if SPLITS == 1:
-        gates = gate + (token * gate_stride + head * WIDTH)[:, None] + column
-        _store_gated(y + at, gates, mixed / total[:, None], inside, GATED)
+    mixed /= total[:, None]
+    # Read again, so that no address is held in registers through the loop.
+    item = tl.program_id(0) - tl.load(item_starts + row, volatile=True)
+    token, within, inside = _query_places(
+        start, tokens, item // chunks * QUERIES, kv_head, GROUP, WIDTH, QUERIES, BLOCK
+    )
+    if chunks == 1:
+        _store_gated(y + token * (HEADS * WIDTH) + within, gate + token * gate_stride + within, mixed, inside, GATED)
     else:
-        part = (token * HEADS + head) * SPLITS + split
-        tl.store(partials + part[:, None] * WIDTH + column, mixed / total[:, None], mask=inside)
-        tl.store(log_totals + part, top + tl.log(total), mask=is_query)
+        part = ((tl.load(part_starts + row) + item) * KV_HEADS + kv_head) * QUERIES + tl.arange(0, QUERIES)
+        tl.store(partials + part[:, None] * WIDTH + column, mixed, mask=inside)
+        tl.store(log_totals + part, top + tl.log2(total))
 
 
-@triton.jit
-def merge_splits(
+@triton.jit(do_not_specialize=["rows", "queries"])
+def merge_chunks(
     y: tl.tensor, partials: tl.tensor, log_totals: tl.tensor, gate: tl.tensor, gate_stride: tl.tensor,
-    WIDTH: tl.constexpr, GATED: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+    part_starts: tl.tensor, chunk_keys: tl.tensor, starts: tl.tensor, lengths: tl.tensor, rows: tl.tensor,
+    queries: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, GATED: tl.constexpr,
+    CHUNKS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens, heads."""
-    token, head, column = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
-    query = token * tl.num_programs(1) + head
-    part = query * SPLITS + tl.arange(0, SPLITS)
-    logs = tl.load(log_totals + part)
-    weights = tl.exp(logs - tl.max(logs))
-    values = tl.load(partials + part[:, None] * WIDTH + column[None, :], mask=column[None, :] < WIDTH, other=0)
-    mixed = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
-    _store_gated(
-        y + query * WIDTH + column, gate + token * gate_stride + head * WIDTH + column, mixed, column < WIDTH, GATED
-    )
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    token, head, column = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
+    if (tl.load(part_starts + rows) == 0) | (token >= tl.load(starts + rows)):
+        return
+    row = find_row(starts, rows, token)
+    if tl.load(part_starts + row) == tl.load(part_starts + row + 1):
+        return
+    chunks = tl.cdiv(tl.load(lengths + row), tl.load(chunk_keys))
+    query = (token - tl.load(starts + row)) * GROUP + head % GROUP
+    first_part = tl.load(part_starts + row) + query // queries * chunks
+
+    top, total, mixed = tl.full((), FLOOR, tl.float32), tl.full((), 0, tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for base in range(0, chunks, CHUNKS):
+        chunk = base + tl.arange(0, CHUNKS)
+        part = ((first_part + chunk) * KV_HEADS + head // GROUP) * queries + query % queries
+        logs = tl.load(log_totals + part, mask=chunk < chunks, other=-float("inf"))
+        held = (chunk < chunks)[:, None] & (column < WIDTH)[None, :]
+        values = tl.load(partials + part[:, None] * WIDTH + column[None, :], mask=held, other=0)
+        new_top = tl.maximum(top, tl.max(logs))
+        weights, fade = tl.exp2(logs - new_top), tl.exp2(top - new_top)
+        mixed = mixed * fade + tl.sum(values * weights[:, None], 0)
+        total, top = total * fade + tl.sum(weights), new_top
+    within = head * WIDTH + column
+    y_at, gate_at = y + token.to(tl.int64) * HEADS * WIDTH + within, gate + token.to(tl.int64) * gate_stride + within
+    _store_gated(y_at, gate_at, mixed / total, column < WIDTH, GATED)

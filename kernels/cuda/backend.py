@@ -1,42 +1,60 @@
-"""The Triton kernels behind the common interface. Plain matmuls and sampling stay with PyTorch."""
+"""The Triton kernels behind the common interface. Plain matmuls stay with PyTorch.
+
+Triton compiles a variant for each set of constants. Here those depend only on the model and on a
+batch's class of size, so the self-check meets every variant, and none is compiled during a request.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv
 from triton import next_power_of_2 as padded
 
-from warmstate.kernels.cuda import attention, linear_state, matmul, norms
+from warmstate.kernels.cuda import attention, linear_state, matmul, norms, sampling, tiles
 from warmstate.kernels.cuda.chunked import MIN_CHUNKED_TOKENS, ChunkedPrefill, load_chunked_rule
+from warmstate.kernels.cuda.graphs import GraphRecorder
+from warmstate.kernels.cuda.tiles import AttentionTile, MatmulTile
 from warmstate.kernels.cuda.weights import Run, StoredWeight, Uploader
 from warmstate.kernels.dims import Activation
 from warmstate.kernels.formats import Format, Quantization
 from warmstate.kernels.interface import Batch
 from warmstate.kernels.matrix import Matrix
 from warmstate.kernels.params import Conv, Experts, GatedNorm, Norm, Recurrence, Rotary, Weight
-from warmstate.kernels.reference import Kernels
+from warmstate.kernels.reference import FP8, Kernels
+from warmstate.kernels.sampling import Draw, Edit, draw_table
+from warmstate.kernels.transfers import to_device
 
 T = TypeVar("T")
-BUSY_PROGRAMS = 512  # enough to fill a large GPU
-MAX_SPLITS = 32
 
 
 class CudaKernels(Kernels):
     name = "cuda"
     graph_sizes: tuple[int, ...] = (1, 2, 4, 8, *range(16, 129, 16), *range(160, 257, 32))
+    mixed_graph_sizes: tuple[int, ...] = (16, *range(32, 129, 32), *range(192, 513, 64), *range(640, 1025, 128))
+    recordable_references = ("embed", "matmul", "add", "rms_norm", "add_rms_norm", "gated_rms_norm", "rotate_and_store")
+    varies_by_size = True
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, quantization: Quantization | None = None) -> None:
-        """On a CPU device the kernels must be interpreted."""
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        quantization: Quantization | None = None,
+        capability: tuple[int, int] | None = None,
+    ) -> None:
+        """A device that is no GPU needs a `capability` to stand in for, and Triton's interpreter or a stub driver."""
         super().__init__(device, dtype, quantization)
-        on_gpu = device.type == "cuda"
         self.activation_dtype = dtype
-        self.keeps_fp8 = on_gpu and torch.cuda.get_device_capability(device) >= (9, 0)
-        self.chunked_rule = load_chunked_rule() if on_gpu and dtype != torch.float32 else None
+        self._capability = capability or torch.cuda.get_device_capability(device)
+        self._fp8_dtype = FP8 if self._capability >= (8, 9) else torch.uint8
+        self._graphs = GraphRecorder()
         self._prefill: ChunkedPrefill | None = None
-        self._graph_pool = torch.cuda.graph_pool_handle() if on_gpu else None
+        self.chunked_rule = None
+        if device.type == "cuda" and dtype != torch.float32:
+            self.chunked_rule = load_chunked_rule(self.warnings.append)
 
     def use_stand_by(self, kernel: str) -> str | None:
         if kernel != "recurrence" or not self.chunked_rule:
@@ -45,58 +63,43 @@ class CudaKernels(Kernels):
         return "the recurrent kernel for prefill"
 
     def capture(self, run: Callable[[], T]) -> Callable[[], T]:
-        if self._graph_pool is None:
-            return run
-        run()  # compiles, and lets cuBLAS set up, outside the recording
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local"):
-            result = run()
-
-        def replay() -> T:
-            graph.replay()
-            return result
-
-        return replay
+        return self._graphs.record(run)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
         kernel[grid](*arguments, **constants)
 
     def pack(self, matrix: Matrix, activation: Activation = Activation.NONE, sensitive: bool = False) -> Weight:
-        """Dense weights go to cuBLAS, as FP8 does where it cannot be kept. The rest stay at about their size."""
-        wide = {Format.DENSE} if self.keeps_fp8 else {Format.DENSE, Format.FP8}
+        """Dense weights go to cuBLAS. The rest stay at about their size."""
         int4_group = self._int4_group(sensitive)
-        if not int4_group and all(part.format in wide for part in matrix.parts):
+        if not int4_group and all(part.format is Format.DENSE for part in matrix.parts):
             return super().pack(matrix, activation, sensitive)
-        uploader = Uploader(self.device, self.dtype, self.keeps_fp8, int4_group)
+        uploader = Uploader(self.device, self.dtype, self._fp8_dtype, int4_group)
         runs = [uploader.run(run) for run in matrix.runs()]
         *_, rows, inputs = matrix.shape
         return StoredWeight(runs[0].stored.values, rows // activation.rows_per_output, inputs, activation, runs)
 
     def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1.0) -> Tensor:
-        if not isinstance(weight, StoredWeight):
-            return super().embed(token_ids, weight, scale)
-        y, first = token_ids.new_empty(len(token_ids), weight.inputs, dtype=self.dtype), 0
-        for run in weight.runs:
-            grid, tensors = (len(y), cdiv(weight.inputs, 1024)), (tuple(run.stored), run.levels, run.columns)
-            sizes = {"FIRST": first, "OUTPUTS": run.rows, "INPUTS": weight.inputs, "DEPTH": 1024}
-            self.launch(matmul.embed, grid, y, token_ids, scale, *tensors, **sizes, **run.constants)
-            first += run.rows
-        return y
+        if isinstance(weight, StoredWeight):
+            return self._widen(weight, token_ids, scale)
+        return super().embed(token_ids, weight, scale)
 
     def matmul(self, x: Tensor, weight: Weight) -> Tensor:
-        if isinstance(weight, StoredWeight):
-            return self._tiled_matmul(x, weight, len(x), 16 if len(x) <= 32 else 64)
-        return self._activate(F.linear(x, weight.data), weight)
+        """For many rows, a quantised weight is widened into scratch memory, since cuBLAS then makes up for that."""
+        if not isinstance(weight, StoredWeight):
+            return self._activate(F.linear(x, weight.data), weight)
+        if len(x) > tiles.MAX_TILED_ROWS:
+            return self._activate(F.linear(x, self._widen(weight)), weight)
+        return self._tiled_matmul(x, weight, len(x), tiles.for_matmul(len(x), self.dtype))
 
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
         """Sorts the choices into tiles on the device, with no size that the host must wait for."""
         up, down, routing = experts
         count, rows = len(down.data), len(x) * routing.top_k
-        height = 16 if rows <= 16 * count else 64
-        tiles = rows // height + min(count, rows)
+        tile = tiles.for_experts(rows / count, self.dtype)
+        most = rows // tile.rows + min(count, rows)
         shares = x.new_empty(rows, dtype=torch.float32)
-        chosen, places, tile_experts = (x.new_empty(size, dtype=torch.int32) for size in (rows, rows, tiles))
-        counts, tile_rows = chosen.new_zeros(count), chosen.new_full((tiles * height,), rows)
+        chosen, places, tile_experts = (x.new_empty(size, dtype=torch.int32) for size in (rows, rows, most))
+        counts, tile_rows = chosen.new_zeros(count), chosen.new_full((most * tile.rows,), rows)
         self.launch(
             matmul.choose_experts,
             (len(x),),
@@ -110,12 +113,11 @@ class CudaKernels(Kernels):
             BLOCK=padded(count),
             PICKS=padded(routing.top_k),
         )
-        queues = tile_experts, tile_rows, chosen, places, counts, rows
-        sizes = {"EXPERTS": count, "ROWS": height, "BLOCK": padded(count), "SPAN": 16}
-        self.launch(matmul.fill_tiles, (cdiv(rows, 16),), *queues, **sizes)
+        queues = tile_experts, tile_rows, chosen, places, counts, rows, tile.rows
+        self.launch(matmul.fill_tiles, (cdiv(rows, 16),), *queues, EXPERTS=count, BLOCK=padded(count), SPAN=16)
 
-        intermediate = self._tiled_matmul(x, up, rows, height, (tile_experts, tile_rows))
-        results = self._tiled_matmul(intermediate, down, rows, height, (tile_experts, tile_rows))
+        intermediate = self._tiled_matmul(x, up, rows, tile, (tile_experts, tile_rows))
+        results = self._tiled_matmul(intermediate, down, rows, tile, (tile_experts, tile_rows))
         y = x.new_empty(x.shape)
         self.launch(
             matmul.mix_experts,
@@ -131,7 +133,7 @@ class CudaKernels(Kernels):
 
     def add(self, x: Tensor, delta: Tensor, scale: float = 1.0) -> None:
         grid = len(x), cdiv(x.shape[1], 1024)
-        self.launch(norms.add, grid, x, delta, scale, x.shape[1], BLOCK=1024)
+        self.launch(norms.add, grid, x, delta, float(scale), x.shape[1], BLOCK=1024)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> None:
         width = x.shape[1]
@@ -139,7 +141,7 @@ class CudaKernels(Kernels):
 
     def add_rms_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
         y, width = torch.empty_like(residual), residual.shape[1]
-        inputs = residual, _or(delta, residual), scale, *norm, width
+        inputs = residual, _or(delta, residual), float(scale), *norm, width
         self.launch(norms.add_rms_norm, (len(y),), y, *inputs, ADD=delta is not None, BLOCK=padded(width), num_warps=8)
         return y
 
@@ -164,14 +166,13 @@ class CudaKernels(Kernels):
         gates: tuple[Tensor, Tensor] | None = None,
         silu: bool = True,
     ) -> Tensor:
-        y, longest = x.new_empty(x.shape), batch.max_query_length
-        kept = padded(len(conv.weight) - 1)
-        tokens = 1 if longest == 1 else max(32, kept)
+        y, kept = x.new_empty(x.shape), padded(len(conv.weight) - 1)
+        tokens = 1 if batch.max_query_length == 1 else max(16, kept)
         self.launch(
             linear_state.causal_conv,
-            (batch.num_rows, cdiv(x.shape[1], 128), cdiv(longest, tokens)),
+            (batch.num_rows + (len(x) // tokens if tokens > 1 else 0), cdiv(x.shape[1], 128)),
             *(y, x, *(gates or (x, x)), x.stride(0), conv.weight, _or(conv.bias, conv.weight)),
-            *(*_slots(state, batch), x.shape[1]),
+            *(*_slots(state, batch), x.shape[1], batch.num_rows),
             CONV_KERNEL=len(conv.weight),
             BIAS=conv.bias is not None,
             GATED=gates is not None,
@@ -185,7 +186,7 @@ class CudaKernels(Kernels):
     def recurrence(self, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch) -> Tensor:
         _, heads, key_dim, value_dim = state.shape
         y, longest = qkv.new_empty(len(qkv), heads * value_dim), 1 << 30
-        can_chunk = rule.skip is None  # the chunked kernel knows only the delta rule
+        can_chunk = rule.skip is None and batch.rows  # the chunked kernel knows only the delta rule, and no recording
         if self.chunked_rule and can_chunk and batch.max_query_length >= MIN_CHUNKED_TOKENS:
             if self._prefill is None or self._prefill.batch is not batch:
                 self._prefill = ChunkedPrefill(self.chunked_rule, batch)
@@ -193,7 +194,7 @@ class CudaKernels(Kernels):
             longest = MIN_CHUNKED_TOKENS - 1
         self.launch(
             linear_state.recurrence,
-            (batch.num_rows, heads, cdiv(value_dim, 32)),
+            (batch.num_rows, heads, cdiv(value_dim, 16)),
             *(y, qkv, qkv.stride(0), gates, gates.stride(0)),
             *(rule.decay, _or(rule.skip, rule.decay), rule.beta_scale, *rule.dt_limit),
             *(*_slots(state, batch), longest),
@@ -203,7 +204,8 @@ class CudaKernels(Kernels):
             KEY_DIM=key_dim,
             VALUE_DIM=value_dim,
             KEYS=padded(key_dim),
-            COLUMNS=32,
+            COLUMNS=16,
+            num_warps=cdiv(padded(key_dim), 64),
         )
         return y
 
@@ -218,7 +220,7 @@ class CudaKernels(Kernels):
             attention.rotate_and_store,
             (len(qkv), all_heads),
             *(q, qkv, qkv.stride(0), *norming, *(rotary or (qkv, 1.0))),
-            *(kv, kv.stride(0), batch.positions, batch.kv_places),
+            *(kv.view(torch.uint8) if kv.dtype == FP8 else kv, kv.stride(0), batch.positions, batch.kv_places),
             PAIRS=len(rotary.frequencies) if rotary else 0,
             NORM=norms is not None,
             **_head_shape(heads, kv),
@@ -228,40 +230,81 @@ class CudaKernels(Kernels):
     def attention(
         self, q: Tensor, gate: Tensor | None, scale: float, kv: Tensor, batch: Batch, skips_first_key: bool = False
     ) -> Tensor:
-        """Splits the context by the number of rows and not by their lengths, so a recorded launch suits any."""
-        kv_heads, head_dim = kv.shape[2], kv.shape[4]
-        heads, y = q.shape[1] // head_dim, torch.empty_like(q)
-        group, longest = heads // kv_heads, batch.max_query_length
-        queries = 16 if longest * group <= 16 or q.dtype == torch.float32 else 64
-        programs = kv_heads * max(batch.num_rows, cdiv(len(q) * group, queries))
-        splits = min(padded(cdiv(BUSY_PROGRAMS, programs)), MAX_SPLITS)
-        parts = len(q) * heads * splits if splits > 1 else 1
-        partials = [q.new_empty(parts * size, dtype=torch.float32) for size in (head_dim, 1)]
-        gating = (q, 0) if gate is None else (gate, gate.stride(0))
-        rows = batch.query_starts, batch.context_lengths, batch.page_starts, batch.pages
-        shape, options = _head_shape(heads, kv), {"GATED": gate is not None, "SPLITS": splits}
-        self.launch(
-            attention.attend,
-            (cdiv(longest * group, queries), batch.num_rows, kv_heads * splits),
-            *(y, *partials, q, *gating, kv, kv.stride(0), *rows, scale),
-            **shape,
-            **options,
-            SKIPS_FIRST_KEY=skips_first_key,
-            QUERIES=queries,
-            KEYS=32,
-            num_warps=4 if queries == 16 else 8,
-            num_stages=2,
-        )
-        if splits > 1:
-            sizes = {"WIDTH": head_dim, "BLOCK": shape["BLOCK"]}
-            self.launch(attention.merge_splits, (len(q), heads), y, *partials, *gating, **sizes, **options)
+        y, is_fp8 = torch.empty_like(q), kv.dtype == FP8
+        if is_fp8:
+            kv = kv.view(self._fp8_dtype)
+        for tile in tiles.for_attention(self._capability, self.dtype, is_fp8):
+            if batch.max_query_length >= tile.fewest_tokens:
+                self._attend(y, q, gate, scale, kv, batch, skips_first_key, tile)
         return y
 
     def copy_slots(self, state: Tensor, pairs: Sequence[tuple[int, int]]) -> None:
-        table = torch.tensor(pairs).to(self.device, non_blocking=True)
-        size = state[0, 0].numel()
-        grid = cdiv(size, 4096), len(state), len(pairs)
-        self.launch(linear_state.copy_slots, grid, table, state, *state.stride()[:2], size, BLOCK=4096)
+        table, halves = to_device(np.array(pairs, np.int64), self.device), state.view(torch.int16)
+        size = halves[0, 0].numel()
+        grid = cdiv(size, 4096), len(halves), len(pairs)
+        layer_stride = halves.stride(0) if len(halves) > 1 else 0  # a lone layer's may need 64 bits, and a variant
+        self.launch(linear_state.copy_slots, grid, table, halves, layer_stride, halves.stride(1), size, BLOCK=4096)
+
+    def edit_logits(self, logits: Tensor, edits: list[Edit], token_ids: Tensor) -> None:
+        inputs = logits, logits.stride(0), logits.shape[1], to_device(sampling.pack_edits(edits), self.device)
+        self.launch(sampling.edit_logits, (len(edits),), *inputs, token_ids, ENTRIES=256, BLOCK=4096, num_warps=8)
+
+    def sample(self, logits: Tensor, draws: list[Draw]) -> Tensor:
+        tokens = logits.new_empty(len(draws), dtype=torch.int64)
+        inputs = logits, logits.stride(0), logits.shape[1], to_device(draw_table(draws), self.device)
+        self.launch(sampling.sample, (len(draws),), tokens, *inputs, BLOCK=4096, num_warps=16)
+        return tokens
+
+    def _attend(
+        self,
+        y: Tensor,
+        q: Tensor,
+        gate: Tensor | None,
+        scale: float,
+        kv: Tensor,
+        batch: Batch,
+        skips_first_key: bool,
+        tile: AttentionTile,
+    ) -> None:
+        """Writes the results of the rows that this tile is for."""
+        kv_heads, width, rows = kv.shape[2], kv.shape[4], batch.num_rows
+        heads = q.shape[1] // width
+        group, wanted_items = heads // kv_heads, cdiv(tile.busy_programs, kv_heads)
+        item_starts, part_starts, chunk_keys = (batch.slots.new_empty(size) for size in (rows + 1, rows + 1, 1))
+        planned = part_starts, chunk_keys, batch.query_starts, batch.context_lengths, rows
+        limits = tile.fewest_tokens, tile.most_tokens, group, tile.queries, wanted_items
+        self.launch(attention.plan, (1,), item_starts, *planned, *limits)
+
+        partial_rows = 2 * wanted_items * kv_heads * tile.queries
+        results = y, *(q.new_empty(partial_rows * size, dtype=torch.float32) for size in (width, 1))
+        gating = (q, 0) if gate is None else (gate, gate.stride(0))
+        shape = _head_shape(heads, kv) | {"GATED": gate is not None}
+        self.launch(
+            attention.attend,
+            (wanted_items + tile.most_tiles(batch, group), kv_heads),
+            *(*results, q, *gating, kv, kv.stride(0), batch.page_starts, batch.pages, scale, item_starts, *planned),
+            **shape,
+            SKIPS_FIRST_KEY=skips_first_key,
+            QUERIES=tile.queries,
+            KEYS=tile.keys,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+        del shape["PAGE"]
+        self.launch(
+            attention.merge_chunks, (len(q), heads), *results, *gating, *planned, tile.queries, **shape, CHUNKS=16
+        )
+
+    def _widen(self, weight: StoredWeight, picked: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        """Gives the picked rows of a weight, or all of them."""
+        rows = sum(run.rows for run in weight.runs) if picked is None else len(picked)
+        y, first = weight.data.new_empty(rows, weight.inputs, dtype=self.dtype), 0
+        for run in weight.runs:
+            grid, tensors = (rows, cdiv(weight.inputs, 1024)), (tuple(run.stored), run.levels, run.columns)
+            sizes = {"INPUTS": weight.inputs, "DEPTH": 1024} | run.constants
+            self.launch(matmul.widen_rows, grid, y, picked, float(scale), *tensors, first, run.rows, **sizes)
+            first += run.rows
+        return y
 
     def _activate(self, y: Tensor, weight: Weight) -> Tensor:
         if weight.activation is Activation.NONE:
@@ -273,41 +316,47 @@ class CudaKernels(Kernels):
         return out
 
     def _tiled_matmul(
-        self, x: Tensor, weight: Weight, rows: int, height: int, tiles: tuple[Tensor, Tensor] | None = None
+        self, x: Tensor, weight: Weight, rows: int, tile: MatmulTile, groups: tuple[Tensor, Tensor] | None = None
     ) -> Tensor:
         """Applies the activation inside the product, unless the weight has several formats."""
         runs = weight.runs if isinstance(weight, StoredWeight) else [Run.dense(weight.data)]
         if len(runs) == 1:
             y = x.new_empty(rows, weight.outputs)
-            self._multiply(y, x, runs[0], weight.activation, height, tiles)
+            self._multiply(y, x, runs[0], weight.activation, tile, groups)
             return y
         widths = [run.rows for run in runs]
         y = x.new_empty(rows, sum(widths))
         for run, own in zip(runs, y.split(widths, dim=1), strict=True):
-            self._multiply(own, x, run, Activation.NONE, height, tiles)
+            self._multiply(own, x, run, Activation.NONE, tile, groups)
         return self._activate(y, weight)
 
     def _multiply(
-        self, y: Tensor, x: Tensor, run: Run, activation: Activation, height: int, tiles: tuple[Tensor, Tensor] | None
+        self,
+        y: Tensor,
+        x: Tensor,
+        run: Run,
+        activation: Activation,
+        tile: MatmulTile,
+        groups: tuple[Tensor, Tensor] | None,
     ) -> None:
-        (rows, outputs), width = y.shape, 32 if height == 16 else 64
+        rows, outputs = y.shape
         expert_columns = run.columns
         if run.columns is not None and run.columns.dim() == 1:
             x, expert_columns = x.index_select(1, run.columns), None
         self.launch(
             matmul.tiled_matmul,
-            (len(tiles[0]) if tiles else cdiv(rows, height), cdiv(outputs, width)),
-            *(y, y.stride(0), x, x.stride(0), rows),
-            *(tuple(run.stored), run.levels, expert_columns, *(tiles or (None, None))),
-            OUTPUTS=outputs,
+            (len(groups[0]) if groups else cdiv(rows, tile.rows), cdiv(outputs, tile.columns)),
+            *(y, y.stride(0), x, x.stride(0), rows, rows // len(x), outputs),
+            *(tuple(run.stored), run.levels, expert_columns, *(groups or (None, None))),
             INPUTS=x.shape[1],
             GATED=int(activation is Activation.SWIGLU),
             RELU2=activation is Activation.RELU2,
-            ROWS_PER_INPUT=rows // len(x),
-            ROWS=height,
-            COLUMNS=width,
-            DEPTH=128 if height == 16 else 64,
+            ROWS=tile.rows,
+            COLUMNS=tile.columns,
+            DEPTH=tile.depth,
             **run.constants,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
         )
 
 

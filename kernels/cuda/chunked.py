@@ -1,28 +1,56 @@
 """Gated DeltaNet prefill through fla-core's chunked kernel, which works on copies of the slots."""
 
+import sys
 from collections.abc import Callable
 from itertools import accumulate, pairwise, zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from triton.runtime.autotuner import Autotuner
 
 from warmstate.kernels.interface import Batch, BatchRow
 from warmstate.kernels.params import Recurrence
-from warmstate.kernels.reference import recurrence_inputs
+from warmstate.kernels.reference import recurrence_gates
+from warmstate.kernels.transfers import to_device
 
-MIN_CHUNKED_TOKENS = 64  # one chunk; shorter rows are quicker on the recurrent kernel
+CHUNK_TOKENS = 64
+MIN_CHUNKED_TOKENS = CHUNK_TOKENS  # shorter rows are quicker on the recurrent kernel
+# Of the configurations that fla would compile and time one by one at start-up, these spill least and fit every GPU.
+CONFIGURATIONS = {
+    "l2norm_fwd_kernel": {"BT": 32, "num_warps": 4},
+    "chunk_local_cumsum_scalar_kernel": {"num_warps": 2},
+    "chunk_gated_delta_rule_fwd_kernel_intra_sub_chunk": {"BK": 32, "num_stages": 2},
+    "chunk_gated_delta_rule_fwd_kernel_inter_solve": {"BK": 64, "BV": 64, "num_warps": 4, "num_stages": 2},
+    "chunk_gated_delta_rule_fwd_kernel_h_blockdim64": {"BV": 32, "num_warps": 4, "num_stages": 2},
+    "chunk_fwd_kernel_o": {"BK": 64, "BV": 64, "num_warps": 4},
+}
 
 ChunkedRule = Callable[..., tuple[Tensor, Tensor]]
 
 
-def load_chunked_rule() -> ChunkedRule | None:
+def load_chunked_rule(warn: Callable[[str], object]) -> ChunkedRule | None:
     try:
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-    except ImportError:
+    except ImportError as error:
+        warn(f"long prompts go token by token through the recurrence, since fla-core cannot be imported: {error}")
         return None
+    for module in [module for name, module in sys.modules.items() if name.startswith("fla.")]:
+        for name in CONFIGURATIONS.keys() & vars(module).keys():
+            _pin(vars(module)[name], CONFIGURATIONS[name])
     rule: ChunkedRule = chunk_gated_delta_rule
     return rule
+
+
+def _pin(kernel: Any, settings: dict[str, int]) -> None:
+    """Leaves a kernel only the configuration with these settings. If it has no such one, it goes on tuning."""
+    while not isinstance(kernel, Autotuner) and hasattr(kernel, "fn"):
+        kernel = kernel.fn
+    if matches := [
+        config for config in getattr(kernel, "configs", ()) if settings.items() <= config.all_kwargs().items()
+    ]:
+        kernel.configs = matches[:1]
 
 
 class _Segment(NamedTuple):
@@ -56,30 +84,40 @@ class _Call:
     def __init__(self, rule: ChunkedRule, segments: list[_Segment], device: torch.device) -> None:
         self._rule = rule
         spans, slots, warm, snapshot_slots = zip(*segments, strict=True)
-        self._tokens = torch.cat([torch.arange(span.start, span.stop) for span in spans]).to(device)
+        bounds = np.cumsum([0, *map(len, spans)])
+        chunks = [(i, chunk) for i, span in enumerate(spans) for chunk in range(-(-len(span) // CHUNK_TOKENS))]
+        self._tokens = to_device(np.concatenate([np.arange(span.start, span.stop) for span in spans]), device)
         with torch.inference_mode(False):  # or fla will not keep what it derives from them between layers
-            self._host_bounds = torch.tensor(list(accumulate(map(len, spans), initial=0)))
-            self._bounds = self._host_bounds.to(device)
-        self._slots = torch.tensor(slots, device=device)
-        self._warm = torch.tensor(warm, device=device)[:, None, None, None]
-        self._snapshot_slots = torch.tensor(snapshot_slots, device=device) if snapshot_slots != slots else None
+            self._indices = {
+                "cu_seqlens": to_device(bounds, device),
+                "cu_seqlens_cpu": torch.from_numpy(bounds),
+                "chunk_indices": to_device(np.array(chunks), device),  # fla's own copy of them would wait for the GPU
+            }
+        self._slots = to_device(np.array(slots), device)
+        self._is_cold = to_device(~np.array(warm), device)[:, None, None, None]
+        self._snapshot_slots = to_device(np.array(snapshot_slots), device) if snapshot_slots != slots else None
 
     def __call__(self, y: Tensor, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor) -> None:
-        inputs = recurrence_inputs(qkv[self._tokens], gates[self._tokens], rule, state)
-        q, k, v, beta, log_decay = (x[None] for x in inputs)
+        """Hands q, k and v over in their own type, with their own numbers of heads."""
+        _, heads, key_dim, value_dim = state.shape
+        key_size = (qkv.shape[1] - heads * value_dim) // 2
+        q, k, v = (part.index_select(0, self._tokens)[None] for part in qkv.tensor_split([key_size, 2 * key_size], 1))
+        beta, log_decay = recurrence_gates(gates.index_select(0, self._tokens), rule)
         out, final = self._rule(
-            *(x.to(qkv.dtype) for x in (q, k, v)),
-            g=log_decay,
-            beta=beta,
-            initial_state=torch.where(self._warm, state[self._slots], 0),  # a cold slot may hold NaN
+            q.unflatten(2, (-1, key_dim)),
+            k.unflatten(2, (-1, key_dim)),
+            v.unflatten(2, (-1, value_dim)),
+            g=log_decay[None],
+            beta=beta[None],
+            initial_state=state.index_select(0, self._slots).masked_fill_(self._is_cold, 0),  # a cold slot may hold NaN
             output_final_state=True,
-            cu_seqlens=self._bounds,
-            cu_seqlens_cpu=self._host_bounds,
+            use_qk_l2norm_in_kernel=True,
+            **self._indices,
         )
-        y[self._tokens] = out[0].flatten(1)
-        state[self._slots] = final
+        y.index_copy_(0, self._tokens, out[0].flatten(1))
+        state.index_copy_(0, self._slots, final)
         if self._snapshot_slots is not None:
-            state[self._snapshot_slots] = final
+            state.index_copy_(0, self._snapshot_slots, final)
 
 
 def _segments(row: BatchRow, start: int) -> list[_Segment]:

@@ -6,6 +6,8 @@ Slot offsets are 64-bit: an arena holds more than 2^31 elements.
 import triton
 import triton.language as tl
 
+from warmstate.kernels.cuda.common import find_row, first_tile
+
 
 @triton.jit
 def _conv_input(
@@ -23,16 +25,19 @@ def _conv_input(
     return fresh + past.to(tl.float32)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def causal_conv(
     y: tl.tensor, x: tl.tensor, in_gate: tl.tensor, out_gate: tl.tensor, x_stride: tl.tensor, weight: tl.tensor,
     bias: tl.tensor, windows: tl.tensor, slot_stride: tl.tensor, starts: tl.tensor, slots: tl.tensor,
     has_initial_state: tl.tensor, kept_lengths: tl.tensor, snapshot_slots: tl.tensor, channels: tl.tensor,
-    CONV_KERNEL: tl.constexpr, BIAS: tl.constexpr, GATED: tl.constexpr, SILU: tl.constexpr, KEPT: tl.constexpr,
-    TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
+    rows: tl.tensor, CONV_KERNEL: tl.constexpr, BIAS: tl.constexpr, GATED: tl.constexpr, SILU: tl.constexpr,
+    KEPT: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Grid: rows, channel blocks, token blocks. Only a row's first token block touches its window."""
-    row, first = tl.program_id(0), tl.program_id(2) * TOKENS
+    """Grid: tiles of tokens, channel blocks. Only a row's first tile touches its window."""
+    row, first = tl.program_id(0), 0
+    if TOKENS > 1:
+        row = find_row(starts, rows, tl.program_id(0), TOKENS)
+        first = (tl.program_id(0) - first_tile(tl.load(starts + row), row, TOKENS)) * TOKENS
     start = tl.load(starts + row).to(tl.int64)
     length = (tl.load(starts + row + 1) - start).to(tl.int32)
     if first >= length:
@@ -71,7 +76,7 @@ def causal_conv(
         tl.store(window + place * channels, last, mask=kept)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["longest"])
 def recurrence(
     y: tl.tensor, qkv: tl.tensor, stride: tl.tensor, gates: tl.tensor, gates_stride: tl.tensor, decay: tl.tensor,
     skip: tl.tensor, beta_scale: tl.tensor, min_dt: tl.tensor, max_dt: tl.tensor, states: tl.tensor,
@@ -93,16 +98,14 @@ def recurrence(
     state = tl.load(place, mask=inside & (key[:, None] < KEY_DIM * tl.load(has_initial_state + row)), other=0)
     rate, dt_bias = tl.load(decay + head), tl.load(decay + HEADS + head)
 
-    first = start.to(tl.int64)
-    q_at = qkv + first * stride + head // (HEADS // KEY_HEADS) * KEY_DIM + key
-    v_at = qkv + first * stride + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + column
-    gate_at = gates + first * gates_stride + head
-    y_at = y + (first * HEADS + head) * VALUE_DIM + column
+    q_at = qkv + head // (HEADS // KEY_HEADS) * KEY_DIM + key
+    v_at = qkv + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + column
     last_kept = start + tl.load(kept_lengths + row) - 1
-    for token in range(start, end):
-        q = tl.load(q_at, mask=is_key, other=0).to(tl.float32)
-        k = tl.load(q_at + KEY_HEADS * KEY_DIM, mask=is_key, other=0).to(tl.float32)
-        v = tl.load(v_at, mask=is_column, other=0).to(tl.float32)
+    for token in tl.range(start.to(tl.int64), end.to(tl.int64), num_stages=3):  # loads run ahead of the chain of states
+        q = tl.load(q_at + token * stride, mask=is_key, other=0).to(tl.float32)
+        k = tl.load(q_at + token * stride + KEY_HEADS * KEY_DIM, mask=is_key, other=0).to(tl.float32)
+        v = tl.load(v_at + token * stride, mask=is_column, other=0).to(tl.float32)
+        gate_at = gates + token * gates_stride + head
         dt = tl.load(gate_at + HEADS if DELTA_RULE else gate_at).to(tl.float32) + dt_bias
         dt = tl.maximum(dt, 0) + tl.log(1 + tl.exp(-tl.abs(dt)))
         dt = tl.where(dt < min_dt, min_dt, tl.where(dt > max_dt, max_dt, dt))
@@ -118,16 +121,12 @@ def recurrence(
         out = tl.sum(state * q[:, None], 0)
         if not DELTA_RULE:
             out += tl.load(skip + head) * v
-        tl.store(y_at, out, mask=is_column)
+        tl.store(y + (token * HEADS + head) * VALUE_DIM + column, out, mask=is_column)
         snapshot_slot = tl.load(snapshot_slots + token)
         if snapshot_slot >= 0:
             tl.store(states + snapshot_slot.to(tl.int64) * slot_stride + within, state, mask=inside)
         if token == last_kept:
             tl.store(place, state, mask=inside)
-        q_at += stride
-        v_at += stride
-        gate_at += gates_stride
-        y_at += HEADS * VALUE_DIM
 
 
 @triton.jit
@@ -135,7 +134,7 @@ def copy_slots(
     pairs: tl.tensor, state: tl.tensor, layer_stride: tl.tensor, slot_stride: tl.tensor, size: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Grid: blocks of one layer's state, layers, pairs."""
+    """Grid: blocks of one layer's state, layers, pairs. `pairs` is int64."""
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     layer = state + tl.program_id(1).to(tl.int64) * layer_stride
     source, target = tl.load(pairs + 2 * tl.program_id(2)), tl.load(pairs + 2 * tl.program_id(2) + 1)

@@ -6,6 +6,8 @@
 import triton
 import triton.language as tl
 
+from warmstate.kernels.cuda.common import widen
+
 
 @triton.jit
 def activate(y: tl.tensor, x: tl.tensor, width: tl.tensor, GATED: tl.constexpr, BLOCK: tl.constexpr) -> None:
@@ -45,11 +47,7 @@ def _decode(
     factor_at = row * (INPUTS // FACTOR_SPAN) + start // FACTOR_SPAN
     scale = tl.load(scales + scale_at, mask=inside, other=0).to(tl.float32)
     if factors is not None:
-        factor = tl.load(factors + factor_at, mask=inside, other=0)
-        if factor.dtype == tl.uint8:  # FP8, which older GPUs cannot convert: as fp16 it is 256 times too small
-            scale *= (factor.to(tl.int16) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 256
-        else:
-            scale *= factor.to(tl.float32)
+        scale *= widen(tl.load(factors + factor_at, mask=inside, other=0), tl.float32)
     if zeros is not None:
         w -= tl.load(zeros + scale_at, mask=inside, other=0).to(tl.float32)[:, :, None]
     w *= scale[:, :, None]
@@ -77,17 +75,17 @@ def _times(
         else:
             at = output * tl.cdiv(INPUTS, SCALE_SPAN) + base // SCALE_SPAN
             scale = tl.load(stored[1] + at, mask=is_output, other=0)
-            total += tl.dot(x, w.to(x.dtype), input_precision="ieee") * scale[None, :]
+            total += tl.dot(x, widen(w, x.dtype), input_precision="ieee") * scale[None, :]
     return total
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows", "rows_per_input"])
 def tiled_matmul(
-    y: tl.tensor, y_stride: tl.tensor, x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor,
-    stored: tl.tuple, levels: tl.tensor, expert_columns: tl.tensor, tile_experts: tl.tensor,
-    tile_rows: tl.tensor, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GATED: tl.constexpr, RELU2: tl.constexpr,
+    y: tl.tensor, y_stride: tl.tensor, x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor, rows_per_input: tl.tensor,
+    outputs: tl.tensor, stored: tl.tuple, levels: tl.tensor, expert_columns: tl.tensor, tile_experts: tl.tensor,
+    tile_rows: tl.tensor, INPUTS: tl.constexpr, GATED: tl.constexpr, RELU2: tl.constexpr,
     CODE_BITS: tl.constexpr, ZERO: tl.constexpr, SCALE_SPAN: tl.constexpr, FACTOR_SPAN: tl.constexpr,
-    ROWS_PER_INPUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: tiles of rows, blocks of outputs. A grouped tile names its expert and its rows."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
@@ -98,9 +96,9 @@ def tiled_matmul(
             return
         row = tl.load(tile_rows + row)
         expert = tl.load(tile_experts + tl.program_id(0)).to(tl.int64)
-        output += expert * (OUTPUTS * (1 + GATED))
-    is_row, is_output = (row < rows)[:, None], column < OUTPUTS
-    inputs = x + (row // ROWS_PER_INPUT).to(tl.int64)[:, None] * x_stride
+        output += expert * (outputs * (1 + GATED))
+    is_row, is_output = (row < rows)[:, None], column < outputs
+    inputs = x + (row // rows_per_input).to(tl.int64)[:, None] * x_stride
     total, up = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for base in range(0, INPUTS, DEPTH):
         depth = base + tl.arange(0, DEPTH)[None, :]
@@ -114,7 +112,7 @@ def tiled_matmul(
         )  # fmt: skip
         if GATED:
             up = _times(
-                up, part, stored, levels, output + OUTPUTS, is_output, base,
+                up, part, stored, levels, output + outputs, is_output, base,
                 INPUTS, CODE_BITS, ZERO, SCALE_SPAN, FACTOR_SPAN, DEPTH,
             )  # fmt: skip
     if GATED:
@@ -124,28 +122,31 @@ def tiled_matmul(
     tl.store(y + row.to(tl.int64)[:, None] * y_stride + column[None, :], total, mask=is_row & is_output[None, :])
 
 
-@triton.jit
-def embed(
-    y: tl.tensor, token_ids: tl.tensor, scale: tl.tensor, stored: tl.tuple, levels: tl.tensor,
-    columns: tl.tensor, FIRST: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, CODE_BITS: tl.constexpr,
+@triton.jit(do_not_specialize=["first", "outputs"])
+def widen_rows(
+    y: tl.tensor, picked: tl.tensor, scale: tl.tensor, stored: tl.tuple, levels: tl.tensor,
+    columns: tl.tensor, first: tl.tensor, outputs: tl.tensor, INPUTS: tl.constexpr, CODE_BITS: tl.constexpr,
     ZERO: tl.constexpr, SCALE_SPAN: tl.constexpr, FACTOR_SPAN: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Grid: tokens, blocks of inputs. Writes only the tokens whose rows are in this run, which starts at FIRST."""
-    token, base = tl.program_id(0).to(tl.int64) + tl.arange(0, 1), tl.program_id(1) * DEPTH
-    output = tl.load(token_ids + token).to(tl.int64) - FIRST
-    is_output = (output >= 0) & (output < OUTPUTS)
+    """Grid: rows of `y`, blocks of inputs. Writes the `picked` rows of the matrix, or all of them.
+
+    It leaves out those that are not in this run, which starts at `first`.
+    """
+    place, base = tl.program_id(0).to(tl.int64) + tl.arange(0, 1), tl.program_id(1) * DEPTH
+    output = (place if picked is None else tl.load(picked + place).to(tl.int64)) - first
+    is_output = (output >= 0) & (output < outputs)
     depth = base + tl.arange(0, DEPTH)[None, :]
     inside = is_output[:, None] & (depth < INPUTS)
     if CODE_BITS:
         w = _decode(stored, levels, output, is_output, base, INPUTS, CODE_BITS, ZERO, SCALE_SPAN, FACTOR_SPAN, DEPTH)
     else:
-        w = tl.load(stored[0] + output[:, None] * INPUTS + depth, mask=inside, other=0.0).to(tl.float32)
+        w = widen(tl.load(stored[0] + output[:, None] * INPUTS + depth, mask=inside, other=0.0), tl.float32)
         if stored[1] is not None:
             at = output[:, None] * tl.cdiv(INPUTS, SCALE_SPAN) + depth // SCALE_SPAN
             w *= tl.load(stored[1] + at, mask=inside, other=0)
     if columns is not None:
         depth = tl.load(columns + depth, mask=inside, other=0)
-    tl.store(y + token[:, None] * INPUTS + depth, w * scale, mask=inside)
+    tl.store(y + place[:, None] * INPUTS + depth, w * scale, mask=inside)
 
 
 @triton.jit
@@ -181,19 +182,19 @@ def choose_experts(
     tl.store(places + at, tl.atomic_add(counts + picked, 1, mask=real), mask=real)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows", "height"])
 def fill_tiles(
     tile_experts: tl.tensor, tile_rows: tl.tensor, chosen: tl.tensor, places: tl.tensor, counts: tl.tensor,
-    rows: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SPAN: tl.constexpr,
+    rows: tl.tensor, height: tl.tensor, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: spans of choices. Lays the queues end to end, each padded to whole tiles."""
     row, expert = tl.program_id(0) * SPAN + tl.arange(0, SPAN), tl.arange(0, BLOCK)
     own = tl.load(chosen + row, mask=row < rows, other=0)
-    tiles = tl.cdiv(tl.load(counts + expert, mask=expert < EXPERTS, other=0), ROWS)
+    tiles = tl.cdiv(tl.load(counts + expert, mask=expert < EXPERTS, other=0), height)
     before = tl.sum(tl.where(expert[None, :] < own[:, None], tiles[None, :], 0), 1)
-    at = before * ROWS + tl.load(places + row, mask=row < rows, other=0)
+    at = before * height + tl.load(places + row, mask=row < rows, other=0)
     tl.store(tile_rows + at, row, mask=row < rows)
-    tl.store(tile_experts + at // ROWS, own, mask=row < rows)
+    tl.store(tile_experts + at // height, own, mask=row < rows)
 
 
 @triton.jit

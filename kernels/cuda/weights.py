@@ -53,7 +53,7 @@ class StoredWeight(Weight):
 class Uploader(NamedTuple):
     device: torch.device
     dtype: torch.dtype  # of dense weights
-    keeps_fp8: bool
+    fp8_dtype: torch.dtype  # uint8 on a GPU that cannot convert FP8
     int4_group: int  # if not 0, weights of more than four bits are rounded to int4
 
     def run(self, matrix: Matrix) -> Run:
@@ -79,9 +79,9 @@ class Uploader(NamedTuple):
 
     def _convert(self, part: Part) -> tuple[Stored, tuple[float, ...] | None, dict[str, int]]:
         part = round_to_int4(part, self.int4_group)
-        if part.format is Format.FP8 and self.keeps_fp8:
-            return Stored(part.values, part.scales), None, NO_CODES
-        if part.format in (Format.DENSE, Format.FP8):
+        if part.format is Format.FP8:
+            return Stored(part.values.view(self.fp8_dtype), part.scales), None, NO_CODES
+        if part.format is Format.DENSE:
             return Stored(widen_as_stored(part).to(self.dtype)), None, NO_CODES
         codes, scales, zeros, factors, mins, min_factors, levels = unpack(part)
         constants = NO_CODES | {"CODE_BITS": 4 if part.format in FOUR_BIT_FORMATS else 8}

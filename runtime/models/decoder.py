@@ -9,9 +9,10 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from warmstate.kernels.interface import Batch, Draw
+from warmstate.kernels.interface import Batch
 from warmstate.kernels.params import Norm, Weight
 from warmstate.kernels.reference import Kernels
+from warmstate.kernels.sampling import Draw
 from warmstate.runtime.models.draft_head import DraftHead
 from warmstate.runtime.parallel.collectives import Collectives
 from warmstate.runtime.parallel.vocabulary import VocabShard
@@ -70,9 +71,9 @@ class Decoder:
     def draft_logits(self, hidden: Tensor) -> Tensor:
         return self.vocab.logits(self.kernels, hidden, self.coarse_head or self.head)
 
-    def sample(self, logits: Tensor, draws: list[Draw]) -> list[int]:
+    def sample(self, logits: Tensor, draws: list[Draw]) -> Tensor:
         """Picks a token from each row. All workers take the first one's, so that rounding cannot part them."""
-        return self.collectives.broadcast(self.kernels.sample(logits, draws).tolist())
+        return self.collectives.exchange(self.kernels.sample(logits, draws))[0]
 
     def _embed(self, batch: Batch) -> Tensor:
         return self.vocab.embed(self.kernels, batch.token_ids, self.embedding, self.embedding_scale)

@@ -159,6 +159,7 @@ class Dims:
             KernelCase("embed", self.hidden),
             KernelCase("add_rms_norm", self.hidden),
             KernelCase("matmul", MatmulDims(self.hidden)),
+            KernelCase("edit_logits", self.vocab),
             KernelCase("sample", self.vocab),
         ]
         for block in self.blocks:
@@ -169,7 +170,8 @@ class Dims:
                 cases.append(KernelCase("rms_norm", self.hidden))
         if self.draft_head:
             cases += self.draft_head.kernel_cases()
-        cases += [KernelCase("copy_slots", field.shape) for field in self.cache_fields("slot")]
+        fields = [*self.cache_fields("slot"), *self.cache_fields("token")]
+        cases += [KernelCase("copy_slots", field.shape) for field in fields]
         return list(dict.fromkeys(cases))
 
     def _cache_bytes(self, scope: Scope, itemsize: int) -> int:

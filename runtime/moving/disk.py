@@ -43,6 +43,8 @@ def identity_of(spec: ModelSpec, config: EngineConfig, shard: Shard = WHOLE) -> 
             while piece := file.read(1 << 20):
                 weights.update(piece)
     facts = [spec.identity, weights.hexdigest(), config.itemsize, config.quantization, config.block_size]
+    if config.has_fp8_kv:
+        facts.append("fp8 kv")
     if shard != WHOLE:
         facts += [shard.index, shard.count]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()

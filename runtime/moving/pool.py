@@ -1,5 +1,6 @@
 """An arena's bytes, wherever they are, as moves see them."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -46,6 +47,17 @@ def parcels(sources: list[Span], targets: list[Span], limit: int) -> Iterator[tu
         yield lot
 
 
+@contextlib.contextmanager
+def _after_forwards(stream: torch.cuda.Stream | None) -> Iterator[None]:
+    """Moves to a stream, behind what the steps have queued: a step may be reported before its last write is done."""
+    if stream is None:
+        yield
+        return
+    stream.wait_stream(torch.cuda.default_stream(stream.device))
+    with torch.cuda.stream(stream):
+        yield
+
+
 class Pool:
     """Reads and writes spans of one memory, on CUDA on a stream of its own. Each call is done when it returns."""
 
@@ -55,18 +67,18 @@ class Pool:
 
     def read(self, span: Span) -> Bytes:
         """Returns a span's bytes, which are good for as long as the span is pinned."""
-        with torch.cuda.stream(self._stream):
+        with _after_forwards(self._stream):
             return self._view(span).cpu().numpy()
 
     def write(self, span: Span, data: Bytes) -> None:
         if self._stream is None:
             self._view(span).numpy()[:] = data
             return
-        with torch.cuda.stream(self._stream):
+        with _after_forwards(self._stream):
             self._view(span).copy_(torch.from_numpy(np.require(data, requirements="W")))
 
     def gather(self, spans: Iterable[Span]) -> Bytes:
-        with torch.cuda.stream(self._stream):
+        with _after_forwards(self._stream):
             return torch.cat([self._view(span).cpu() for span in spans]).numpy()
 
     def scatter(self, spans: Iterable[Span], data: Bytes) -> None:
@@ -76,7 +88,7 @@ class Pool:
 
     def copy_from(self, other: "Pool", sources: list[Span], targets: list[Span]) -> None:
         stream = self._stream or other._stream
-        with torch.cuda.stream(stream):
+        with _after_forwards(stream):
             for source, target in zip(sources, targets, strict=True):
                 self._view(target).copy_(other._view(source), non_blocking=True)
         if stream:

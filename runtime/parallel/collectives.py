@@ -50,6 +50,8 @@ class Collectives:
         return first
 
     def minimum(self, value: int) -> int:
+        if self.is_alone:
+            return value
         return min(map(int, self.exchange(torch.tensor([value]))))
 
     def unanimous(self, vote: bool) -> bool:

@@ -62,6 +62,11 @@ class InlineDriver(Driver):
         self._execute = execute
         super().__init__(scheduler, self._steps.append, send_order, max_in_flight)
 
+    @property
+    def next_step(self) -> Step | None:
+        """While a step runs, the one after it, if that has been scheduled."""
+        return self._steps[0] if self._steps else None
+
     def run_step(self, decode_tokens: int = 1) -> list[Output] | None:
         """Schedules, runs and commits one step. Returns None if there is none to run."""
         self.advance(decode_tokens)

@@ -1,19 +1,17 @@
 """Constrained decoding with llguidance."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 from threading import Lock, stack_size
 from typing import TYPE_CHECKING, NamedTuple
-
-import numpy as np
-import torch
-from cachetools import LRUCache
-from torch import Tensor
 
 from warmstate.runtime.grammars.spec import STACK_BYTES, Vocabulary
 from warmstate.runtime.request import MAX_COMPILED_BYTES, Grammar
 
 if TYPE_CHECKING:
+    from cachetools import LRUCache
     from llguidance import LLMatcher
 
 COMPILING_THREADS = 4
@@ -36,7 +34,12 @@ class GrammarCompiler:
         self._vocab = vocab
         self._threads = ThreadPoolExecutor(COMPILING_THREADS, "grammar")
         self._lock, self._loading = Lock(), Lock()
-        self.cache = LRUCache[str, _Compiled](MAX_COMPILED_BYTES, lambda compiled: compiled.size)
+
+    @cached_property
+    def cache(self) -> "LRUCache[str, _Compiled]":
+        from cachetools import LRUCache
+
+        return LRUCache(MAX_COMPILED_BYTES, lambda compiled: compiled.size)
 
     def compile(self, grammar: Grammar) -> "Future[LLMatcher]":
         with self._lock:
@@ -61,6 +64,7 @@ class Constraint:
     def __init__(self, grammar: Grammar, compiled: "LLMatcher") -> None:
         self._compiled = compiled
         self._matcher = compiled.deep_copy()
+        self._consumed: list[int] = []
         self._end_token_ids = list(grammar.end_token_ids)
         self._unclosed: LLMatcher | None = None  # follows the calls in a think block
 
@@ -70,10 +74,26 @@ class Constraint:
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
+        self._consumed.append(token)
 
-    def mask(self, logits: Tensor) -> None:
-        bits = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
-        logits.masked_fill_(torch.from_numpy(bits[: len(logits)] == 0).to(logits.device), -torch.inf)
+    @property
+    def follows_calls(self) -> bool:
+        """Whether the think block ends in calls that the grammar may yet accept."""
+        return self._unclosed is not None and not self._unclosed.is_error()
+
+    def masks(self, drafts: Sequence[int]) -> list[bytes]:
+        """Gives the mask for the next token, and one for the token after each draft, as far as they are allowed."""
+        matcher = self._matcher
+        masks = [matcher.compute_bitmask()]
+        for token in drafts:
+            if token in self._end_token_ids or not masks[-1][token // 8] >> token % 8 & 1:
+                break
+            matcher.consume_token(token)
+            masks.append(matcher.compute_bitmask())
+        if len(masks) > 1 and (matcher.is_error() or not matcher.rollback(len(masks) - 1)):
+            self._start_over()  # a draft has run into one of llguidance's limits, which must not fail the reply
+            return masks[:1]
+        return masks
 
     def advance_in_thinking(self, token: int, opens_call: bool) -> None:
         """Checks the reply from its first call on, in case the model never closes its think block."""
@@ -82,8 +102,19 @@ class Constraint:
         if self._unclosed is not None and not self._unclosed.is_error():
             self._unclosed.consume_token(token)
 
-    def mask_in_thinking(self, logits: Tensor) -> None:
+    def banned_in_thinking(self) -> list[int]:
         """Thinking is free, but the reply may end in it only with calls that the grammar accepts."""
-        unclosed = self._unclosed
-        if unclosed is None or unclosed.is_error() or not unclosed.is_accepting():
-            logits[self._end_token_ids] = -torch.inf
+        if self._unclosed is not None and self.follows_calls and self._unclosed.is_accepting():
+            return []
+        return self._end_token_ids
+
+    def _start_over(self) -> None:
+        self._matcher = self._compiled.deep_copy()
+        self._matcher.consume_tokens(self._consumed)
+
+
+def allowing(token: int, mask: bytes = b"") -> bytes:
+    """Gives a mask that allows one more token."""
+    bits = bytearray(mask.ljust(4 * (token // 32 + 1), b"\0"))
+    bits[token // 8] |= 1 << token % 8
+    return bytes(bits)

@@ -16,7 +16,7 @@ from warmstate.kernels.interface import BatchRow
 from warmstate.kernels.reference import Kernels
 from warmstate.runtime.models.spec import CacheField, Dims
 
-PADDING_SLABS = 2  # past the scheduler's ids: a slot and a page that nobody owns
+PADDING_SLABS = 2  # past the scheduler's ids: a slot and a page that nobody owns, for padding and trials
 
 
 def host_bytes(size: int, pinned: bool = False) -> Tensor:
@@ -68,11 +68,12 @@ class DeviceMemory:
         slabs, device = layout.num_slabs + PADDING_SLABS, kernels.device
         size = slabs * layout.slab_bytes
         self.bytes = host_bytes(size) if device.type == "cpu" else torch.empty(size, dtype=torch.uint8, device=device)
-        self._pages = self.bytes.view(-1, layout.page_bytes)
+        pages = self.bytes.view(-1, layout.page_bytes)
+        self._pages = pages[None]  # as one layer
         slots = self.bytes.view(-1, layout.slot_bytes)
         states = _carve(slots, dims.cache_fields("slot"), kernels.dtype, layout.block_size)
         self._states = list(states.values())
-        self.tensors = states | _carve(self._pages, dims.cache_fields("token"), kernels.dtype, layout.block_size)
+        self.tensors = states | _carve(pages, dims.cache_fields("token"), kernels.kv_dtype, layout.block_size)
         self.padding_row = BatchRow([0], 0, layout.num_slots, 0, [(slabs - 1) * layout.pages_per_slab])
         self._prepare_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
@@ -83,8 +84,8 @@ class DeviceMemory:
         if not page_copies and not any(op.restore_prefix_hash for op in ops):
             return []
         with self._between_forwards():
-            for source, target in page_copies:
-                self._pages[target] = self._pages[source]
+            if page_copies:
+                self._kernels.copy_slots(self._pages, page_copies)
             return restore_linear_state_slots(self._kernels, self._states, ops, has_initial_state)
 
     @contextlib.contextmanager

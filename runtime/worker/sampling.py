@@ -1,63 +1,119 @@
-"""From hidden states to tokens and logprobs, on the model's device."""
+"""From a forward's hidden states to tokens, for all rows at once and with no wait for the device."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from warmstate.kernels.sampling import NO_EDIT, Draw, Edit
+from warmstate.kernels.transfers import to_device
 from warmstate.runtime.models.decoder import Decoder
-from warmstate.runtime.request import MAX_LOGPROBS, TokenLogprob
+from warmstate.runtime.step import RowStatus
+from warmstate.runtime.worker.logprobs import Scores, score_prompt
+from warmstate.runtime.worker.runner import Forward
 from warmstate.runtime.worker.session import ActiveRow, Session
 
-SCORED_AT_ONCE = 32  # a position's logits can be a megabyte
 
+class Samples:
+    """Queues the sampling of a step: one token for each row, and one more after each of its drafts.
 
-def sample(model: Decoder, logits: Tensor, rows: list[ActiveRow]) -> None:
-    """Gives each row's session its next token, and adds it to the row's result. Changes `logits`."""
-    scored = [i for i, row in enumerate(rows) if row.session.params.logprobs is not None]
-    logprobs = logits[scored].log_softmax(-1) if scored else None
-    for i, row in enumerate(rows):
-        if row.session.adjusts:
-            row.session.adjust(logits[i])
-    tokens = model.sample(logits, [row.session.draw() for row in rows])
-    if logprobs is not None:
-        counts = [rows[i].session.params.logprobs or 0 for i in scored]
-        chosen = torch.tensor([tokens[i] for i in scored], device=logits.device)
-        for i, score in zip(scored, _scores(logprobs, chosen, counts), strict=True):
-            rows[i].result.logprobs = [*rows[i].result.logprobs, score]
-    for row, token in zip(rows, tokens, strict=True):
+    A row whose session has halted since the forward was queued is left out, and stays skipped.
+    """
+
+    def __init__(self, model: Decoder, forward: Forward, rows: list[ActiveRow]) -> None:
+        self._model = model
+        self.index_of: dict[Session, int] = {}  # of its first sample in `tokens`
+        self._rows: list[tuple[ActiveRow, range]] = []  # each with its indices among the picked states
+        self._prompt_scores: list[tuple[ActiveRow, list[Scores]]] = []
+        self._scores: Scores | None = None
+        self._places: list[int] = []  # in the batch, of the picked states
+        self._edits: list[Edit] = []
+        self._draws: list[Draw] = []
+
+        # Logits are made for a first run of the picked states, and logprobs for a first run of those.
+        scored, unscored, unsampled = _placed_by_kind(rows)
+        self._pick_samples(scored)
+        num_scored = len(self._places)
+        self._pick_samples(unscored)
+        for row, place in unsampled:
+            self._rows.append((row, range(len(self._places), len(self._places) + 1)))
+            self._places.append(place)
+
+        hidden = forward.hidden
+        if self._places != list(range(len(hidden))):
+            hidden = hidden.index_select(0, to_device(np.array(self._places, np.int64), hidden.device))
+        # Any NaN or infinity in a row's state or KV reaches its hidden state, so no such state is ever published.
+        self._sums = model.kernels.to_host(hidden.sum(-1, dtype=torch.float32))
+        self.tokens = torch.empty(0, dtype=torch.int64)
+        if self._draws:
+            self.tokens = self._sample(hidden[: len(self._draws)], forward.token_ids, num_scored)
+        self._host_tokens = model.kernels.to_host(self.tokens)
+        for row, place in (*scored, *unscored, *unsampled):
+            if row.order.scores_prompt:
+                own = forward.hidden[place + 1 - row.order.num_tokens : place + 1]
+                self._prompt_scores.append((row, score_prompt(model, own, row.session, row.order.start)))
+
+    def deliver(self) -> None:
+        """Fills in the rows' results and advances their sessions. The device must have finished."""
+        is_finite, tokens = np.isfinite(self._sums.numpy()).tolist(), self._host_tokens.tolist()
+        for row, indices in self._rows:
+            row.result.status = RowStatus.OK
+            for ahead, index in enumerate(indices):
+                row.result.drafts_accepted = ahead
+                if not is_finite[index]:
+                    row.fail("the model's state is not finite")
+                elif row.order.samples:
+                    self._accept(row, tokens[index], index)
+                if row.session.halted or ahead == len(row.drafts) or tokens[index] != row.drafts[ahead]:
+                    break
+            row.session.num_computed += row.result.drafts_accepted
+        for row, parts in self._prompt_scores:
+            count = row.session.params.prompt_logprobs or 0
+            row.result.prompt_logprobs = [part.read(index, count) for part in parts for index in range(len(part))]
+
+    def _pick_samples(self, placed: list[tuple[ActiveRow, int]]) -> None:
+        for row, place in placed:
+            first, session = len(self._places), row.session
+            edits = session.edits(row.drafts, place + 1)
+            for ahead, edit in enumerate(edits):
+                self._places.append(place + ahead)
+                self._draws.append(session.draw(ahead))
+                self._edits.append(edit)
+            self.index_of[session] = first
+            self._rows.append((row, range(first, len(self._places))))
+
+    def _sample(self, hidden: Tensor, token_ids: Tensor, num_scored: int) -> Tensor:
+        logits = self._model.logits(hidden)
+        logprobs = logits[:num_scored].log_softmax(-1) if num_scored else None
+        if any(edit is not NO_EDIT for edit in self._edits):
+            self._model.kernels.edit_logits(logits, self._edits, token_ids)
+        tokens = self._model.sample(logits, self._draws)
+        del logits
+        if logprobs is not None:
+            has_top = any(row.session.params.logprobs for row, _ in self._rows)
+            self._scores = Scores(self._model.kernels, logprobs, tokens[:num_scored], has_top)
+        return tokens
+
+    def _accept(self, row: ActiveRow, token: int, index: int) -> None:
+        session = row.session
         row.result.token_ids.append(token)
-        row.session.append(token)
-        if row.session.constraint and (error := row.session.constraint.error):
+        if self._scores is not None and session.params.logprobs is not None:
+            row.result.logprobs = [*row.result.logprobs, self._scores.read(index, session.params.logprobs)]
+        session.append(token)
+        if session.constraint and (error := session.constraint.error):
             row.fail(f"the grammar failed: {error}")
 
 
-def fail_non_finite(last_hidden: Tensor, rows: list[ActiveRow]) -> None:
-    """Fails the rows whose last hidden state is not finite.
+def _placed_by_kind(rows: list[ActiveRow]) -> list[list[tuple[ActiveRow, int]]]:
+    """Sorts the rows into those that sample with logprobs, without, and not at all.
 
-    Any NaN or infinity in a row's state or KV reaches it, so this keeps every such state from being published.
+    Each comes with the place in the batch of its last token that is no draft.
     """
-    finite = last_hidden.sum(-1, dtype=torch.float32).isfinite()
-    for row, is_finite in zip(rows, finite.tolist(), strict=True):
-        if not is_finite:
-            row.fail("the model's state is not finite")
-
-
-def score_prompt(model: Decoder, hidden: Tensor, session: Session, start: int) -> list[TokenLogprob]:
-    """Gives the logprob of the prompt token that follows each of these positions."""
-    targets = session.token_ids[start + 1 : min(start + 1 + len(hidden), session.prompt_length)].tolist()
-    scores = []
-    for first in range(0, len(targets), SCORED_AT_ONCE):
-        part = torch.tensor(targets[first : first + SCORED_AT_ONCE], device=hidden.device)
-        logprobs = model.logits(hidden[first : first + len(part)]).log_softmax(-1)
-        scores += _scores(logprobs, part, [session.params.prompt_logprobs or 0] * len(part))
-    return scores
-
-
-def _scores(logprobs: Tensor, tokens: Tensor, counts: list[int]) -> list[TokenLogprob]:
-    chosen = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
-    # The order of ties depends on how many are asked for, so that must not depend on the other rows.
-    best = logprobs.topk(min(MAX_LOGPROBS, logprobs.shape[1]) if any(counts) else 0)
-    values, ids = (part.tolist() for part in best)
-    return [
-        TokenLogprob(chosen[row], list(zip(ids[row][:count], values[row][:count], strict=True)))
-        for row, count in enumerate(counts)
-    ]
+    scored, unscored, unsampled = kinds = [list[tuple[ActiveRow, int]]() for _ in range(3)]
+    end = 0
+    for row in rows:
+        end += row.order.num_tokens
+        if not row.session.halted:
+            sampled = unscored if row.session.params.logprobs is None else scored
+            (sampled if row.order.samples else unsampled).append((row, end - 1))
+        end += len(row.drafts)
+    return kinds

@@ -1,41 +1,48 @@
 """What the worker keeps of a running sequence, and how that bends its logits."""
 
+import math
 from array import array
-from collections import Counter
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-import torch
-from torch import Tensor
 from xxhash import xxh32_intdigest
 
-from warmstate.kernels.interface import BatchRow, Draw
+from warmstate.kernels.interface import BatchRow
+from warmstate.kernels.sampling import NO_EDIT, Draw, Edit
 from warmstate.runtime.step import Join, Row, RowResult, RowStatus
-from warmstate.runtime.worker.grammar import Constraint, GrammarCompiler
+from warmstate.runtime.worker.grammar import Constraint, GrammarCompiler, allowing
 from warmstate.runtime.worker.thinking import ThinkingState
 
 GREEDY_BELOW = 1e-5
-LAST_RESORT = -1e6  # a logit that is drawn only if a grammar leaves nothing else
+LAST_RESORT = -1e6  # a bias after which a token is drawn only if a grammar leaves nothing else
 
 
 class Session:
     def __init__(self, join: Join, grammars: GrammarCompiler) -> None:
-        self.params = join.params
+        self.params = p = join.params
         self.prompt_length = join.prompt_length
         self.token_ids = array("i", join.token_ids[: join.prompt_length])
         self.pages = array("i")
-        self.num_computed = 0  # after the last row that ran
+        self.num_computed = 0  # after the last row that was launched
         self.halted = False  # rows that are already on their way are skipped
+        self.stop_ids = join.stop_ids
         self.constraint = Constraint(join.grammar, grammars.compile(join.grammar).result()) if join.grammar else None
         self._thinking = ThinkingState(join.think_block) if join.think_block else None
-        p = self.params
-        is_penalised = p.presence_penalty or p.frequency_penalty or p.repetition_penalty != 1
-        self.adjusts = any((join.grammar, join.think_block, p.logit_bias, p.min_tokens, is_penalised))
         self._max_length = join.max_length
         self._seed = join.seed
-        self._stop_ids = join.stop_ids
-        self._generated: Counter[int] = Counter()
-        self._present = array("q", set(self.token_ids) if p.repetition_penalty != 1 else ())  # a repeat is harmless
+        is_greedy = p.temperature < GREEDY_BELOW or p.top_p == 0
+        self._draw = 0 if is_greedy else p.temperature, min(max(p.top_k, 0), 1 << 30), p.top_p, p.min_p
+
+        self._is_penalized = bool(p.presence_penalty or p.frequency_penalty or p.repetition_penalty != 1)
+        self._has_rules = any((join.grammar, join.think_block, p.logit_bias, p.min_tokens))
+        self._counts = array("i")  # as in `Edit`
+        self._count_places: dict[int, int] = {}
+        self._penalties = NO_EDIT
+        if self._is_penalized:
+            self._penalties = Edit(self._counts, p.presence_penalty, p.frequency_penalty, p.repetition_penalty)
+        if p.repetition_penalty != 1:
+            for token in set(self.token_ids):
+                self._count(token, 0)
         for token in join.token_ids[join.prompt_length :]:
             self.append(token)
 
@@ -46,10 +53,9 @@ class Session:
 
     def append(self, token: int) -> None:
         self.token_ids.append(token)
-        if token not in self._generated:
-            self._present.append(token)
-        self._generated[token] += 1
-        if token in self._stop_ids:
+        if self._is_penalized:
+            self._count(token, 1)
+        if token in self.stop_ids:
             self.halted = True
         elif self._thinking and self._thinking.advance(token):
             if self.constraint:
@@ -62,57 +68,66 @@ class Session:
 
         The noise depends on the seed and the position alone, so a restart or a draft repeats it.
         """
-        p = self.params
-        key = xxh32_intdigest(b"%d@%d" % (self._seed, len(self.token_ids) + ahead))
-        greedy = p.temperature < GREEDY_BELOW or p.top_p == 0
-        return Draw(0 if greedy else p.temperature, min(max(p.top_k, 0), 1 << 30), p.top_p, p.min_p, key)
+        return Draw(*self._draw, xxh32_intdigest(b"%d@%d" % (self._seed, len(self.token_ids) + ahead)))
 
-    def adjust(self, logits: Tensor) -> None:
-        """Applies penalties, biases and masks to one row, in place."""
-        p = self.params
+    def masks_depend_on(self, num_drafts: int) -> bool:
+        """Whether `edits` must know which tokens that many drafts are. Penalties find them on the device."""
+        return bool(self.constraint or (self._thinking and self._thinking.may_force_within(num_drafts)))
 
-        def vector(values: Collection[float], dtype: torch.dtype = torch.int64) -> Tensor:
-            return torch.tensor(list(values), dtype=dtype, device=logits.device)
+    def edits(self, drafts: Sequence[int], place: int) -> list[Edit]:
+        """Gives the edit for the next token, and one for the token after each draft. Those lie at `place` in the batch.
 
-        if p.repetition_penalty != 1:
-            present = torch.frombuffer(self._present[:], dtype=torch.int64).to(logits.device)
-            seen = logits[present]
-            logits[present] = torch.where(seen > 0, seen / p.repetition_penalty, seen * p.repetition_penalty)
-        if p.presence_penalty or p.frequency_penalty:
-            counts = vector(self._generated.values(), logits.dtype)
-            logits[vector(self._generated)] -= p.presence_penalty + p.frequency_penalty * counts
-        if p.logit_bias:
-            logits[vector(p.logit_bias)] += vector(p.logit_bias.values(), logits.dtype)
-        if len(self.token_ids) - self.prompt_length < p.min_tokens:
-            logits[vector(self._stop_ids)] = LAST_RESORT
-        self._mask(logits)
+        It stops early at a draft that cannot be right, or that masks cannot be worked out beyond.
+        """
+        if not drafts and not self._has_rules:
+            return [self._penalties]
+        masks = self._masks(drafts) if self.masks_depend_on(len(drafts)) else [None] * (1 + len(drafts))
+        edits = []
+        for ahead, mask in enumerate(masks):
+            edit, biases = self._penalties, self.biases(ahead)
+            if self._is_penalized:
+                edit = edit._replace(drafts=range(place, place + ahead))
+            if biases or mask:
+                edit = edit._replace(biases=biases, mask=mask)
+            edits.append(edit)
+        return edits
 
-    def _mask(self, logits: Tensor) -> None:
+    def biases(self, ahead: int) -> Mapping[int, float]:
+        """Gives what is added to the logits of the next token, or of the one `ahead` of it."""
+        biases = self.params.logit_bias or {}
+        if len(self.token_ids) + ahead - self.prompt_length < self.params.min_tokens:
+            biases = {**biases, **dict.fromkeys(self.stop_ids, LAST_RESORT)}
+        if self.constraint and self._thinking and self._thinking.is_open:
+            biases = {**biases, **dict.fromkeys(self.constraint.banned_in_thinking(), -math.inf)}
+        return biases
+
+    def _masks(self, drafts: Sequence[int]) -> Sequence[bytes | None]:
         thinking, constraint = self._thinking, self.constraint
-        if thinking and (forced := thinking.forced_token) is not None:
-            logits.fill_(-torch.inf)
-            logits[forced] = 0
-        elif constraint and thinking and thinking.is_open:
-            constraint.mask_in_thinking(logits)
-        elif constraint and thinking and thinking.may_open:
-            opening = logits[thinking.block.open_token].clone()
-            constraint.mask(logits)
-            logits[thinking.block.open_token] = opening
-        elif constraint:
-            constraint.mask(logits)
+        if thinking and thinking.is_open:
+            plain = 0 if constraint and constraint.follows_calls else thinking.count_plain(drafts)
+            forced = map(thinking.forced_token, range(1 + plain))
+            return [None if token is None else allowing(token) for token in forced]
+        if thinking and thinking.may_open and thinking.block.open_token is not None:
+            return [allowing(thinking.block.open_token, constraint.masks([])[0]) if constraint else None]
+        return constraint.masks(drafts) if constraint else [None] * (1 + len(drafts))
+
+    def _count(self, token: int, times: int) -> None:
+        if token in self._count_places:
+            self._counts[self._count_places[token]] += times
+        else:
+            self._counts.extend((token, times))
+            self._count_places[token] = len(self._counts) - 1
 
 
-class ActiveRow(NamedTuple):
+@dataclass(slots=True)
+class ActiveRow:
     """A row that is being run, with all that belongs to it."""
 
     order: Row
     session: Session
     batch_row: BatchRow
     result: RowResult
-
-    @property
-    def is_decode(self) -> bool:
-        return self.order.num_tokens == self.order.samples == 1 and not self.order.scores_prompt
+    drafts: Sequence[int] = ()
 
     @property
     def max_drafts(self) -> int:

@@ -8,7 +8,8 @@ import psutil
 import torch
 
 from warmstate.cache.arena import CacheLayout
-from warmstate.kernels.interface import Batch, BatchRow, Draw
+from warmstate.kernels.interface import Batch, BatchRow
+from warmstate.kernels.sampling import Draw
 from warmstate.runtime.config import Capacity, Device, EngineConfig
 from warmstate.runtime.errors import StartupError
 from warmstate.runtime.models.decoder import Decoder
@@ -22,7 +23,7 @@ from warmstate.runtime.worker.memory import PADDING_SLABS, DeviceMemory
 MAX_DEFAULT_CPU_CACHE = 4 << 30
 BYTES_PER_WEIGHT = {"int8": 33 / 32, "int4": 19 / 32}  # with their scales
 COARSE_BYTES_PER_WEIGHT = 69 / 128
-GRAPH_BYTES = 512 << 20  # left on a GPU for recorded decodes
+GRAPH_BYTES = 512 << 20  # left on a GPU for the graphs themselves, beside their activations
 
 
 def usable_cores() -> int:
@@ -98,14 +99,17 @@ def profile_gpu_budget(config: EngineConfig, spec: ModelSpec, model: Decoder) ->
     padding = scratch.padding_row
     row = BatchRow([0] * tokens, 0, padding.slot, 0, list(padding.pages) * layout.pages_for(tokens))
     torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    at_rest = torch.cuda.memory_allocated()
     hidden = model.forward(scratch.tensors, Batch.of([row], layout.block_size, model.kernels.device))
+    activations = torch.cuda.max_memory_allocated() - at_rest  # graphs keep theirs in a pool of their own
     logits = model.logits(hidden[: config.max_num_seqs])
     model.kernels.sample(logits.log_softmax(-1), [Draw(1, 0, 0.9, 0, 0)] * len(logits))
     torch.cuda.synchronize()
     free, total = torch.cuda.mem_get_info()  # the allocator still holds its peak
     del scratch, hidden, logits
     torch.cuda.empty_cache()
-    reserved = GRAPH_BYTES + PADDING_SLABS * layout.slab_bytes
+    reserved = PADDING_SLABS * layout.slab_bytes + (0 if config.enforce_eager else GRAPH_BYTES + activations)
     left = max(0, int(total * config.gpu_memory_utilization) - (total - free) - reserved)
     return config.tensor_parallel_size * model.collectives.minimum(left)
 
@@ -130,7 +134,7 @@ def bytes_per_wide_weight(config: EngineConfig) -> float:
 def _layout(config: EngineConfig, spec: ModelSpec, budget: int) -> CacheLayout:
     shards = config.tensor_parallel_size
     dims = spec.dims.sliced(Shard(0, shards))
-    state, kv = dims.state_bytes(config.itemsize), dims.kv_bytes_per_token(config.itemsize)
+    state, kv = dims.state_bytes(config.itemsize), dims.kv_bytes_per_token(config.kv_itemsize)
     return CacheLayout(budget, shards * state, shards * kv, config.block_size, shards)
 
 

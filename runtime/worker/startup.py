@@ -8,7 +8,7 @@ import torch
 
 from warmstate.cache.events import Tier
 from warmstate.kernels.backends import choose_kernels
-from warmstate.kernels.reference import Kernels
+from warmstate.kernels.reference import FP8, Kernels
 from warmstate.kernels.selfcheck import check_and_repair
 from warmstate.runtime.config import Capacity, EngineConfig, WorkerInfo
 from warmstate.runtime.errors import StartupError, first_line
@@ -29,6 +29,7 @@ from warmstate.runtime.worker import disk_tier
 from warmstate.runtime.worker.drafting.drafter import Drafter
 from warmstate.runtime.worker.grammar import GrammarCompiler
 from warmstate.runtime.worker.memory import DeviceMemory, host_bytes
+from warmstate.runtime.worker.replay_check import record_and_check
 from warmstate.runtime.worker.runner import Runner
 from warmstate.runtime.worker.sizing import bytes_per_wide_weight, plan_capacity, profile_gpu_budget
 from warmstate.runtime.worker.worker import Worker
@@ -40,14 +41,15 @@ def start_worker(
     progress: Progress = lambda share: None,
     is_restart: bool = False,
     collectives: Collectives = ALONE,
+    source: WeightSource | None = None,
 ) -> Worker:
     """Loads one shard of the model and builds its worker. `config` must be settled.
 
-    On a restart, a disk cache that cannot be used is left out, with a warning.
+    On a restart, a disk cache that cannot be used is left out, with a warning. A `source` replaces the spec's files.
     """
     spec = on_this_host(spec)
     kernels, missing = kernels_for(config)
-    source = open_weights(spec, progress, kernels.dtype, is_sliced=not collectives.is_alone)
+    source = source or open_weights(spec, progress, kernels.dtype, is_sliced=not collectives.is_alone)
     warnings: list[str] = []
     spec = _with_draft_head(spec, config, source, warnings.append)
     if widening := widening_warning(source.inventory().values(), bytes_per_wide_weight(config)):
@@ -64,7 +66,7 @@ def start_worker(
         worker = assemble(spec, config, load_model(spec, source, kernels, warnings.append, collectives), is_restart)
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise StartupError(f"too little memory on {config.device}: {first_line(error)}") from error
-    worker.info.warnings.extend(warnings)
+    worker.info.warnings.extend([*warnings, *kernels.warnings])
     worker.info.kernel_faults.update(faults)
     worker.info.warnings.extend(f"KERNEL CHECK FAILED: {name}: {fault}" for name, fault in faults.items())
     if missing:
@@ -74,7 +76,10 @@ def start_worker(
 
 def kernels_for(config: EngineConfig) -> tuple[Kernels, str | None]:
     dtype = torch.float32 if config.dtype == "float32" else torch.bfloat16
-    return choose_kernels(torch.device(config.device), dtype, _threads(config), config.quantization)
+    kernels, missing = choose_kernels(torch.device(config.device), dtype, _threads(config), config.quantization)
+    if config.has_fp8_kv:
+        kernels.kv_dtype = FP8
+    return kernels, missing
 
 
 def assemble(spec: ModelSpec, config: EngineConfig, model: Decoder, is_restart: bool = False) -> Worker:
@@ -89,9 +94,11 @@ def assemble(spec: ModelSpec, config: EngineConfig, model: Decoder, is_restart: 
         disk = None
     capacity = replace(capacity, has_disk_cache=disk is not None)
     memory = DeviceMemory(model.kernels, spec.dims.sliced(shard), capacity.layout.per_shard)
-    runner = Runner(model, memory, capacity, config.enforce_eager)
+    runner = Runner(model, memory, capacity)
+    warnings = [warning for warning in (shortened, no_disk) if warning]
+    if not config.enforce_eager:
+        warnings += record_and_check(runner, model, memory.padding_row, config.block_size)
     drafter = Drafter(config.speculative, model, runner)
-    warnings = [warning for warning in (shortened, no_disk, runner.warning) if warning]
     info = WorkerInfo(capacity, os.getpid(), model.kernels.name, warnings=warnings)
     mover = _mover(capacity, memory, disk)
     return Worker(model, memory, runner, drafter, GrammarCompiler(spec.folder, spec.dims.vocab), mover, info)

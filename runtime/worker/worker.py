@@ -1,13 +1,20 @@
-"""Executes steps: restore, forward, sample."""
+"""Executes steps: restore, forward, sample.
 
+A step is launched, which only queues work on the device, and later settled, which waits for the
+device once and reads its tokens. The next step's forward can be launched in between.
+"""
+
+import contextlib
 import logging
-import time
-from itertools import accumulate
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import torch
 
 from warmstate.cache.slots import NO_SLOT
 from warmstate.kernels.interface import BatchRow, Snapshot
+from warmstate.kernels.transfers import Event, seconds_between
 from warmstate.runtime.config import WorkerInfo
 from warmstate.runtime.errors import first_line
 from warmstate.runtime.models.decoder import Decoder
@@ -15,14 +22,31 @@ from warmstate.runtime.moving.mover import Mover
 from warmstate.runtime.parallel.collectives import PeerLostError
 from warmstate.runtime.step import Join, Row, RowResult, RowStatus, Step, StepResult
 from warmstate.runtime.worker.drafting.drafter import Drafter
-from warmstate.runtime.worker.drafting.verification import verify
+from warmstate.runtime.worker.drafting.proposal import Proposal
+from warmstate.runtime.worker.feeding import feed_unread_tokens
 from warmstate.runtime.worker.grammar import GrammarCompiler
 from warmstate.runtime.worker.memory import DeviceMemory
-from warmstate.runtime.worker.runner import Runner
-from warmstate.runtime.worker.sampling import fail_non_finite, sample, score_prompt
+from warmstate.runtime.worker.runner import Forward, Runner
+from warmstate.runtime.worker.sampling import Samples
 from warmstate.runtime.worker.session import ActiveRow, Session
 
 log = logging.getLogger(__name__)
+
+UNREAD = (0,)  # stands for a token that only the device has yet
+
+
+@dataclass
+class _Launch:
+    """A step, from its launch until its result is collected."""
+
+    step: Step
+    start: Event
+    end: Event
+    results: list[RowResult] = field(default_factory=list)
+    forward: Forward | None = None
+    proposal: Proposal | None = None
+    samples: Samples | None = None
+    outcome: StepResult | None = None  # once it is settled
 
 
 class Worker:
@@ -40,28 +64,50 @@ class Worker:
         self.drafter = drafter
         self._runner = runner
         self._sessions: dict[int, Session] = {}
+        self._launches: deque[_Launch] = deque()
+
+    @property
+    def is_device_busy(self) -> bool:
+        """Whether the device has yet to finish the oldest step that was launched."""
+        return bool(self._launches) and not self._launches[0].end.query()
+
+    def execute(self, step: Step, successor: Step | None = None) -> StepResult:
+        """Gives a step's result. A `successor` is launched first, so that the device need not wait for the host.
+
+        Steps must come in order. One that fails is reported, unless it has left the device unusable.
+        """
+        self.launch(step)
+        if successor:
+            self.launch(successor)
+        launch = self._launches.popleft()
+        self._settle(launch)
+        assert launch.outcome
+        return launch.outcome
 
     @torch.inference_mode()
-    def execute(self, step: Step) -> StepResult:
-        """Steps must come in order. One that fails is reported, unless it has left the device unusable."""
-        started = time.perf_counter()
-        try:
-            for session in step.leaves:
-                self._sessions.pop(session, None)
-            refusals = self._open_sessions(step.joins)
-            results = [refusals.get(row.session) or RowResult(RowStatus.SKIPPED) for row in step.rows]
-            if active := self._prepare(step.rows, results):
-                self._run(active)
-        except PeerLostError as error:
-            return StepResult([], time.perf_counter() - started, str(error))
-        except Exception as error:
-            log.exception("step %d failed", step.number)
-            if self.model.kernels.device.type == "cuda":
-                torch.cuda.synchronize()  # raises again if the device is lost, which ends the rank
-            for row in step.rows:
-                self._sessions.pop(row.session, None)
-            return StepResult([], time.perf_counter() - started, first_line(error))
-        return StepResult(results, time.perf_counter() - started)
+    def launch(self, step: Step) -> None:
+        """Queues a step on the device, unless that has been done."""
+        if any(launch.step is step for launch in self._launches):
+            return
+        previous = self._launches[-1] if self._launches else None
+        now = self.model.kernels.record_event()
+        launch = _Launch(step, now, now)
+        self._launches.append(launch)
+        with self._reporting_failure(launch):
+            if not self._can_overlap(previous, step):
+                self._settle(previous)
+                launch.start = self.model.kernels.record_event()
+            if rows := self._prepare(launch):
+                self._run(launch, rows, previous)
+        self._settle(previous)
+        launch.end = self.model.kernels.record_event()
+
+    def _can_overlap(self, previous: _Launch | None, step: Step) -> bool:
+        """Whether a step's forward can be queued before the last one's tokens are read. Drafts need them."""
+        is_unread = previous is not None and previous.outcome is None
+        has_drafts = previous is not None and previous.proposal is not None and previous.proposal.has_drafts
+        can = is_unread and not has_drafts and not self.drafter.expects_drafts(step.rows)
+        return self.model.collectives.unanimous(can)  # each worker gets its steps at a time of its own
 
     def _open_sessions(self, joins: list[Join]) -> dict[int, RowResult]:
         """Returns a failed result for each session that could not be opened. Its first row is in this step."""
@@ -74,15 +120,18 @@ class Worker:
                 refusals[join.session] = RowResult(RowStatus.FAILED, error=first_line(error))
         return refusals
 
-    def _prepare(self, rows: list[Row], results: list[RowResult]) -> list[ActiveRow]:
-        """Restores, and returns the rows that can run."""
-        live = [
-            (row, session, result)
-            for row, result in zip(rows, results, strict=True)
-            if (session := self._sessions.get(row.session))
-            and not session.halted
-            and row.samples <= session.tokens_left
-        ]
+    def _prepare(self, launch: _Launch) -> list[ActiveRow]:
+        """Opens and closes sessions, restores, and returns the rows that can run."""
+        for number in launch.step.leaves:
+            self._sessions.pop(number, None)
+        refusals = self._open_sessions(launch.step.joins)
+        live = []
+        for row in launch.step.rows:
+            result = refusals.get(row.session) or RowResult(RowStatus.SKIPPED)
+            launch.results.append(result)
+            session = self._sessions.get(row.session)
+            if session and not session.halted and row.samples <= session.tokens_left:
+                live.append((row, session, result))
         warm = [int(row.start > 0) for row, _, _ in live]
         page_copies = [row.page_copy for row, _, _ in live if row.page_copy]
         failed = self.memory.prepare([row.op for row, _, _ in live], warm, page_copies)
@@ -90,45 +139,71 @@ class Worker:
         for i, (row, session, result) in enumerate(live):
             if i in failed:
                 session.halted, result.status = True, RowStatus.RESTORE_FAILED
-                continue
-            result.status = RowStatus.OK
-            session.pages.extend(row.new_pages)
-            active.append(ActiveRow(row, session, _batch_row(row, session, warm[i]), result))
+            else:
+                active.append(ActiveRow(row, session, _batch_row(row, session, warm[i]), result))
         return active
 
-    def _run(self, rows: list[ActiveRow]) -> None:
-        if self.drafter.can_draft(rows):
-            self._speculate(rows)
+    def _run(self, launch: _Launch, rows: list[ActiveRow], previous: _Launch | None) -> None:
+        """Queues the forward, reads the last step's tokens while that runs, and then queues the sampling."""
+        if previous and previous.samples and not previous.outcome:
+            feed = feed_unread_tokens(rows, previous.samples)
+            launch.forward = self._runner.run([row.batch_row for row in rows], feed)
+            self._settle(previous)
+            launch.proposal = self.drafter.observe(rows)
         else:
-            self._forward(rows)
-        for row in rows:
-            row.session.num_computed = row.batch_row.start + row.order.num_tokens + row.result.drafts_accepted
+            launch.proposal = proposal = self.drafter.propose(rows)
+            batch_rows = [row.batch_row for row in rows]
+            if proposal and proposal.has_drafts:
+                launch.forward = self._runner.run_tentatively(batch_rows, proposal.feed)
+                proposal.reveal_to_masks()
+            else:
+                launch.forward = self._runner.run(batch_rows)
+        launch.samples = Samples(self.model, launch.forward, rows)
 
-    def _speculate(self, rows: list[ActiveRow]) -> None:
-        drafts = self.drafter.propose(rows)
-        started = time.perf_counter()
-        if any(drafts):
-            verify(self.model, self._runner, rows, drafts)
-        else:
-            self._forward(rows)
-        self.drafter.learn(rows, time.perf_counter() - started)
+    @torch.inference_mode()
+    def _settle(self, launch: _Launch | None) -> None:
+        """Waits for a step, gives its tokens to the sessions, and keeps the drafts that they agree with."""
+        if launch is None or launch.outcome:
+            return
+        with self._reporting_failure(launch):
+            launch.end.synchronize()
+            if launch.proposal:
+                launch.proposal.reveal()
+            if launch.samples:
+                launch.samples.deliver()
+            if launch.proposal:
+                self._conclude_drafts(launch, launch.proposal)
+            launch.outcome = StepResult(launch.results, seconds_between(launch.start, launch.end))
+        launch.forward = launch.samples = None
 
-    def _forward(self, rows: list[ActiveRow]) -> None:
-        hidden = self._runner([row.batch_row for row in rows])
-        ends = list(accumulate(row.order.num_tokens for row in rows))
-        last = hidden if len(hidden) == len(ends) else hidden[[end - 1 for end in ends]]
-        if sampled := [i for i, row in enumerate(rows) if row.order.samples]:
-            logits = self.model.logits(last if len(sampled) == len(last) else last[sampled])
-            sample(self.model, logits, [rows[i] for i in sampled])
-        fail_non_finite(last, rows)
-        for (order, session, _, result), end in zip(rows, ends, strict=True):
-            if order.scores_prompt and result.status is RowStatus.OK:
-                own = hidden[end - order.num_tokens : end]
-                result.prompt_logprobs = score_prompt(self.model, own, session, order.start)
+    def _conclude_drafts(self, launch: _Launch, proposal: Proposal) -> None:
+        """A slot gets exactly the tokens before its row's last sample: never a rejected one, nor one past a stop."""
+        end = launch.end
+        if launch.forward and launch.forward.keep:
+            launch.forward.keep([len(row.result.token_ids) for row in proposal.rows])
+            end = self.model.kernels.record_event()
+        self.drafter.learn(proposal, launch.start, end)
+
+    @contextlib.contextmanager
+    def _reporting_failure(self, launch: _Launch) -> Iterator[None]:
+        """Makes an error the step's result, and drops its sessions."""
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, PeerLostError):
+                log.exception("step %d failed", launch.step.number)
+                self.model.kernels.record_event().synchronize()  # raises if the device is lost, which ends the rank
+            for row in launch.step.rows:
+                if session := self._sessions.pop(row.session, None):
+                    session.halted = True
+            launch.outcome = StepResult([], 0.0, first_line(error))
 
 
 def _batch_row(row: Row, session: Session, has_initial_state: int) -> BatchRow:
+    """Also moves the session past the row."""
     start = max(row.start, session.num_computed)
-    token_ids = session.token_ids[start : start + row.num_tokens]
+    session.num_computed = start + row.num_tokens
+    session.pages.extend(row.new_pages)
+    token_ids = session.token_ids[start : session.num_computed] or UNREAD
     snapshots = [Snapshot(save.length - start, save.slot) for save in row.op.snapshots if save.slot != NO_SLOT]
     return BatchRow(token_ids, start, row.op.linear_state_id, has_initial_state, session.pages, snapshots)

@@ -6,76 +6,130 @@ import pytest
 import torch
 
 from support.drafts import force_drafts
-from support.kernel_cases import awkward_cases
+from support.kernel_cases import awkward_cases, fp8_rounding
 from support.matrices import STORED, weight_results
 from support.models import completion_error, token_ids
+from support.stand_ins import Lagging, Taping
 from warmstate import LLM, SamplingParams
 from warmstate.kernels.cases.inputs import DRAFTS
-from warmstate.kernels.cuda import backend
+from warmstate.kernels.cpu.backend import CpuKernels
+from warmstate.kernels.cuda import tiles
 from warmstate.kernels.cuda.backend import CudaKernels
 from warmstate.kernels.cuda.chunked import load_chunked_rule
+from warmstate.kernels.dims import AttentionDims, KernelCase
 from warmstate.kernels.formats import FOUR_BIT_FORMATS, Format
-from warmstate.kernels.reference import Kernels
+from warmstate.kernels.reference import FP8, Kernels
+from warmstate.kernels.sampling import Draw
 from warmstate.kernels.selfcheck import check_and_repair, compare, difference
-from warmstate.runtime.worker import startup
-from warmstate.runtime.worker.runner import Runner
+from warmstate.runtime.worker import replay_check, startup
 
 CPU = torch.device("cpu")
 AWKWARD = awkward_cases(lanes=8)
 ROWS = [[(0, 35), (21, 2), (0, 1), (70, 1)], [(130, 1), (0, 1)]]
 
 
+class Interpreted(CudaKernels):
+    def __init__(self, dtype=torch.float32, quantization=None, capability=(8, 0)):
+        super().__init__(CPU, dtype, quantization, capability)
+
+
 @pytest.fixture(autouse=True)
-def few_splits(monkeypatch):
-    monkeypatch.setattr(backend, "MAX_SPLITS", 4)  # the interpreter runs programs one at a time
+def small_grids(monkeypatch):
+    """The interpreter runs programs one at a time, and each takes about as long whatever its tile."""
+    for name in ("SHORT_ROWS", "LONG_ROWS", "HOPPER_LONG_ROWS", "FLOAT32_ATTENTION"):
+        monkeypatch.setattr(tiles, name, getattr(tiles, name)._replace(busy_programs=8))
+    monkeypatch.setattr(tiles, "FLOAT32_ROWS", tiles.MANY_ROWS._replace(rows=32, depth=128))
 
 
-@pytest.mark.parametrize("name", sorted(AWKWARD.keys() - {"embed", "sample", "concat"}))
+@pytest.mark.parametrize("name", sorted(AWKWARD.keys() - {"embed", "concat"}))
 def test_a_kernel_matches_the_reference(name):
     """The interpreter's bf16 products are wrong, so float16 stands in for the narrow type."""
     options = {"block_size": 5, "outputs": 70, "snapshots": True}
     for case in AWKWARD[name]:
-        assert compare(CudaKernels(CPU, torch.float32), case, rows=ROWS[0], **options) < 1e-4, case
-        assert compare(CudaKernels(CPU, torch.float16), case, rows=ROWS[1], **options) < 5e-3, case
-    assert compare(CudaKernels(CPU, torch.float16), AWKWARD[name][0], rows=ROWS[0], **options) < 5e-3
+        assert compare(Interpreted(), case, rows=ROWS[0], **options) < 1e-4, case
+        assert compare(Interpreted(torch.float16), case, rows=ROWS[1], **options) < 5e-3, case
+    assert compare(Interpreted(torch.float16), AWKWARD[name][0], rows=ROWS[0], **options) < 5e-3
 
 
 @pytest.mark.parametrize("name", ["causal_conv", "recurrence", "attention"])
 def test_rows_with_rejected_drafts_and_empty_rows(name):
-    assert compare(CudaKernels(CPU, torch.float32), AWKWARD[name][0], rows=DRAFTS, rejects=True) < 1e-4
+    assert compare(Interpreted(), AWKWARD[name][0], rows=DRAFTS, rejects=True) < 1e-4
 
 
-def test_attention_with_no_split(monkeypatch):
-    monkeypatch.setattr(backend, "MAX_SPLITS", 1)
-    for case in AWKWARD["attention"][:2]:
-        assert compare(CudaKernels(CPU, torch.float32), case, rows=ROWS[0]) < 1e-4
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
+def test_long_contexts_are_split_for_decodes_drafts_and_suffixes(capability):
+    case = KernelCase("attention", AttentionDims(4, 1, 16, 0, output_gate=True, skips_first_key=True))
+    rows = [(3, 1), (900, 1), (0, 0), (255, 2), (500, 6), (490, 40), (0, 17)]
+    assert compare(Interpreted(torch.float16, capability=capability), case, rows=rows) < 5e-3
 
 
+def test_one_long_row_among_more_than_256_gets_most_of_the_programs(monkeypatch):
+    kernels, plans, launch = Interpreted(torch.float16), [], CudaKernels.launch
+    monkeypatch.setattr(tiles, "SHORT_ROWS", tiles.SHORT_ROWS._replace(busy_programs=64, keys=256))
+    kernels.launch = lambda kernel, grid, *a, **c: (plans.append(a[0]), launch(kernels, kernel, grid, *a, **c))
+    rows = [(0, 0)] * 256 + [(9, 1), (5000, 1), (100, 1)]
+    assert compare(kernels, KernelCase("attention", AttentionDims(1, 1, 16, 0)), rows=rows) < 5e-3
+    assert plans[0].diff().tolist()[-4:] == [0, 1, 20, 1]
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
+def test_fp8_kv(capability):
+    kernels = Interpreted(torch.float16, capability=capability)
+    kernels.kv_dtype = FP8
+    for name in ("rotate_and_store", "attention"):
+        assert compare(kernels, AWKWARD[name][0], rows=ROWS[0]) < 5e-3
+
+
+def test_fp8_kv_is_rounded_as_pytorch_rounds_it():
+    got, want = fp8_rounding(Interpreted())
+    assert torch.equal(got, want)
+
+
+def test_samples_are_those_of_the_native_kernels_ties_and_all():
+    torch.manual_seed(0)
+    settings = [(1, 0, 1, 0), (0.7, 20, 0.8, 0), (2, 5000, 0.3, 0), (1.5, 0, 0.05, 0), (1, 300, 1, 0.1), (3, 1, 1, 0)]
+    draws = [Draw(*setting, key * 2654435761 % 2**32) for key in range(6) for setting in [*settings, (0, 0, 1, 0)]]
+    logits = (2 * torch.randn(len(draws), 9001)).bfloat16().float()
+    logits[-14:, 40:] = -torch.inf
+    assert torch.equal(Interpreted().sample(logits, draws), CpuKernels(torch.float32, 1).sample(logits, draws))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_logits_that_are_not_finite_still_give_a_token(value):
+    logits = torch.randn(2, 100)
+    logits[0], logits[1, ::3] = value, value
+    assert all(0 <= token < 100 for token in Interpreted().sample(logits, [Draw(1, 5, 0.5, 0, 1)] * 2))
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
 @pytest.mark.parametrize("case", [*AWKWARD["matmul"], AWKWARD["experts"][0]], ids=lambda case: case.kernel)
-def test_fp8_weights_are_widened_inside_the_kernel(case):
-    kernels = CudaKernels(CPU, torch.float32)
-    kernels.keeps_fp8 = True
-    for rows in ROWS:
-        assert compare(kernels, case, rows=rows, outputs=70, format=Format.FP8) < 1e-4
+def test_fp8_weights_are_widened_inside_the_kernel(case, capability):
+    assert compare(Interpreted(capability=capability), case, rows=ROWS[0], outputs=70, format=Format.FP8) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["mixed", "FP8", "reordered"])
+def test_for_many_rows_a_weight_is_widened_for_cublas(name):
+    kernels, matrix, x = Interpreted(), STORED[name](21, 256), torch.randn(tiles.MAX_TILED_ROWS + 1, 256)
+    kernels._tiled_matmul = None
+    assert difference([kernels.matmul(x, kernels.pack(matrix))], [x @ matrix.widened().T]) < 1e-4
 
 
 @pytest.mark.parametrize("name", STORED)
 def test_every_stored_format_is_widened_inside_the_kernel(name):
-    kernels = CudaKernels(CPU, torch.float32)
-    kernels.keeps_fp8 = True
+    kernels = Interpreted()
     got, want = (weight_results(side, STORED[name], 2, inputs=256) for side in (kernels, Kernels(CPU, torch.float32)))
     assert difference(got, want) < 1e-4
 
 
 @pytest.mark.parametrize(("name", "inputs"), [("Q4_0", 96), ("NVFP4", 272), ("int4, by row", 138)])
 def test_rows_of_codes_may_end_inside_a_tile(name, inputs):
-    kernels, matrix, x = CudaKernels(CPU, torch.float16), STORED[name](21, inputs), torch.randn(40, inputs)
+    kernels, matrix, x = Interpreted(torch.float16), STORED[name](21, inputs), torch.randn(40, inputs)
     assert difference([kernels.matmul(x.half(), kernels.pack(matrix))], [x @ matrix.widened().T]) < 5e-3
 
 
 @pytest.mark.parametrize("name", [format.name for format in Format if format in FOUR_BIT_FORMATS | {Format.DENSE}])
 def test_four_bits_stay_four_bits_on_the_device(name):
-    [run] = CudaKernels(CPU, torch.float16, "int4").pack(STORED[name](8, 1024)).runs
+    [run] = Interpreted(torch.float16, "int4").pack(STORED[name](8, 1024)).runs
     assert 8 * sum(tensor.nbytes for tensor in run.stored if tensor is not None) / (8 * 1024) <= 4.75
 
 
@@ -90,8 +144,8 @@ def test_long_rows_reach_fla_and_come_back_to_their_slots(monkeypatch):
         return None, out, None, final, *[None] * 5  # the rest is for the backward pass
 
     monkeypatch.setattr(chunk, "chunk_gated_delta_rule_fwd", forward)
-    kernels, calls = CudaKernels(CPU, torch.float32), []
-    kernels.chunked_rule = load_chunked_rule()
+    kernels, calls = Interpreted(), []
+    kernels.chunked_rule = load_chunked_rule(pytest.fail)
     delta_rule, mamba = AWKWARD["recurrence"]
     assert compare(kernels, delta_rule, rows=[(0, 64), (5, 3), (9, 70), (0, 1)]) < 1e-4
     assert compare(kernels, delta_rule, rows=[(0, 64), (5, 3)], snapshots=True) < 1e-4
@@ -101,41 +155,77 @@ def test_long_rows_reach_fla_and_come_back_to_their_slots(monkeypatch):
 
 
 def test_the_recurrent_kernel_stands_by_for_a_chunked_one_that_fails():
-    kernels = CudaKernels(CPU, torch.float32)
+    kernels = Interpreted()
     kernels.chunked_rule = lambda *arguments, **options: 1 / 0
     [check] = check_and_repair(kernels, AWKWARD["recurrence"][:1])
     assert check.fault.endswith("using the recurrent kernel for prefill") and kernels.graph_sizes
 
 
+@pytest.mark.parametrize(("name", "keeps_graphs"), [("add_rms_norm", True), ("sample", True), ("causal_conv", False)])
+def test_a_faulty_kernel_turns_graphs_off_only_if_its_reference_cannot_be_recorded(name, keeps_graphs, caplog):
+    kernels = Interpreted()
+    kernels.launch = lambda *arguments, **constants: 1 / 0
+    [check] = check_and_repair(kernels, AWKWARD[name][:1])
+    assert check.fault.endswith("using the reference") and bool(kernels.graph_sizes) == keeps_graphs
+    assert "Traceback" in caplog.text
+
+
+class Graphed(Lagging, Taping, Interpreted):
+    graph_sizes, mixed_graph_sizes = (1, 4), (24,)
+    varies_by_size = False  # spares the check of formats its longest batch
+
+
 @pytest.fixture
-def on_triton(monkeypatch):
-    """Makes `LLM` run on the interpreted kernels."""
-    kernels = CudaKernels(CPU, torch.float32)
-    kernels.keeps_fp8 = True
-    monkeypatch.setattr(startup, "choose_kernels", lambda *_: (kernels, None))
-    monkeypatch.setattr(startup, "check_and_repair", lambda *_, **__: [])
-    monkeypatch.setattr(Runner, "_check_replay", lambda self: None)  # nothing is recorded without a GPU
-    monkeypatch.setattr(backend, "MAX_SPLITS", 1)
+def start(monkeypatch):
+    """Gives an `LLM` on interpreted kernels that are recorded and replayed, and that the host runs ahead of."""
+
+    def start(folder, backend=Graphed, checks_replays=False, **options):
+        monkeypatch.setattr(startup, "choose_kernels", lambda *_: (backend(), None))
+        monkeypatch.setattr(startup, "check_and_repair", lambda *_, **__: [])
+        if not checks_replays:
+            monkeypatch.setattr(replay_check, "_check", lambda *_: None)
+        sizes = {"cache_memory": "2MiB", "max_model_len": 64, "max_num_seqs": 3}
+        llm = LLM(folder, device="cpu", dtype="float32", **sizes, **options)
+        llm._engine.worker.memory.bytes.fill_(0xFF)
+        llm._engine.worker.model.kernels.replays = 0
+        return llm
+
+    return start
 
 
-def test_drafts_that_are_taken_back_leave_the_state_that_transformers_has(model, on_triton):
-    llm = LLM(model("mtp"), device="cpu", dtype="float32", cache_memory="2MiB", max_model_len=64)
+def test_replayed_drafts_that_are_taken_back_leave_the_state_that_transformers_has(model, start):
+    llm = start(model("mtp"))
     params = SamplingParams(max_tokens=6, temperature=0, logprobs=0, ignore_eos=True)
     [reply] = force_drafts(llm, lambda most: min(most, 2)).generate([token_ids(3)], params)
     drafts = llm.cache_stats()["drafts"]
     assert drafts["proposed"] > drafts["accepted"] > 0
+    assert llm._engine.worker.model.kernels.replays > drafts["proposed"] + 2
     assert completion_error(model("mtp"), reply) < 2e-4
 
 
 @pytest.mark.parametrize("name", ["fp8", "granite", "nemotron_latent", "lfm2", "olmo"])
-def test_the_engine_matches_transformers_through_a_save_a_restore_and_a_padded_batch(model, on_triton, name):
-    oracle_name = "fp8_widened" if name == "fp8" else name
-    llm = LLM(model(name), device="cpu", dtype="float32", cache_memory="2MiB", max_model_len=64)
-    memory = llm._engine.worker.memory
-    memory.bytes.fill_(0xFF)
+def test_replayed_mixed_steps_and_decodes_match_transformers_through_a_save_and_a_restore(model, start, name):
+    llm = start(model(name), speculative_config={"method": "none"})
+    kernels = llm._engine.worker.model.kernels
     params = SamplingParams(max_tokens=2, temperature=0, logprobs=0, ignore_eos=True)
     cold = llm.generate([token_ids(length) for length in (17, 2, 1)], params)
-    assert memory.tensors["conv"][:, memory.padding_row.slot].isfinite().all(), "three rows were padded to four"
     [warm] = llm.generate([cold[0].prompt_token_ids + cold[0].token_ids], params)
-    assert warm.cached_tokens == 18
+    assert (llm._engine.worker.info.warnings, warm.cached_tokens, kernels.replays) == ([], 18, 4)
+    oracle_name = "fp8_widened" if name == "fp8" else name
     assert max(completion_error(model(oracle_name), completion) for completion in [*cold, warm]) < 2e-4
+
+
+class ReadsLengths(Graphed):
+    def attention(self, q, gate, scale, kv, batch, *rest):
+        if batch.max_query_length > 1:
+            int(batch.context_lengths.max())  # as if to choose a grid
+        return super().attention(q, gate, scale, kv, batch, *rest)
+
+
+def test_a_planted_host_read_is_caught_and_costs_only_the_graphs_that_have_it(model, start):
+    llm = start(model("llama"), ReadsLengths, checks_replays=True, speculative_config={"method": "none"})
+    assert llm._engine.worker.info.warnings == [
+        "REPLAY CHECK FAILED: the host reads a tensor with __int__; steps with prompt tokens run eagerly"
+    ]
+    [reply] = llm.generate([token_ids(3)], SamplingParams(max_tokens=2, temperature=0, logprobs=0, ignore_eos=True))
+    assert llm._engine.worker.model.kernels.replays == 1 and completion_error(model("llama"), reply) < 2e-4

@@ -34,7 +34,11 @@ def test_every_stored_format_passes_its_check(name, activation, experts):
 @pytest.mark.parametrize("eager", [False, True])
 @pytest.mark.parametrize(
     ("name", "oracle_name", "dtype", "limit"),
-    [("dense", "dense", "float32", 2e-3), ("fp8", "fp8_widened", "float32", 2e-3), ("dense", "dense", "bfloat16", 0.3)]
+    [
+        ("published", "published", "float32", 2e-3),
+        ("fp8", "fp8_widened", "float32", 2e-3),
+        ("published", "published", "bfloat16", 0.3),
+    ]
     + [(name, name, "float32", 2e-3) for name in ("granite_moe", "nemotron", "lfm2_moe", "olmo")],
 )
 def test_the_engine_matches_transformers_cold_and_warm(model, name, oracle_name, dtype, limit, eager):
@@ -46,20 +50,23 @@ def test_the_engine_matches_transformers_cold_and_warm(model, name, oracle_name,
 
 
 def test_the_cache_is_sized_from_the_allowed_share_and_its_far_end_works(model):
-    llm = LLM(model(), device="cuda", dtype="float32", gpu_memory_utilization=0.6, max_num_seqs=8)
+    llm = LLM(model("published"), device="cuda", dtype="float32", gpu_memory_utilization=0.6, max_num_seqs=8)
     free, total = torch.cuda.mem_get_info()
     assert 0.4 < 1 - free / total <= 0.6
     llm._engine.scheduler.caches.device.pages._arena._free.reverse()
-    assert completion_error(model(), llm.generate([token_ids(100)], GREEDY)[0]) < 2e-3
+    assert completion_error(model("published"), llm.generate([token_ids(100)], GREEDY)[0]) < 2e-3
 
 
 @pytest.mark.parametrize("tier", ["host", "disk"])
 def test_a_checkpoint_comes_back_to_the_gpu_from_a_lower_tier(model, tmp_path, tier):
     options = {"host_cache_memory": "64MiB"} if tier == "host" else {"disk_cache": tmp_path}
-    llm, prompt = LLM(model(), device="cuda", dtype="float32", cache_memory="64MiB", **options), token_ids(3000)
+    llm, prompt = (
+        LLM(model("published"), device="cuda", dtype="float32", cache_memory="64MiB", **options),
+        token_ids(3000),
+    )
     llm.generate([prompt], GREEDY)
     llm._engine.scheduler.caches.device.reset()
     llm._engine.worker.memory.bytes.fill_(0xFF)
     torch.cuda.synchronize()
     [fetched] = llm.generate([prompt], GREEDY)
-    assert fetched.cached_tokens and completion_error(model(), fetched) < 2e-3
+    assert fetched.cached_tokens and completion_error(model("published"), fetched) < 2e-3

@@ -92,7 +92,7 @@ class DropsACall(CpuKernels):
 
 
 @pytest.mark.parametrize(
-    ("backend", "cause"), [(InheritsAKernel, "which is not a native kernel"), (DropsACall, "differs from an eager one")]
+    ("backend", "cause"), [(InheritsAKernel, "which is not a native kernel"), (DropsACall, "differs from an eager run")]
 )
 def test_a_recording_that_lacks_a_kernel_is_never_replayed(model, monkeypatch, backend, cause):
     monkeypatch.setattr(startup, "choose_kernels", lambda device, dtype, *_: (backend(dtype, 1), None))

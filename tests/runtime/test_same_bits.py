@@ -14,7 +14,7 @@ from warmstate import LLM, SamplingParams
 from warmstate.kernels.cpu import _native
 
 PRECISIONS = {"bf16": {}, "int8": {"quantization": "int8"}, "float32": {"dtype": "float32"}}
-PRECISIONS |= {"int4": {"quantization": "int4"}}
+PRECISIONS |= {"int4": {"quantization": "int4"}, "fp8 kv": {"kv_cache_dtype": "fp8"}}
 SAMPLINGS = [
     {"temperature": 0},
     {"temperature": 0, "repetition_penalty": 0.5},  # repeats itself, so n-grams are often right
@@ -84,7 +84,7 @@ def draw_turn(rng, histories):
 @pytest.mark.parametrize(
     ("name", "precision", "engines"),
     [("mtp", "bf16", 4), ("mtp", "int8", 4), ("mtp", "float32", 1), ("mtp_moe", "bf16", 2), ("mtp_moe", "int8", 2)]
-    + [("mtp_moe", "int4", 1), ("gguf", "bf16", 1)]
+    + [("mtp_moe", "int4", 1), ("gguf", "bf16", 1), ("mtp", "fp8 kv", 1)]
     + [
         (name, precision, 1)
         for name in ("granite_moe", "nemotron", "lfm2", "olmo", "llama")

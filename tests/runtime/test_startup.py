@@ -67,7 +67,7 @@ def test_sizes():
     [
         ("torch", "import warmstate.runtime.replay.simulation"),
         (
-            "ray fastapi pydantic llguidance",
+            "ray fastapi pydantic llguidance gguf cachetools",
             "import warmstate; warmstate.LLM(sys.argv[1], cache_memory='4MiB').generate('a')",
         ),
     ],

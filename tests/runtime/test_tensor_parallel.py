@@ -17,6 +17,7 @@ from warmstate.kernels.reference import CaptureError
 from warmstate.runtime.hub import open_model
 from warmstate.runtime.parallel.degrees import check_degree, check_gpus
 from warmstate.runtime.synthetic import TINY, write_model
+from warmstate.runtime.worker.runner import Kind
 
 GREEDY = SamplingParams(max_tokens=4, temperature=0, logprobs=0, ignore_eos=True)
 EXACT = 2e-4
@@ -34,7 +35,7 @@ def worst_error(llm, folder):
 def test_every_mixer_matches_transformers_cold_and_warm(model, name):
     llm = SplitLLM(model(name), 2)
     assert llm.group.info.warnings == []
-    assert all(worker._runner._decodes for worker in llm.group.workers)
+    assert all(worker._runner.recordings[Kind.DECODE] for worker in llm.group.workers)
     assert worst_error(llm, model(name)) < EXACT
 
 
@@ -66,8 +67,8 @@ def test_if_one_worker_cannot_replay_none_does(model, monkeypatch):
 
     monkeypatch.setattr(CpuKernels, "capture", fail_in_one)
     llm = SplitLLM(model(), 2)
-    assert llm.group.info.warnings == ["REPLAY CHECK FAILED: made up; decodes run eagerly"]
-    assert not any(worker._runner._decodes for worker in llm.group.workers)
+    assert llm.group.info.warnings == ["REPLAY CHECK FAILED: made up; steps with drafts and decodes run eagerly"]
+    assert not any(worker._runner.recordings[Kind.DECODE] for worker in llm.group.workers)
     assert worst_error(llm, model()) < EXACT
 
 

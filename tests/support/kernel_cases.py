@@ -1,5 +1,7 @@
 """Every kernel in every variant, at sizes that are multiples of as little as possible."""
 
+import torch
+
 from warmstate.kernels.dims import (
     Activation,
     AttentionDims,
@@ -10,6 +12,8 @@ from warmstate.kernels.dims import (
     MatmulDims,
     RecurrenceDims,
 )
+from warmstate.kernels.interface import Batch, BatchRow
+from warmstate.kernels.reference import FP8
 
 
 def awkward_cases(lanes):
@@ -41,6 +45,19 @@ def awkward_cases(lanes):
         ],
         "recurrence": [RecurrenceDims(1, 2, 24, 5 * lanes), RecurrenceDims(2, 4, 12, 2 * lanes, delta_rule=False)],
         "copy_slots": [(3, 50)],
+        "edit_logits": [1003],
         "sample": [1003],
     }
     return {name: [KernelCase(name, one) for one in variants] for name, variants in dims.items()}
+
+
+def fp8_rounding(kernels):
+    """Stores every FP8 number, every tie between two, and what lies beyond. Gives the bytes, and PyTorch's."""
+    numbers = torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    ties = (numbers[1:] + numbers[:-1]) / 2
+    values = torch.cat([numbers, ties, ties * 1.001, ties * 0.999, torch.tensor([449, 1e9, torch.inf, 1e-9])])
+    values = torch.cat([values, -values, torch.full((6,), torch.nan)])
+    kv = torch.zeros(1, 2, 1, 1, 1024, dtype=FP8)
+    batch = Batch.of([BatchRow([0], 0, 0, 0, [0])], 1, kernels.device)
+    kernels.rotate_and_store(values.repeat(3)[None], None, None, kv, batch)
+    return kv[0, 1, 0, 0].view(torch.uint8), values.clamp(-448, 448).to(FP8).view(torch.uint8)

@@ -51,9 +51,9 @@ STORED = {format.name: partial(stored, format) for format in Format} | {
 def weight_results(kernels, make, tokens, inputs=512):
     """Runs every kernel that reads weights. Equal arguments give equal inputs on any back end."""
     torch.manual_seed(0)
-    x, logits = (torch.randn(tokens, width).to(kernels.activation_dtype) for width in (inputs, 3))
+    x, logits = (torch.randn(tokens, width).to(kernels.device, kernels.activation_dtype) for width in (inputs, 3))
     weights = [kernels.pack(make(38, inputs), activation) for activation in Activation]
     results = [kernels.matmul(x, weight) for weight in weights]
-    results.append(kernels.embed(torch.arange(0, 38, 3, dtype=torch.int32), weights[0], 1.5))
+    results.append(kernels.embed(torch.arange(0, 38, 3, dtype=torch.int32, device=kernels.device), weights[0], 1.5))
     up, down = kernels.pack(make(3, 512, inputs), Activation.SWIGLU), kernels.pack(make(3, inputs, 256))
     return [*results, kernels.experts(x, logits, Experts(up, down, Routing(2, True)), None)]

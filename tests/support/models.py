@@ -3,8 +3,10 @@
 import functools
 import json
 import random
+import sys
 from importlib.metadata import distribution
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -242,9 +244,13 @@ def token_ids(count):
 
 @functools.cache
 def oracle(folder):
+    """Runs on the CPU. Some versions of transformers would hand its tensors to fla's kernels, so fla is hidden."""
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ["fla", *(name for name in sys.modules if name.startswith("fla."))]:
+            patch.setitem(sys.modules, name, None)
+        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 
 
 @torch.no_grad()

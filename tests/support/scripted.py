@@ -59,12 +59,14 @@ class ScriptedWorker(WorkerActor):
                 )
                 if cues := [cue for cue in replies if cue in prompt]:
                     reply = tokenizer.encode(replies[max(cues, key=prompt.rfind)], 1 << 20, False).ids
-                    self.script, self.adjusts = [*reply, *tokenizer.eos_token_ids], True
+                    self.script, self._has_rules = [*reply, *tokenizer.eos_token_ids], True
 
-            def adjust(self, logits):
+            def biases(self, ahead):
+                biases = dict(super().biases(ahead))
                 if self.script:
-                    logits[self.script[min(len(self.token_ids) - self.prompt_length, len(self.script) - 1)]] += 1000
-                super().adjust(logits)
+                    token = self.script[min(len(self.token_ids) + ahead - self.prompt_length, len(self.script) - 1)]
+                    biases[token] = biases.get(token, 0) + 1000
+                return biases
 
             def append(self, token):
                 super().append(token)

@@ -48,8 +48,8 @@ class ThreadGroup:
         for worker in self.workers:
             worker.memory.bytes.fill_(0xFF)
 
-    def execute(self, step):
-        results = self._on_each(self.workers, lambda worker: worker.execute(step))
+    def execute(self, step, successor):
+        results = self._on_each(self.workers, lambda worker: worker.execute(step, successor))
         return [self._joiner.add(index, result) for index, result in enumerate(results)][-1]
 
     def submit(self, order):

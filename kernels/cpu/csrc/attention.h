@@ -3,7 +3,7 @@
 // Keys are taken in splits that start at fixed positions, and a query's splits are merged from the
 // first to the last. So its result has the same bits whichever queries and threads it runs with.
 #pragma once
-#include "simd.h"
+#include "kv.h"
 
 namespace {
 
@@ -253,7 +253,7 @@ void merge_splits(const Head<T>& head, long queries, long splits, float* partial
 
 // Threads share a long row by blocks of queries, and a row of one block by splits of its keys.
 void attention(float* y, const float* q, const float* gate, long gate_stride, float scale, bool skips_first_key,
-               long heads, void* kv, bool kv_is_bf16, long page_stride, long kv_heads, long block_size, long width,
+               long heads, void* kv, long kv_itemsize, long page_stride, long kv_heads, long block_size, long width,
                long rows, const int32_t* starts, const int32_t* lengths, const int32_t* page_ids,
                const int32_t* page_starts) {
     struct Task {
@@ -277,7 +277,7 @@ void attention(float* y, const float* q, const float* gate, long gate_stride, fl
         }
     float* partials = scratch<float>(pool::PARTIALS, floats);
 
-    with_cache_type(kv, kv_is_bf16, [&]<class T>(T* pages) {
+    with_kv_type(kv, kv_itemsize, [&]<class T>(T* pages) {
         auto head_of = [&](const Task& task) -> Head<T> {
             long start = starts[task.row], column = task.kv_head * group * width, stride = heads * width;
             return {.q = q + start * stride + column,

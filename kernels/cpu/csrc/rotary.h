@@ -1,14 +1,15 @@
 // From a projection to rotated queries, and keys and values in their pages.
 #pragma once
+#include "kv.h"
 #include "norms.h"
 
 namespace {
 
 void rotate_and_store(float* q, const float* qkv, long stride, long tokens, long heads, const float* q_norm,
                       const float* k_norm, float eps, const float* frequencies, long pairs, float scale, void* kv,
-                      bool kv_is_bf16, long page_stride, long kv_heads, long block_size, long width,
+                      long kv_itemsize, long page_stride, long kv_heads, long block_size, long width,
                       const int32_t* positions, const int32_t* places) {
-    with_cache_type(kv, kv_is_bf16, [&](auto* pages) {
+    with_kv_type(kv, kv_itemsize, [&](auto* pages) {
         parallel_rows(tokens, [&](long t) {
             float *head = scratch<float>(pool::LOCAL, width + 2 * pairs), *cos = head + width, *sin = cos + pairs;
             for (long i = 0; i < pairs; i++) {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
-from warmstate.kernels.dims import AttentionDims, KernelCase
+from warmstate.kernels.dims import AttentionDims, KernelCase, MatmulDims
 from warmstate.kernels.params import Norm, Rotary, Weight
 from warmstate.runtime.models.spec import CacheField, MixerSpec, Shard
 
@@ -47,6 +47,7 @@ class AttentionSpec(MixerSpec):
 
     def kernel_cases(self) -> list[KernelCase]:
         cases = [KernelCase("rotate_and_store", self.dims), KernelCase("attention", self.dims)]
+        cases.append(KernelCase("matmul", MatmulDims(self.query_size)))
         if self.full_qk_norm:
             cases += [KernelCase("rms_norm", self.query_size), KernelCase("rms_norm", self.kv_size)]
         return cases

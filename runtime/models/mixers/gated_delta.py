@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
-from warmstate.kernels.dims import ConvDims, GatedNormDims, KernelCase, RecurrenceDims
+from warmstate.kernels.dims import ConvDims, GatedNormDims, KernelCase, MatmulDims, RecurrenceDims
 from warmstate.kernels.matrix import Matrix
 from warmstate.kernels.params import GatedNorm, Recurrence
 from warmstate.runtime.models.mixers.recurrent import RecurrentLayer, recurrent_fields
@@ -46,6 +46,7 @@ class GatedDeltaSpec(MixerSpec):
             KernelCase("causal_conv", ConvDims(self.dims.qkv_size, self.conv_kernel)),
             KernelCase("recurrence", self.dims),
             KernelCase("gated_rms_norm", GatedNormDims(self.dims.value_size, self.dims.value_dim)),
+            KernelCase("matmul", MatmulDims(self.dims.value_size)),
         ]
 
     def parameters(self, active: bool) -> int:

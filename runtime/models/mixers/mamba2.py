@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
-from warmstate.kernels.dims import ConvDims, GatedNormDims, KernelCase, RecurrenceDims
+from warmstate.kernels.dims import ConvDims, GatedNormDims, KernelCase, MatmulDims, RecurrenceDims
 from warmstate.kernels.params import Conv, GatedNorm, Recurrence
 from warmstate.runtime.models.mixers.recurrent import RecurrentLayer, recurrent_fields
 from warmstate.runtime.models.spec import CacheField, MixerSpec, Shard
@@ -45,6 +45,7 @@ class Mamba2Spec(MixerSpec):
             KernelCase("causal_conv", ConvDims(dims.qkv_size, self.conv_kernel, self.conv_bias)),
             KernelCase("recurrence", dims),
             KernelCase("gated_rms_norm", norm),
+            KernelCase("matmul", MatmulDims(dims.value_size)),
         ]
 
     def parameters(self, active: bool) -> int:

@@ -61,7 +61,8 @@ class MoeSpec(MixerSpec):
             shared=self.shared is not None and not self.latent_names,
             shared_gate=self.shared_gate_name is not None,
         )
-        cases = [KernelCase("experts", dims)]
+        narrow = replace(dims, hidden=64, intermediate_size=64)  # so that a case has room for every expert
+        cases = [KernelCase("experts", dims), KernelCase("experts", narrow)]
         if self.shared:
             cases += self.shared.kernel_cases()
         if self.latent_names:

@@ -6,8 +6,6 @@ import torch
 
 from warmstate.runtime.errors import StartupError
 from warmstate.runtime.models.spec import ModelSpec
-from warmstate.runtime.models.weights.gguf.file import read_gguf
-from warmstate.runtime.models.weights.gguf.source import GgufSource
 from warmstate.runtime.models.weights.safetensors import SafetensorsSource
 from warmstate.runtime.models.weights.shards import WEIGHTS_FILE, shard_names
 from warmstate.runtime.models.weights.source import Progress, WeightSource
@@ -18,6 +16,9 @@ def open_weights(
 ) -> WeightSource:
     """Reads every header, and so finds a missing or truncated file. Types that have no kernels will become `wide`."""
     if spec.gguf_parts:
+        from warmstate.runtime.models.weights.gguf.file import read_gguf
+        from warmstate.runtime.models.weights.gguf.source import GgufSource
+
         return GgufSource(read_gguf(spec.gguf_parts[0]), progress, wide)
     if not shard_names(spec.folder):
         missing = f"{spec.folder} has no {WEIGHTS_FILE} and no index of shards"

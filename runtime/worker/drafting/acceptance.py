@@ -1,5 +1,7 @@
 """Estimates how often drafts are right."""
 
+from collections.abc import Sequence
+
 DECAY = 0.97  # so about the last 30 trials count
 PRIOR_TRIALS = 3  # the weight of what was expected before any trial
 
@@ -16,7 +18,7 @@ class AcceptanceRate:
         self._tried = DECAY * self._tried + 1
 
 
-def trials(guesses: list[int], sampled: list[int]) -> list[bool]:
+def trials(guesses: Sequence[int], sampled: list[int]) -> list[bool]:
     """Says of each guess whether it was right, up to the first that was wrong."""
     outcomes = []
     for guess, token in zip(guesses, sampled, strict=False):

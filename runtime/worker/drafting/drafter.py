@@ -1,17 +1,24 @@
 """Proposes the drafts of a step of decodes, and learns from what became of them."""
 
-import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from operator import mul
 from weakref import WeakKeyDictionary
 
+import torch
+from torch import Tensor
+
+from warmstate.kernels.interface import Batch
+from warmstate.kernels.transfers import Event, seconds_between
 from warmstate.runtime.models.decoder import Decoder
 from warmstate.runtime.speculative import SpeculativeConfig
+from warmstate.runtime.step import Row
 from warmstate.runtime.worker.drafting.acceptance import AcceptanceRate, trials
 from warmstate.runtime.worker.drafting.ngrams import MAX_MATCH, NgramIndex
 from warmstate.runtime.worker.drafting.planner import DraftPlanner, Offer
+from warmstate.runtime.worker.drafting.proposal import HeadGuesses, Proposal
 from warmstate.runtime.worker.runner import Runner
 from warmstate.runtime.worker.session import ActiveRow, Session
 
@@ -25,7 +32,7 @@ class _History:
     # These describe the step that is running.
     match_length: int = 0
     ngram_guesses: list[int] = field(default_factory=list)  # drafted or not
-    head_guesses: list[int] = field(default_factory=list)
+    is_head_guessing: bool = False
 
 
 class Drafter:
@@ -40,37 +47,70 @@ class Drafter:
         self._histories = WeakKeyDictionary[Session, _History]()
         self._head_rate = AcceptanceRate()  # of all sessions
         self._ngram_rates = defaultdict[int, AcceptanceRate](AcceptanceRate)  # by the octave of the match's length
+        self._untimed: deque[tuple[Proposal, Event, Event]] = deque()  # steps whose end the planner has yet to learn
+        self._last_plan_had_drafts = True
 
-    def can_draft(self, rows: list[ActiveRow]) -> bool:
-        """Whether the step has only decodes, and room for more. Beside a prompt's chunk, drafts would gain little."""
-        has_room = self.planner.has_room(len(rows)) and any(row.max_drafts for row in rows)
-        return has_room and all(row.is_decode for row in rows)
+    def expects_drafts(self, orders: list[Row]) -> bool:
+        """Whether a step should wait for the tokens of the one before it, so that it can have drafts."""
+        return self._last_plan_had_drafts and self._can_draft(orders)
 
-    def propose(self, rows: list[ActiveRow]) -> list[list[int]]:
-        """Gives each row's drafts."""
-        histories = [self._history(row.session) for row in rows]
-        offers = [self._offer(history, row.max_drafts) for history, row in zip(histories, rows, strict=True)]
-        counts = self._model.collectives.broadcast(self.planner.plan(offers))  # each worker has its own clock
+    def propose(self, rows: list[ActiveRow]) -> Proposal | None:
+        """Gives the rows their drafts. Returns None for a step that could have none."""
+        if not self._has_choice(rows):
+            return None
+        histories, offers, counts = self._plan(rows)
+        drafts = []
+        for history, offer, count in zip(histories, offers, counts, strict=True):
+            history.is_head_guessing = offer.needs_head and count > 0
+            drafts.append([0] * count if offer.needs_head else history.ngram_guesses[:count])
         head_counts = [count if offer.needs_head else 0 for offer, count in zip(offers, counts, strict=True)]
-        if passes := max(head_counts):
-            started = time.perf_counter()
-            self._run_head(rows, histories, head_counts)
-            self.planner.record_head(len(rows), (time.perf_counter() - started) / passes)
-        return [
-            history.head_guesses or history.ngram_guesses[:count]
-            for history, count in zip(histories, counts, strict=True)
-        ]
+        return Proposal(rows, drafts, self._run_head(rows, head_counts) if any(head_counts) else None)
 
-    def learn(self, rows: list[ActiveRow], seconds: float) -> None:
-        """Takes the rows' results, and the time that the model took to run and sample them."""
-        self.planner.record_model(len(rows), sum(row.result.drafts_proposed for row in rows), seconds)
-        for row in rows:
+    def observe(self, rows: list[ActiveRow]) -> Proposal | None:
+        """Plans for a step that has been launched without drafts, to see whether the next should have some."""
+        rows = [row for row in rows if not row.session.halted]
+        if not self._has_choice(rows):
+            return None
+        self._plan(rows)
+        if self._last_plan_had_drafts:
+            self.planner.postpone()
+        return Proposal(rows, [])
+
+    def learn(self, proposal: Proposal, start: Event, end: Event) -> None:
+        """Takes a step whose rows have their results, and the events around its work."""
+        self._untimed.append((proposal, start, end))
+        for row in proposal.rows:
             history, sampled = self._histories[row.session], row.result.token_ids
             for depth, is_right in enumerate(trials(history.ngram_guesses, sampled)):
                 self._ngram_rate(history.match_length + depth).record(is_right)
-            for is_right in trials(history.head_guesses, sampled):
+            for is_right in trials(row.drafts if history.is_head_guessing else (), sampled):
                 history.head_rate.record(is_right)
                 self._head_rate.record(is_right)
+
+    def _can_draft(self, orders: list[Row]) -> bool:
+        """Whether the step has only decodes, and room for more. Beside a prompt's chunk, drafts would gain little."""
+        has_room = self.planner.has_room(len(orders)) and any(order.max_drafts for order in orders)
+        return has_room and all(order.num_tokens == order.samples == 1 and not order.scores_prompt for order in orders)
+
+    def _has_choice(self, rows: list[ActiveRow]) -> bool:
+        return self._can_draft([row.order for row in rows]) and any(row.max_drafts for row in rows)
+
+    def _plan(self, rows: list[ActiveRow]) -> tuple[list[_History], list[Offer], list[int]]:
+        while self._untimed and self._untimed[0][2].query():
+            self._record_times(*self._untimed.popleft())
+        histories = [self._history(row.session) for row in rows]
+        offers = [self._offer(history, row.max_drafts) for history, row in zip(histories, rows, strict=True)]
+        counts = self._model.collectives.broadcast(self.planner.plan(offers))  # each worker has its own clock
+        self._last_plan_had_drafts = any(counts)
+        return histories, offers, counts
+
+    def _record_times(self, proposal: Proposal, start: Event, end: Event) -> None:
+        rows, seconds = proposal.rows, seconds_between(start, end)
+        if head := proposal.head:
+            head_seconds = seconds_between(head.start, head.end)
+            self.planner.record_head(len(rows), head_seconds / head.num_passes)
+            seconds -= head_seconds
+        self.planner.record_model(len(rows), sum(len(row.drafts) for row in rows), seconds)
 
     def _history(self, session: Session) -> _History:
         if session not in self._histories:
@@ -80,7 +120,7 @@ class Drafter:
 
     def _offer(self, history: _History, most: int) -> Offer:
         """Looks for a match, and gives the better source's offer."""
-        history.ngram_guesses, history.head_guesses = [], []
+        history.ngram_guesses, history.is_head_guessing = [], False
         offers = [Offer([], needs_head=False)]
         if history.ngrams and (match := history.ngrams.find()):
             history.match_length = match.length
@@ -95,20 +135,27 @@ class Drafter:
     def _ngram_rate(self, match_length: int) -> AcceptanceRate:
         return self._ngram_rates[min(match_length, MAX_MATCH).bit_length()]
 
-    def _run_head(self, rows: list[ActiveRow], histories: list[_History], counts: list[int]) -> None:
-        """Fills in the head's guesses. Each is sampled with the noise that its position will have in the model."""
-        chosen = [i for i, count in enumerate(counts) if count]
-        hidden = self._runner.last_hidden([rows[i].batch_row for i in chosen])
+    def _run_head(self, rows: list[ActiveRow], counts: list[int]) -> HeadGuesses:
+        """Queues the head's guesses. Each is sampled with the noise that its position will have in the model."""
+        kernels = self._model.kernels
+        start = kernels.record_event()
+        # Those with most drafts go first, so that each pass takes a first run of the last one's rows.
+        chosen = sorted((index for index, count in enumerate(counts) if count), key=lambda index: -counts[index])
+        hidden = self._runner.last_hidden([rows[index].batch_row for index in chosen])
+        owners: list[tuple[int, int]] = []
+        guesses: list[Tensor] = []
         for depth in range(max(counts)):
-            hidden = hidden[[place for place, i in enumerate(chosen) if counts[i] > depth]]
-            chosen = [i for i in chosen if counts[i] > depth]
-            batch_rows = []
-            for i in chosen:
-                row = rows[i].batch_row
-                token_ids = histories[i].head_guesses[-1:] or row.token_ids
-                batch_rows.append(row._replace(token_ids=token_ids, start=row.start + depth))
-            hidden = self._runner.draft(batch_rows, hidden)
-            draws = [rows[i].session.draw(ahead=depth) for i in chosen]
-            tokens = self._model.sample(self._model.draft_logits(hidden), draws)
-            for i, token in zip(chosen, tokens, strict=True):
-                histories[i].head_guesses.append(token)
+            chosen = [index for index in chosen if counts[index] > depth]
+            batch_rows = [rows[index].batch_row for index in chosen]
+            batch_rows = [row._replace(start=row.start + depth) for row in batch_rows]
+            feed = partial(_feed_guesses, guesses[-1][: len(chosen)]) if guesses else None
+            hidden = self._runner.draft(batch_rows, hidden[: len(chosen)], feed)
+            draws = [rows[index].session.draw(ahead=depth) for index in chosen]
+            guesses.append(self._model.sample(self._model.draft_logits(hidden), draws))
+            owners += [(index, depth) for index in chosen]
+        tokens = torch.cat(guesses)
+        return HeadGuesses(owners, tokens, kernels.to_host(tokens), start, kernels.record_event())
+
+
+def _feed_guesses(tokens: Tensor, batch: Batch) -> None:
+    batch.token_ids[: len(tokens)] = tokens

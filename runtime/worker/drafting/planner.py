@@ -49,6 +49,10 @@ class DraftPlanner:
             best = best - 1 if best and probes % 2 else min(best + 1, len(plans) - 1)
         return plans[best].counts
 
+    def postpone(self) -> None:
+        """Takes back the last plan, which came too late to be followed, so that a probe is not lost."""
+        self._steps -= 1
+
     def record_model(self, rows: int, drafts: int, seconds: float) -> None:
         measured = self._model_seconds[rows]
         average = measured.get(drafts, seconds)

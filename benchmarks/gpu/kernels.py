@@ -1,0 +1,83 @@
+"""Compiles every variant of every kernel, and compares each with the reference at real shapes."""
+
+import multiprocessing
+import os
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+
+from benchmarks.gpu.models import Bench, Model
+from benchmarks.gpu.setting import Setting
+from warmstate.kernels.cases import prepare
+from warmstate.kernels.cases.inputs import Rows
+from warmstate.kernels.dims import KernelCase
+from warmstate.kernels.formats import Format
+from warmstate.kernels.reference import Kernels
+from warmstate.kernels.selfcheck import batches_for, compare, tolerance
+from warmstate.runtime.config import EngineConfig, KvCacheDType
+from warmstate.runtime.worker.startup import kernels_for
+
+Job = tuple[KernelCase, KvCacheDType, dict[str, Rows | bool | Format]]
+
+
+def compile_all(setting: Setting) -> None:
+    """Fills Triton's cache on disk, from which the later stages load.
+
+    A model's own matrices meet further variants as they load, so each model is also started, cut short.
+    """
+    jobs, models = _jobs(setting), [] if setting.is_rehearsal else _models(setting)
+    processes = 1 if setting.is_rehearsal else min(12, os.cpu_count() or 1)
+    started = time.perf_counter()
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(_run, [setting] * len(jobs), jobs))
+        list(pool.map(_start, [setting] * len(models), models))
+    setting.report(cases=len(jobs), processes=processes, seconds=round(time.perf_counter() - started))
+
+
+def compare_all(setting: Setting) -> None:
+    worst: dict[tuple[str, str], float] = {}
+    for case, kv_cache_dtype, options in _jobs(setting):
+        kernels = _kernels(setting, kv_cache_dtype)
+        stored = options.get("format", Format.DENSE)
+        assert isinstance(stored, Format)
+        key = case.kernel, stored.name if kv_cache_dtype == "auto" else "FP8 KV"
+        error = compare(kernels, case, **options)
+        print(case, key, options, error)
+        worst[key] = max(worst.get(key, 0), error)
+    for (name, stored_as), error in worst.items():
+        setting.report(kernel=name, format=stored_as, error=f"{error:.1e}", passed=error <= tolerance(kernels))
+
+
+def _models(setting: Setting) -> list[Model]:
+    return [setting.dense, replace(setting.dense, stored="int4"), setting.moe]
+
+
+def _jobs(setting: Setting) -> list[Job]:
+    kernels, jobs = _kernels(setting, "auto"), list[Job]()
+    formats = {"bf16": Format.DENSE, "fp8": Format.FP8, "int4": Format.INT4}
+    for model in _models(setting):
+        spec = model.spec()
+        for case in spec.with_draft_head(spec.dims.possible_head).dims.kernel_cases():
+            for options in batches_for(kernels, case.kernel):
+                jobs.append((case, "auto", options))
+                if case.kernel in ("matmul", "experts") and model.stored != "bf16":
+                    jobs.append((case, "auto", options | {"format": formats[model.stored]}))
+                if case.kernel in ("attention", "rotate_and_store"):
+                    jobs.append((case, "fp8", options))
+    return list({repr(job): job for job in jobs}.values())
+
+
+def _kernels(setting: Setting, kv_cache_dtype: KvCacheDType) -> Kernels:
+    kernels, missing = kernels_for(EngineConfig(**setting.options(kv_cache_dtype=kv_cache_dtype)))
+    if kernels.warnings or (missing and not setting.is_rehearsal):
+        raise RuntimeError(f"the kernels fell back: {missing or kernels.warnings}")
+    return kernels
+
+
+def _run(setting: Setting, job: Job) -> None:
+    case, kv_cache_dtype, options = job
+    prepare(_kernels(setting, kv_cache_dtype), case, **options)()
+
+
+def _start(setting: Setting, model: Model) -> None:
+    Bench(model.cut(4), **setting.options(cache_memory="1GiB", max_model_len=4096, enforce_eager=True))

@@ -1,0 +1,1 @@
+"""What a step on a GPU costs the host."""

@@ -1,0 +1,94 @@
+"""Times the worker's steps under whichever checkout is on the path, and prints milliseconds as JSON."""
+
+import inspect
+import json
+import random
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.gpu.stub_driver import StubDriver
+from warmstate import LLM, SamplingParams
+from warmstate.kernels.cuda.backend import CudaKernels
+from warmstate.kernels.cuda.chunked import load_chunked_rule
+from warmstate.runtime.worker import startup
+
+ROWS, PROMPT, REPLY = 256, 128, 256
+IS_FIRST_RELEASE = "capability" not in inspect.signature(CudaKernels).parameters
+ZEROS = torch.zeros(8192, 16, dtype=torch.bfloat16)
+_random = np.random.default_rng(0)
+
+
+class Idle(CudaKernels):
+    """Its kernels write nothing, so the two results that the host looks at are made up."""
+
+    def capture(self, run: Callable[[], Any]) -> Callable[[], Any]:
+        result = run()
+        return lambda: result
+
+    def add_rms_norm(self, *arguments: Any) -> torch.Tensor:
+        return ZEROS[: len(super().add_rms_norm(*arguments))]
+
+    def sample(self, logits: torch.Tensor, draws: list[Any]) -> torch.Tensor:
+        super().sample(logits, draws)
+        return torch.from_numpy(_random.integers(10, logits.shape[1], len(draws)))
+
+
+def start(model: str) -> tuple[LLM, list[tuple[int, float]]]:
+    """Gives an engine, and the list to which it adds each step's rows and seconds."""
+    kernels = Idle(torch.device("cpu"), torch.bfloat16, **{} if IS_FIRST_RELEASE else {"capability": (9, 0)})
+    kernels.chunked_rule = load_chunked_rule(*[] if IS_FIRST_RELEASE else [sys.exit])
+    StubDriver(90)
+    startup.choose_kernels = lambda *arguments: (kernels, None)
+    startup.check_and_repair = lambda *arguments, **options: []
+    llm = LLM(
+        model, device="cpu", cache_memory="1GiB", max_model_len=8192, max_num_seqs=ROWS, max_num_batched_tokens=8192
+    )
+    worker, steps = llm._engine.worker, []
+    execute = worker.execute
+
+    def timed(step: Any, *successor: Any) -> Any:
+        started = time.perf_counter()
+        result = execute(step, *successor)
+        steps.append((len(step.rows), time.perf_counter() - started))
+        return result
+
+    worker.execute = timed
+    return llm, steps
+
+
+def main() -> None:
+    llm, steps = start(sys.argv[1])
+
+    def tokens(count: int) -> list[int]:
+        return random.choices(range(10, 500), k=count)
+
+    def suffix_seconds() -> float:
+        [first] = llm.generate([tokens(1024)], SamplingParams(max_tokens=1))
+        steps.clear()
+        [turn] = llm.generate([first.prompt_token_ids + tokens(64)], SamplingParams(max_tokens=1, temperature=0))
+        assert turn.cached_tokens == 1024
+        return max(seconds for _, seconds in steps)  # the first release may cut the suffix at a save
+
+    def decode_seconds(**settings: Any) -> float:
+        steps.clear()
+        llm.generate(
+            [tokens(PROMPT) for _ in range(ROWS)], SamplingParams(max_tokens=REPLY, ignore_eos=True, **settings)
+        )
+        return statistics.median(seconds for rows, seconds in steps if rows == ROWS)
+
+    seconds = {
+        "64 new tokens after a hit": statistics.median(suffix_seconds() for _ in range(15)),
+        f"{ROWS} rows, greedy": decode_seconds(temperature=0),
+        f"{ROWS} rows, top-k and a presence penalty": decode_seconds(temperature=0.7, top_k=20, presence_penalty=1.5),
+    }
+    print(json.dumps({name: 1000 * value for name, value in seconds.items()}))
+
+
+if __name__ == "__main__":
+    main()

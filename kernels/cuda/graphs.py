@@ -1,0 +1,63 @@
+"""Records CUDA graphs."""
+
+import contextlib
+import gc
+import logging
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+
+from warmstate.kernels.reference import CaptureError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class GraphRecorder:
+    """Its graphs share one pool of memory."""
+
+    @cached_property
+    def _pool(self) -> Any:
+        return torch.cuda.graph_pool_handle()
+
+    def record(self, run: Callable[[], T]) -> Callable[[], T]:
+        graph = torch.cuda.CUDAGraph()
+        try:
+            with _refusing_to_wait():
+                run()  # lets cuBLAS set up, and finds a host read while it can still be recovered from
+            with _no_garbage_collection(), torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+                result = run()
+        except RuntimeError as error:
+            log.exception("a step could not be recorded")
+            raise CaptureError(str(error).partition("\n")[0]) from error
+
+        def replay() -> T:
+            graph.replay()
+            return result
+
+        return replay
+
+
+@contextlib.contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    usual = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(usual)
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """A collection could destroy an old graph or event, and such a call voids a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

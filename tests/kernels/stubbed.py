@@ -1,0 +1,161 @@
+"""Whole models of real shapes, through Triton's real compiler on a stub driver.
+
+It replaces Triton's driver, so it runs in a process of its own: from test_triton.py for one model, and
+from `make test-cuda` for all. $CAPABILITY names the GPU.
+"""
+
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks.gpu.models import NO_DRAFTS, Bench, Model
+from benchmarks.gpu.stub_driver import SHARED_MEMORY, StubDriver
+from benchmarks.gpu.waits import PARAMS, steps_and_waits
+from support.kernel_cases import awkward_cases
+from support.matrices import STORED, weight_results
+from support.stand_ins import Meter, Shapes
+from warmstate.kernels import format_check, selfcheck
+from warmstate.kernels.cases.inputs import Inputs
+from warmstate.kernels.cuda.backend import CudaKernels
+from warmstate.kernels.cuda.chunked import load_chunked_rule
+from warmstate.runtime.models.shapes import CONFIGS, SHAPES
+from warmstate.runtime.worker import replay_check, startup
+
+CAPABILITY = int(os.environ.get("CAPABILITY", 90))
+MAX_SPILLED_BYTES = 64
+CHUNKED_RULE = load_chunked_rule(pytest.fail)
+DRIVER = StubDriver(CAPABILITY)
+MODELS = [
+    Model(shape, CONFIGS[shape], stored)
+    for shape in ("qwen3.5-9b", "qwen3.6-27b", "qwen3.5-35b-a3b")
+    for stored in ("bf16", "fp8", "int4")
+]
+compared = set()  # the variants that a check has launched
+
+
+class Stubbed(Shapes, CudaKernels):
+    def __init__(self, dtype=torch.bfloat16):
+        super().__init__(torch.device("meta"), dtype, capability=divmod(CAPABILITY, 10))
+        self.chunked_rule = CHUNKED_RULE if dtype == torch.bfloat16 else None
+
+
+@pytest.fixture(scope="module", autouse=True)
+def without_values():
+    """The checks launch all that they would, but have nothing to compare."""
+    fault_of = selfcheck.fault_of
+
+    def noting_variants(kernels, measure):
+        before = len(DRIVER.variants)
+        fault = fault_of(kernels, measure)
+        compared.update(range(before, len(DRIVER.variants)))
+        return fault
+
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (selfcheck, format_check):
+            patch.setattr(module, "reference_for", lambda kernels: kernels)
+            patch.setattr(module, "fault_of", noting_variants)
+        for module in (selfcheck, format_check, replay_check):
+            patch.setattr(module, "difference", lambda got, want: 0)
+        patch.setattr(Inputs, "normal", lambda self, *shape: torch.empty(shape))
+        patch.setattr(startup, "choose_kernels", lambda *_: (Stubbed(), None))
+        patch.setattr("warmstate.runtime.worker.sizing._cpu_budget", lambda config, spec, budget, memory: budget)
+        yield
+
+
+@pytest.fixture
+def fresh_variants():
+    """Forgets the variants in memory, so that one test's checks do not stand in for another's."""
+    DRIVER.forget()
+    compared.clear()
+    yield
+    faults = [
+        f"{variant.name} {variant.constants}: spills {spilled}, shares {variant.shared_bytes}"
+        for variant in DRIVER.variants
+        if (spilled := variant.spilled_bytes) > MAX_SPILLED_BYTES or variant.shared_bytes > SHARED_MEMORY[CAPABILITY]
+    ]
+    assert not faults, "\n".join(faults)
+
+
+def start(model, **options):
+    sizes = {"cache_memory": "60GiB", "max_num_seqs": 256, "max_num_batched_tokens": 8192}
+    return Bench(model, weights_on="meta", device="cpu", **sizes, **options)
+
+
+@pytest.mark.parametrize("model", MODELS, ids=lambda model: f"{model.shape}-{model.stored}")
+def test_the_self_check_meets_every_variant_and_each_fits_the_gpu(model, fresh_variants):
+    bench = start(model, kv_cache_dtype="fp8" if model.stored == "int4" else "auto")
+    at_start = len(DRIVER.variants)
+    prefix = bench.tokens(9001)
+    bench.force_drafts(0)
+    bench.generate([bench.tokens(1 + 7 * row) for row in range(37)], replace(PARAMS, max_tokens=3))
+    bench.generate([prefix], replace(PARAMS, max_tokens=2, prompt_logprobs=None))
+    [[hit, *_]] = bench.generate([[*prefix, 0, *bench.tokens(64)]], replace(PARAMS, max_tokens=2))
+    bench.generate([bench.tokens(1100)], replace(PARAMS, max_tokens=1, prompt_logprobs=1))
+    bench.force_drafts(7)
+    bench.generate([bench.tokens(5) for _ in range(3)], PARAMS)
+    assert hit.cached_tokens > 9000 and bench.engine.scheduler.report()["drafts"]["proposed"]
+    assert DRIVER.variants[at_start:] == [], "compiled after start-up"
+    assert [variant[:2] for i, variant in enumerate(DRIVER.variants) if i not in compared] == [], "never compared"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_other_families_and_formats_fit_the_gpu(dtype, fresh_variants):
+    kernels, awkward = Stubbed(dtype), awkward_cases(lanes=16)
+    cases = [case for shape in ("granite-4.0-h-350m", "lfm2-350m") for case in SHAPES[shape].kernel_cases()]
+    cases += [case for case in SHAPES["qwen3.5-35b-a3b"].kernel_cases() if dtype == torch.float32]
+    cases += [*awkward["add"], *awkward["rms_norm"], awkward["matmul"][2], awkward["experts"][1]]
+    assert not any(check.fault for check in selfcheck.check_and_repair(kernels, cases))
+    for name in ("mixed", "IQ4_XS", "NVFP4", "Q4_K", "Q6_K"):
+        for tokens in (1, 100):
+            weight_results(kernels, STORED[name], tokens)
+
+
+@pytest.fixture(scope="module")
+def bench():
+    return start(MODELS[0].cut(4), speculative_config={"method": "mtp"})
+
+
+def cost_of_a_step(bench):
+    """Runs a step, and gives what it has asked of the device."""
+    kernels, launches = bench.engine.worker.model.kernels, DRIVER.launches
+    replays = kernels.replays
+    with Meter() as meter:
+        bench.step()
+    return meter.operations + DRIVER.launches - launches, kernels.replays - replays, meter.peak_bytes
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_counts_no_copy_or_launch_for_each_decoding_row(bench, drafts):
+    bench.force_drafts(drafts)
+    params, costs = replace(PARAMS, max_tokens=99, logit_bias={5: 1}, min_tokens=50, stop_token_ids=[8, 9]), []
+    for rows in (4, 64 if drafts else 256):
+        ids = bench.start_streams([bench.tokens(3) for _ in range(rows)], params)
+        bench.step()
+        costs.append(cost_of_a_step(bench))
+        bench.abort(ids)
+    (few, few_replays, _), (many, many_replays, peak_bytes) = costs
+    assert few == many < (90 if drafts else 30)
+    assert few_replays == many_replays == (drafts + 2 if drafts else 1)
+    assert peak_bytes < 0.6 * 2**30, "sampling's peak, logits and logprobs included"
+
+
+def test_counts_no_copy_or_launch_for_each_hit(bench):
+    bench.restart(speculative_config=NO_DRAFTS)
+    costs = []
+    for rows in (2, 12):
+        prompts = [bench.tokens(101) for _ in range(rows)]
+        bench.generate(prompts, replace(PARAMS, max_tokens=2))
+        ids = [bench.add([*prompt, 0, *bench.tokens(64)], replace(PARAMS, max_tokens=1)) for prompt in prompts]
+        costs.append(cost_of_a_step(bench)[:2])
+        assert bench.engine.scheduler.is_idle, ids
+    assert costs[0] == costs[1] and costs[0][1] == 1
+
+
+@pytest.mark.parametrize(("lengths", "drafts"), [((3,) * 200, 0), ((70, 1500), 0), ((3,) * 5, 3)])
+def test_counts_one_wait_a_step(bench, lengths, drafts):
+    bench.restart()
+    bench.force_drafts(drafts)
+    steps, waits = steps_and_waits(bench, [bench.tokens(length) for length in lengths])
+    assert steps == waits > 0

@@ -1,0 +1,169 @@
+"""Back ends that behave as a GPU does, in the ways that can go wrong without one noticing."""
+
+import weakref
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from warmstate.kernels.cpu.backend import CpuKernels
+from warmstate.kernels.reference import CaptureError
+from warmstate.kernels.transfers import HostEvent
+
+HOST_READS = {"item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
+
+
+class Lagging:
+    """A device that is always behind: a copy to the host holds rubbish until a later event has been waited for."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.copies, self.reached, self.waits = [], 0, 0
+
+    def to_host(self, tensor):
+        copy = torch.full_like(tensor, torch.nan if tensor.is_floating_point() else -1)
+        self.copies.append((copy, tensor.clone()))
+        return copy
+
+    def record_event(self):
+        return _LaggingEvent(self)
+
+
+class _LaggingEvent(HostEvent):
+    def __init__(self, device):
+        super().__init__()
+        self._device, self._place = device, len(device.copies)
+
+    def query(self):
+        return self._device.reached >= self._place
+
+    def synchronize(self):
+        device = self._device
+        device.waits += 1
+        for copy, values in device.copies[device.reached : self._place]:
+            copy.copy_(values)
+        device.reached = max(device.reached, self._place)
+
+    def elapsed_time(self, end_event):
+        assert self.query() and end_event.query(), "an event that has not been reached has no time"
+        return super().elapsed_time(end_event)
+
+
+class LaggingCpuKernels(Lagging, CpuKernels):
+    pass
+
+
+class Taping:
+    """Gives interpreted Triton kernels a `capture` like a CUDA graph's.
+
+    It freezes grids, numbers and addresses, launches nothing while it records, and refuses reads by the
+    host. Before each replay, memory that was left uninitialised is spoilt.
+    """
+
+    tape = None
+    replays = 0
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        if self.tape is None:
+            kernel[grid](*arguments, **constants)
+        else:
+            self.tape.append(lambda: kernel[grid](*arguments, **constants))
+
+    def capture(self, run):
+        tape = self.tape = []
+        try:
+            with torch.inference_mode(False), _NoHostReads(), _TapeTorch(tape):
+                result = run()
+        finally:
+            self.tape = None
+
+        def replay():
+            self.replays += 1
+            for operation in tape:
+                operation()
+            return result
+
+        return replay
+
+
+class _NoHostReads(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func.__name__ in HOST_READS:
+            raise CaptureError(f"the host reads a tensor with {func.__name__}")
+        return func(*args, **(kwargs or {}))
+
+
+class _Mode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False
+
+
+class _TapeTorch(_Mode):
+    def __init__(self, tape):
+        super().__init__()
+        self._tape = tape
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if name in ("lift_fresh", "_local_scalar_dense", "nonzero"):
+            raise CaptureError(f"{name} needs the host")
+        result = func(*args, **kwargs)
+        if "empty" in name:
+            self._tape.append(lambda: result.fill_(torch.nan if result.is_floating_point() else -(1 << 20)))
+        elif not func.is_view and name != "_unsafe_view":
+            self._tape.append(lambda: result.copy_(func(*args, **kwargs)))
+        return result
+
+
+class Shapes:
+    """Runs on the meta device, where a tensor has no values: any read by the host raises an error."""
+
+    replays = 0
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self._packed = {}
+
+    def pack(self, matrix, *settings):
+        """Packs only the first matrix of each kind, since the others would give the same."""
+        kind = matrix.shape, tuple(part.signature() for part in matrix.parts), settings
+        if kind not in self._packed:
+            self._packed[kind] = super().pack(matrix, *settings)
+        return self._packed[kind]
+
+    def to_host(self, tensor):
+        with _disable_current_modes():
+            return torch.zeros(tensor.shape, dtype=tensor.dtype)
+
+    def capture(self, run):
+        result = run()
+
+        def replay():
+            self.replays += 1
+            return result
+
+        return replay
+
+
+class Meter(_Mode):
+    """Counts the operations that a device would run, copies to it among them, and the peak of their results' bytes."""
+
+    def __init__(self):
+        super().__init__()
+        self.operations = self.peak_bytes = 0
+        self._alive = {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        on_device = [leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf) and leaf.is_meta]
+        if on_device and not func.is_view:
+            self.operations += 1
+            given = {id(leaf.untyped_storage()) for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)}
+            for storage in (tensor.untyped_storage() for tensor in on_device):
+                if id(storage) not in given:
+                    self._alive[id(storage)] = storage.nbytes()
+                    weakref.finalize(storage, self._alive.pop, id(storage), None)
+            self.peak_bytes = max(self.peak_bytes, sum(self._alive.values()))
+        return result
