@@ -23,7 +23,7 @@ class Join:
     think_block: ThinkBlock | None = None
 
 
-@dataclass
+@dataclass(slots=True)
 class Row:
     """Runs tokens [start, start + num_tokens) of a session, which include those that it sampled.
 
@@ -57,7 +57,7 @@ class RowStatus(IntEnum):
     FAILED = 3  # the request cannot go on
 
 
-@dataclass
+@dataclass(slots=True)
 class RowResult:
     status: RowStatus = RowStatus.OK
     token_ids: list[int] = field(default_factory=list)

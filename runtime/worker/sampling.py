@@ -22,7 +22,7 @@ class Samples:
     def __init__(self, model: Decoder, forward: Forward, rows: list[ActiveRow]) -> None:
         self._model = model
         self.index_of: dict[Session, int] = {}  # of its first sample in `tokens`
-        self._rows: list[tuple[ActiveRow, range]] = []  # each with its indices among the picked states
+        self._rows: list[tuple[ActiveRow, int, int]] = []  # each with its first picked state and its usable drafts
         self._prompt_scores: list[tuple[ActiveRow, list[Scores]]] = []
         self._scores: Scores | None = None
         self._places: list[int] = []  # in the batch, of the picked states
@@ -35,7 +35,7 @@ class Samples:
         num_scored = len(self._places)
         self._pick_samples(unscored)
         for row, place in unsampled:
-            self._rows.append((row, range(len(self._places), len(self._places) + 1)))
+            self._rows.append((row, len(self._places), 0))
             self._places.append(place)
 
         hidden = forward.hidden
@@ -47,7 +47,7 @@ class Samples:
         if self._draws:
             self.tokens = self._sample(hidden[: len(self._draws)], forward.token_ids, num_scored)
         self._host_tokens = model.kernels.to_host(self.tokens)
-        for row, place in (*scored, *unscored, *unsampled):
+        for row, place in scored + unscored + unsampled:
             if row.order.scores_prompt:
                 own = forward.hidden[place + 1 - row.order.num_tokens : place + 1]
                 self._prompt_scores.append((row, score_prompt(model, own, row.session, row.order.start)))
@@ -55,31 +55,30 @@ class Samples:
     def deliver(self) -> None:
         """Fills in the rows' results and advances their sessions. The device must have finished."""
         is_finite, tokens = np.isfinite(self._sums.numpy()).tolist(), self._host_tokens.tolist()
-        for row, indices in self._rows:
+        for row, first, num_drafts in self._rows:
             row.result.status = RowStatus.OK
-            for ahead, index in enumerate(indices):
-                row.result.drafts_accepted = ahead
-                if not is_finite[index]:
-                    row.fail("the model's state is not finite")
-                elif row.order.samples:
-                    self._accept(row, tokens[index], index)
-                if row.session.halted or ahead == len(row.drafts) or tokens[index] != row.drafts[ahead]:
+            self._accept(row, first, tokens, is_finite)
+            for ahead in range(num_drafts):
+                if row.session.halted or tokens[first + ahead] != row.drafts[ahead]:
                     break
-            row.session.num_computed += row.result.drafts_accepted
+                row.result.drafts_accepted += 1
+                row.session.num_computed += 1
+                self._accept(row, first + ahead + 1, tokens, is_finite)
         for row, parts in self._prompt_scores:
             count = row.session.params.prompt_logprobs or 0
             row.result.prompt_logprobs = [part.read(index, count) for part in parts for index in range(len(part))]
 
     def _pick_samples(self, placed: list[tuple[ActiveRow, int]]) -> None:
+        places, draws = self._places, self._draws
         for row, place in placed:
-            first, session = len(self._places), row.session
+            session = row.session
             edits = session.edits(row.drafts, place + 1)
-            for ahead, edit in enumerate(edits):
-                self._places.append(place + ahead)
-                self._draws.append(session.draw(ahead))
-                self._edits.append(edit)
-            self.index_of[session] = first
-            self._rows.append((row, range(first, len(self._places))))
+            first = self.index_of[session] = len(places)
+            self._rows.append((row, first, len(edits) - 1))
+            self._edits += edits
+            for ahead in range(len(edits)):
+                places.append(place + ahead)
+                draws.append(session.draw(ahead))
 
     def _sample(self, hidden: Tensor, token_ids: Tensor, num_scored: int) -> Tensor:
         logits = self._model.logits(hidden)
@@ -89,12 +88,17 @@ class Samples:
         tokens = self._model.sample(logits, self._draws)
         del logits
         if logprobs is not None:
-            has_top = any(row.session.params.logprobs for row, _ in self._rows)
+            has_top = any(row.session.params.logprobs for row, _, _ in self._rows)
             self._scores = Scores(self._model.kernels, logprobs, tokens[:num_scored], has_top)
         return tokens
 
-    def _accept(self, row: ActiveRow, token: int, index: int) -> None:
-        session = row.session
+    def _accept(self, row: ActiveRow, index: int, tokens: list[int], is_finite: list[bool]) -> None:
+        if not is_finite[index]:
+            row.fail("the model's state is not finite")
+            return
+        if not row.order.samples:
+            return
+        session, token = row.session, tokens[index]
         row.result.token_ids.append(token)
         if self._scores is not None and session.params.logprobs is not None:
             row.result.logprobs = [*row.result.logprobs, self._scores.read(index, session.params.logprobs)]

@@ -112,11 +112,11 @@ class Session:
         return constraint.masks(drafts) if constraint else [None] * (1 + len(drafts))
 
     def _count(self, token: int, times: int) -> None:
-        if token in self._count_places:
-            self._counts[self._count_places[token]] += times
+        place = self._count_places.setdefault(token, len(self._counts) + 1)
+        if place < len(self._counts):
+            self._counts[place] += times
         else:
-            self._counts.extend((token, times))
-            self._count_places[token] = len(self._counts) - 1
+            self._counts.fromlist([token, times])
 
 
 @dataclass(slots=True)

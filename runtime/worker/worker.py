@@ -6,8 +6,9 @@ device once and reads its tokens. The next step's forward can be launched in bet
 
 import contextlib
 import logging
+from array import array
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -32,7 +33,7 @@ from warmstate.runtime.worker.session import ActiveRow, Session
 
 log = logging.getLogger(__name__)
 
-UNREAD = (0,)  # stands for a token that only the device has yet
+UNREAD = array("i", [0])  # stands for a token that only the device has yet
 
 
 @dataclass
@@ -127,7 +128,7 @@ class Worker:
         refusals = self._open_sessions(launch.step.joins)
         live = []
         for row in launch.step.rows:
-            result = refusals.get(row.session) or RowResult(RowStatus.SKIPPED)
+            result = refusals.get(row.session) or RowResult(RowStatus.SKIPPED, [])
             launch.results.append(result)
             session = self._sessions.get(row.session)
             if session and not session.halted and row.samples <= session.tokens_left:
@@ -202,8 +203,11 @@ class Worker:
 def _batch_row(row: Row, session: Session, has_initial_state: int) -> BatchRow:
     """Also moves the session past the row."""
     start = max(row.start, session.num_computed)
-    session.num_computed = start + row.num_tokens
-    session.pages.extend(row.new_pages)
-    token_ids = session.token_ids[start : session.num_computed] or UNREAD
-    snapshots = [Snapshot(save.length - start, save.slot) for save in row.op.snapshots if save.slot != NO_SLOT]
+    end = session.num_computed = start + row.num_tokens
+    if row.new_pages:
+        session.pages.extend(row.new_pages)
+    token_ids = session.token_ids[start:end] if start < len(session.token_ids) else UNREAD
+    snapshots: Sequence[Snapshot] = ()
+    if row.op.snapshots:
+        snapshots = [Snapshot(save.length - start, save.slot) for save in row.op.snapshots if save.slot != NO_SLOT]
     return BatchRow(token_ids, start, row.op.linear_state_id, has_initial_state, session.pages, snapshots)
