@@ -17,7 +17,7 @@ from warmstate.kernels.transfers import to_device
 
 CHUNK_TOKENS = 64
 MIN_CHUNKED_TOKENS = CHUNK_TOKENS  # shorter rows are quicker on the recurrent kernel
-# Of the configurations that fla would compile and time one by one at start-up, these spill least and fit every GPU.
+# Of the configurations that fla would compile and time one by one at start-up, these spill nothing and fit every GPU.
 CONFIGURATIONS = {
     "l2norm_fwd_kernel": {"BT": 32, "num_warps": 4},
     "chunk_local_cumsum_scalar_kernel": {"num_warps": 2},
