@@ -63,19 +63,18 @@ def _times(
     is_output: tl.tensor, base: tl.tensor, INPUTS: tl.constexpr, CODE_BITS: tl.constexpr, ZERO: tl.constexpr,
     SCALE_SPAN: tl.constexpr, FACTOR_SPAN: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Adds x times one slab of the weights. Codes are scaled before the product, and FP8 after it."""
+    """Adds x times one slab of the weights."""
     if CODE_BITS:
         w = _decode(stored, levels, output, is_output, base, INPUTS, CODE_BITS, ZERO, SCALE_SPAN, FACTOR_SPAN, DEPTH)
         total = tl.dot(x, tl.trans(w.to(x.dtype)), total, input_precision="ieee")
     else:
         depth = base + tl.arange(0, DEPTH)[:, None]
         w = tl.load(stored[0] + output[None, :] * INPUTS + depth, mask=is_output[None, :] & (depth < INPUTS), other=0.0)
-        if stored[1] is None:
-            total = tl.dot(x, w, total, input_precision="ieee")
-        else:
+        if stored[1] is not None:
             at = output * tl.cdiv(INPUTS, SCALE_SPAN) + base // SCALE_SPAN
             scale = tl.load(stored[1] + at, mask=is_output, other=0)
-            total += tl.dot(x, widen(w, x.dtype), input_precision="ieee") * scale[None, :]
+            w = (widen(w, tl.float32) * scale[None, :]).to(x.dtype)
+        total = tl.dot(x, w, total, input_precision="ieee")
     return total
 
 
