@@ -83,3 +83,9 @@ def test_the_planner_follows_a_change_of_costs():
     planner = DraftPlanner(256)
     for machine in ("bound by compute", "bound by memory", "bound by compute"):
         assert efficiency(planner, 1, 0.8, MACHINES[machine]) > 0.85
+
+
+def test_one_slow_step_without_drafts_does_not_make_drafts_seem_to_pay():
+    planner = DraftPlanner(256)
+    planner.record_model(8, 0, 1.4 * 8)
+    assert efficiency(planner, 8, 0.8, MACHINES["bound by compute"], steps=60) > 0.95

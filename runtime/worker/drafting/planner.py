@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 # The numbers of drafts that a step may have: few enough that each has a time of its own.
 TOTALS = (*range(8), 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224)
-MIN_GAIN = 1.02  # over a step with no drafts; anything less is noise
+MIN_GAIN = 1.05  # over a step with no drafts; anything less is noise
 PROBE_STEPS = 32  # one step in this many tries a neighbour of the best plan, so that no estimate goes stale
+CLEAR_GAIN = 1.3  # a plan that promises less may only seem good because the time without drafts is stale
+RECHECK_STEPS = 4  # so after this many such plans, that time is measured again
 SMOOTHING = 0.3
 OUTLIER = 1.25  # a time this far above the average was disturbed, and one this far below shows that the average was
 
@@ -30,6 +32,7 @@ class DraftPlanner:
         self._model_seconds: defaultdict[int, dict[int, float]] = defaultdict(dict)  # by rows, then by drafts
         self._head_seconds: dict[int, float] = {}  # of one pass, by the step's rows
         self._steps = 0
+        self._doubtful_steps = 0  # in a row
         self._was_slow = False  # the last step
 
     def has_room(self, rows: int) -> bool:
@@ -41,8 +44,10 @@ class DraftPlanner:
             return [0] * len(offers)
         plans = self._plans(offers)
         best = max(range(len(plans)), key=lambda i: plans[i].tokens_per_second)
-        if plans[best].tokens_per_second < MIN_GAIN * plans[0].tokens_per_second:
-            best = 0
+        gain = plans[best].tokens_per_second / plans[0].tokens_per_second
+        self._doubtful_steps = self._doubtful_steps + 1 if MIN_GAIN <= gain < CLEAR_GAIN else 0
+        if gain < MIN_GAIN or self._doubtful_steps > RECHECK_STEPS:
+            best = self._doubtful_steps = 0
         self._steps += 1
         probes, since_probe = divmod(self._steps, PROBE_STEPS)
         if not since_probe:
@@ -61,8 +66,9 @@ class DraftPlanner:
             del measured[drafts]  # twice in a row is no disturbance
         self._was_slow = is_slow
         if OUTLIER * seconds < average:
-            # Steps have become quicker, as when a long context has left, so larger ones deserve a new try.
-            for total in [total for total in measured if total > drafts]:
+            # Steps have become quicker, as when a long context has left. Larger ones deserve a new try, and
+            # the one without drafts is measured again.
+            for total in [total for total in measured if total > drafts or total == 0]:
                 del measured[total]
         _record(measured, drafts, seconds)
 
