@@ -41,9 +41,9 @@ class WorkerActor:
         importlib.import_module("warmstate.runtime.worker.sizing")
 
     async def fit_config(self, spec: ModelSpec, config: EngineConfig, ranks_here: int) -> EngineConfig:
-        from warmstate.runtime.worker.sizing import settle
+        from warmstate.runtime.worker.sizing import fit_config
 
-        return settle(config, spec, ranks_here)
+        return fit_config(config, spec, ranks_here)
 
     async def connect(self, shard: Shard, device: str, store_path: str) -> None:
         """Joins the rank's other workers, before `start`. A worker that is alone needs no such call."""

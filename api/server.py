@@ -30,7 +30,7 @@ from warmstate.runtime.models.weights.safetensors import SafetensorsSource
 from warmstate.runtime.parallel.degrees import check_degree, check_gpus
 from warmstate.runtime.scheduling.router import Routing
 from warmstate.runtime.sizes import format_size
-from warmstate.runtime.worker.sizing import settle
+from warmstate.runtime.worker.sizing import fit_config
 
 if TYPE_CHECKING:  # it imports ray, which must wait for the session
     from warmstate.actors.cluster import Cluster
@@ -145,7 +145,7 @@ def _announce(settings: ApiSettings, cluster: "Cluster", address: str, port: int
 
 
 def _fit_this_host(engine: EngineConfig, spec: ModelSpec, num_ranks: int, degrees: tuple[int, ...]) -> EngineConfig:
-    settled = settle(engine, spec, num_ranks, before_launch=True)
-    if settled.device == "cuda":
+    fitted = fit_config(engine, spec, num_ranks, before_launch=True)
+    if fitted.device == "cuda":
         check_gpus(torch.cuda.device_count(), num_ranks, engine.tensor_parallel_size, degrees)
-    return replace(engine, device=settled.device, disk_cache=settled.disk_cache)  # the actors have another home
+    return replace(engine, device=fitted.device, disk_cache=fitted.disk_cache)  # the actors have another home

@@ -6,7 +6,7 @@ python -m benchmarks.llama_cpp --shape lfm2-350m --precisions bf16 --short
 With --same-file both serve one GGUF file: the one given, or the Q4_K_M of a folder or of --shape.
 
 python -m benchmarks.llama_cpp --same-file MODEL.gguf
-python -m benchmarks.llama_cpp --same-file --shape qwen3.5-35b-a3b --layers 4 --short
+python -m benchmarks.llama_cpp --same-file --shape qwen3.5-35b-a3b --layers 32 --short
 """
 
 import argparse
@@ -59,6 +59,7 @@ class Setting(NamedTuple):
     short: bool = False  # whether the long context is left out
 
 
+PERIOD = 4  # of Qwen's layers. One is quantised and then repeated, since many would not fit in memory as bf16
 PEER_DRAFTS = "--spec-type draft-mtp --spec-draft-n-max"
 SAME_FILE_SETTINGS = [
     Setting(OURS, """--speculative-config '{"method": "none"}'"""),
@@ -187,10 +188,10 @@ def same_file(model: str, shape: str, layers: int | None) -> Path:
         return path if path.is_file() else peer.convert(path, "Q4_K_M")
     if not layers:
         return peer.convert(model_folder(shape), "Q4_K_M")
-    folder, config = WORK / f"{shape}-{layers}-layers", CONFIGS[shape]
+    folder, config = WORK / f"{shape}-{PERIOD}-layers", CONFIGS[shape]
     if not (folder / "chat_template.jinja").exists():
-        write_model(folder, config | {"num_hidden_layers": layers, "layer_types": config["layer_types"][:layers]})
-    return peer.convert(folder, "Q4_K_M")
+        write_model(folder, config | {"num_hidden_layers": PERIOD, "layer_types": config["layer_types"][:PERIOD]})
+    return peer.repeat_layers(peer.convert(folder, "Q4_K_M"), layers // PERIOD)
 
 
 @contextlib.contextmanager
@@ -242,7 +243,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default=DEFAULT_SHAPE)
     parser.add_argument("--same-file", nargs="?", const="", metavar="MODEL", help="a GGUF file or a folder")
-    parser.add_argument("--layers", type=int, help="with --same-file, keep only the first layers of --shape")
+    parser.add_argument("--layers", type=int, help="with --same-file, cut --shape to this many layers, a multiple of 4")
     parser.add_argument("--short", action="store_true", help="leave out the long context, the chats and the chart")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=usable_cores())

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import gguf
 import httpx
 
 from benchmarks.common import WORK
@@ -76,6 +77,35 @@ def convert(model: Path, kind: str, *flags: str) -> Path:
     return partial.rename(out)
 
 
+def repeat_layers(file: Path, times: int) -> Path:
+    """Gives a copy of a GGUF file, made once, in which the run of layers comes this many times."""
+    out = file.with_stem(f"{file.stem}-x{times}")
+    if out.exists():
+        return out
+    reader = gguf.GGUFReader(file)
+    architecture = reader.fields["general.architecture"].contents()
+    layers = reader.fields[f"{architecture}.block_count"].contents()
+    writer = gguf.GGUFWriter(out.with_suffix(".partial"), architecture)
+    for name, field in reader.fields.items():
+        if name == "general.architecture" or name.startswith("GGUF."):
+            continue
+        value = field.contents()
+        is_by_layer = name.endswith(".block_count") or (name.endswith("_layers") and isinstance(value, list))
+        writer.add_key_value(name, value * times if is_by_layer else value, *field.types)
+    for tensor in reader.tensors:
+        names = [tensor.name]
+        if tensor.name.startswith("blk."):
+            _, first, rest = tensor.name.split(".", 2)
+            names = [f"blk.{layer}.{rest}" for layer in range(int(first), layers * times, layers)]
+        for name in names:
+            writer.add_tensor(name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return out.with_suffix(".partial").rename(out)
+
+
 def _draft_head_flags(model: Path) -> tuple[str, ...]:
     """Tells the converter of a Qwen hybrid that has no draft head, since it insists on one."""
     config = (model / "config.json").read_text()
@@ -84,13 +114,13 @@ def _draft_head_flags(model: Path) -> tuple[str, ...]:
 
 
 @contextlib.contextmanager
-def serve(gguf: Path, threads: int, flags: list[str]) -> Iterator[str]:
+def serve(file: Path, threads: int, flags: list[str]) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [
         SERVER,
         "-m",
-        gguf,
+        file,
         "--host",
         "127.0.0.1",
         "--port",

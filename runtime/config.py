@@ -1,4 +1,4 @@
-"""The settings of one rank: as asked for, and as settled once its worker has started."""
+"""The settings of one rank: as asked for, and as found once its worker has started."""
 
 import os
 from collections.abc import Mapping

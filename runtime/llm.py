@@ -18,7 +18,7 @@ from warmstate.runtime.hub import open_model
 from warmstate.runtime.intake import Intake
 from warmstate.runtime.request import FinishReason, Output, SamplingParams, TokenLogprob
 from warmstate.runtime.tokenizer import Tokenizer
-from warmstate.runtime.worker.sizing import settle
+from warmstate.runtime.worker.sizing import fit_config
 from warmstate.runtime.worker.startup import start_worker
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class LLM:
         if config.tensor_parallel_size > 1:
             raise StartupError("tensor_parallel_size needs worker processes, which only `warmstate serve` starts")
         spec = open_model(os.fspath(model))
-        config, tokenizer = settle(config, spec), Tokenizer(spec.folder)
+        config, tokenizer = fit_config(config, spec), Tokenizer(spec.folder)
         with tqdm(total=100, desc="Loading", unit="%", disable=None, leave=False) as bar:
             worker = start_worker(spec, config, lambda share: bar.update(int(100 * share) - bar.n))
         for warning in worker.info.warnings:

@@ -25,7 +25,7 @@ from warmstate.runtime.models.weights.source import WeightSource
 from warmstate.runtime.parallel.collectives import ALONE, Collectives
 from warmstate.runtime.request import Output, Request, SamplingParams
 from warmstate.runtime.synthetic import make_config, random_weights
-from warmstate.runtime.worker.sizing import settle
+from warmstate.runtime.worker.sizing import fit_config
 from warmstate.runtime.worker.startup import assemble, start_worker
 
 Stored = Literal["bf16", "fp8", "int4"]
@@ -102,7 +102,7 @@ class Bench:
         self, model: Model, collectives: Collectives = ALONE, weights_on: str | None = None, **options: Any
     ) -> None:
         self.spec = model.spec()
-        self._config = settle(EngineConfig(**options), self.spec)
+        self._config = fit_config(EngineConfig(**options), self.spec)
         source = RandomWeights(weights_on or self._config.device, model.stored, self.spec.tied_embeddings)
         self._use(Engine(start_worker(self.spec, self._config, collectives=collectives, source=source), self._config))
 

@@ -16,7 +16,7 @@ class PeerLostError(Exception):
 class Collectives:
     """One worker's side. All workers must make the same calls in the same order, or they wait for ever.
 
-    So whatever could differ between them, such as a choice made by the clock, is settled here first.
+    So whatever could differ between them, such as a choice made by the clock, is agreed here first.
     This class serves a worker that is alone, and a subclass adds the others by overriding `exchange`.
     """
 

@@ -82,11 +82,6 @@ class Router:
         elsewhere = max(depths[:chosen] + depths[chosen + 1 :], default=0)
         return Route(chosen, expected, elsewhere, donor.rank if donor else None)
 
-    def depths(self, prompt: HashedTokens) -> list[int]:
-        """How deep each rank can resume from its own tiers."""
-        depths, _ = self._resumable(self._directory.search(prompt))
-        return depths
-
     def update(self, report: RankReport) -> bool:
         """Applies a rank's report. Returns False after a gap or a restart: the rank must then send a snapshot."""
         rank = self._ranks[report.rank]

@@ -31,10 +31,12 @@ class StepInbox:
     def execute(self, worker: Worker, step: Step) -> StepResult:
         """Runs the step that was taken. If the next one comes before the device is done, it is launched too.
 
-        A CPU is done at once, so there no result waits for the next step's forward.
+        No result waits long for that: a CPU is done at once, and an eager step is left for later.
         """
         worker.launch(step)
         while worker.is_device_busy and not self._successor:
             with contextlib.suppress(Empty):
                 self._successor = self._steps.get(timeout=POLL_SECONDS)
-        return worker.execute(step, self._successor)
+        if self._successor and worker.is_quick_to_launch(self._successor):
+            return worker.execute(step, self._successor)
+        return worker.execute(step)

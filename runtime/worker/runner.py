@@ -70,7 +70,10 @@ class Runner:
 
     def run(self, rows: list[BatchRow], feed: Feed | None = None) -> Forward:
         tokens = sum(len(row.token_ids) for row in rows)
-        return self._run(Kind.DECODE if tokens == len(rows) else Kind.MIXED, rows, tokens, feed)
+        return self._run(_kind(tokens, len(rows)), rows, tokens, feed)
+
+    def would_replay(self, tokens: int, rows: int) -> bool:
+        return self._recording(_kind(tokens, rows), tokens) is not None
 
     def run_tentatively(self, rows: list[BatchRow], feed: Feed | None = None) -> Forward:
         """Runs decodes with their drafts. The rows must keep no tokens, and `keep` must come before any other run."""
@@ -169,6 +172,10 @@ class Runner:
             advance()
 
         return lambda: Forward(forward(), batch.token_ids, keep)
+
+
+def _kind(tokens: int, rows: int) -> Kind:
+    return Kind.DECODE if tokens == rows else Kind.MIXED
 
 
 def _covering(sizes: tuple[int, ...], most: int) -> tuple[int, ...]:

@@ -46,7 +46,7 @@ def choose_device(config: EngineConfig) -> Device:
     return "cuda"
 
 
-def settle(config: EngineConfig, spec: ModelSpec, ranks_here: int = 1, before_launch: bool = False) -> EngineConfig:
+def fit_config(config: EngineConfig, spec: ModelSpec, ranks_here: int = 1, before_launch: bool = False) -> EngineConfig:
     """Fills in the defaults for this many ranks on this machine. A GPU's cache is sized after loading.
 
     `before_launch` says that the caller is a server that has yet to start Ray and its actors.
@@ -75,7 +75,7 @@ def settle(config: EngineConfig, spec: ModelSpec, ranks_here: int = 1, before_la
 
 def plan_capacity(config: EngineConfig, spec: ModelSpec, budget: int) -> tuple[Capacity, str | None]:
     """Gives the capacity, and a warning if the budget has lowered the length limit."""
-    assert config.max_num_seqs and config.max_num_batched_tokens, "the config must be settled"
+    assert config.max_num_seqs and config.max_num_batched_tokens, "the config must have been fitted"
     layout = _layout(config, spec, budget)
     if budget < layout.min_budget_bytes:
         least = format_size(layout.min_budget_bytes)
@@ -93,7 +93,7 @@ def plan_capacity(config: EngineConfig, spec: ModelSpec, budget: int) -> tuple[C
 
 def profile_gpu_budget(config: EngineConfig, spec: ModelSpec, model: Decoder) -> int:
     """Runs the largest step that there can be. Each shard of the cache gets what this leaves on the fullest GPU."""
-    assert config.max_num_seqs and config.max_num_batched_tokens, "the config must be settled"
+    assert config.max_num_seqs and config.max_num_batched_tokens, "the config must have been fitted"
     tokens, layout = config.max_num_batched_tokens, _layout(config, spec, 0).per_shard
     scratch = DeviceMemory(model.kernels, spec.dims.sliced(model.collectives.shard), layout)
     padding = scratch.padding_row

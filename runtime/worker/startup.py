@@ -43,7 +43,7 @@ def start_worker(
     collectives: Collectives = ALONE,
     source: WeightSource | None = None,
 ) -> Worker:
-    """Loads one shard of the model and builds its worker. `config` must be settled.
+    """Loads one shard of the model and builds its worker. `config` comes from `fit_config`.
 
     On a restart, a disk cache that cannot be used is left out, with a warning. A `source` replaces the spec's files.
     """

@@ -157,7 +157,7 @@ def test_a_limit_above_what_the_host_has_adds_nothing(group):
 def test_the_defaults_fit_the_group(group, model):
     write(group, v2_memory(2 * GIB, 200 * MIB) | {"cpu.max": "50000 100000"})
     spec = open_model(str(model()))
-    config = sizing.settle(EngineConfig(device="cpu"), spec, before_launch=True)
+    config = sizing.fit_config(EngineConfig(device="cpu"), spec, before_launch=True)
     assert config.cache_memory == (2 * GIB - (750 + 700) * MIB - 2 * spec.parameters) // 2
     assert config.threads == 1
 
@@ -166,7 +166,9 @@ def test_a_limit_that_holds_an_engine_but_not_a_server_is_one_line(group, model)
     write(group, v2_memory(GIB, 200 * MIB))
     assert LLM(model(), device="cpu", cache_memory="16MiB").generate("a")[0].token_ids
     with pytest.raises(StartupError) as error:
-        sizing.settle(EngineConfig(device="cpu", cache_memory="16MiB"), open_model(str(model())), before_launch=True)
+        sizing.fit_config(
+            EngineConfig(device="cpu", cache_memory="16MiB"), open_model(str(model())), before_launch=True
+        )
     [line] = str(error.value).splitlines()
     assert line.startswith("too little memory: ") and "16MiB of cache" in line
     assert line.endswith("824MiB is available under the control group's limit of 1GiB")
@@ -176,6 +178,6 @@ def test_a_gpus_host_needs_room_for_the_processes_too(group, model, monkeypatch)
     monkeypatch.setattr(sizing, "choose_device", lambda config: "cuda")
     write(group, v2_memory(4 * GIB, 200 * MIB))
     spec, config = open_model(str(model())), EngineConfig(host_cache_memory="1GiB")
-    assert sizing.settle(config, spec, 1, before_launch=True).cache_memory is None
+    assert sizing.fit_config(config, spec, 1, before_launch=True).cache_memory is None
     with pytest.raises(StartupError, match=r"too little memory: .* 2 x \(1GiB of host cache\)"):
-        sizing.settle(config, spec, 2, before_launch=True)
+        sizing.fit_config(config, spec, 2, before_launch=True)

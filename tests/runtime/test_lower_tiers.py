@@ -17,7 +17,7 @@ from warmstate.runtime.hub import open_model
 from warmstate.runtime.moving import files
 from warmstate.runtime.moving.pool import Pool
 from warmstate.runtime.worker import disk_tier
-from warmstate.runtime.worker.sizing import settle
+from warmstate.runtime.worker.sizing import fit_config
 from warmstate.runtime.worker.startup import start_worker
 
 GREEDY = SamplingParams(max_tokens=6, temperature=0, logprobs=0, ignore_eos=True)
@@ -278,7 +278,7 @@ def test_one_file_that_cannot_be_deleted_does_not_keep_the_others(model, tmp_pat
 def test_a_restarted_worker_goes_without_a_disk_that_fails_or_hangs(model, tmp_path, monkeypatch, cause):
     run(start(model(), disk_cache=tmp_path), token_ids(300))
     spec = open_model(str(model()))
-    config = settle(EngineConfig(device="cpu", dtype="float32", cache_memory="16MiB", disk_cache=tmp_path), spec)
+    config = fit_config(EngineConfig(device="cpu", dtype="float32", cache_memory="16MiB", disk_cache=tmp_path), spec)
     with contextlib.ExitStack() as fault:
         if cause == "no answer in":
             fault.enter_context(monkeypatch.context()).setattr(disk_tier, "REOPEN_SECONDS", 0.1)

@@ -29,7 +29,7 @@ def start(model, monkeypatch):
         worker.memory.bytes.fill_(0xFF)
         if not lagging:
             execute = worker.execute
-            worker.execute = lambda step, successor: execute(step)
+            worker.execute = lambda step, successor=None: execute(step)
         return llm
 
     return start
@@ -119,13 +119,13 @@ def test_a_state_that_is_not_finite_fails_only_its_own_row_though_the_next_is_on
     assert [good] == plain.generate(prompts[1:], SAMPLED)
 
 
-@pytest.mark.parametrize("lagging", [True, False])
-def test_a_rank_waits_for_its_next_step_only_while_the_device_is_busy(start, lagging):
-    llm, inbox = start(lagging, speculative_config=OFF), StepInbox()
+@pytest.mark.parametrize(("lagging", "eager"), [(True, False), (True, True), (False, False)])
+def test_a_rank_launches_its_next_step_early_only_if_that_holds_up_no_result(start, lagging, eager):
+    llm, inbox = start(lagging, speculative_config=OFF, enforce_eager=eager), StepInbox()
     scheduler, worker = llm._engine.scheduler, llm._engine.worker
     scheduler.add(*llm._intake.requests(llm._intake.prompt(token_ids(9)), SAMPLED))
     first, second = scheduler.schedule(), scheduler.schedule()
     threading.Timer(0.05, inbox.put, [second]).start()
     scheduler.commit(inbox.execute(worker, first))
-    assert [launch.step for launch in worker._launches] == ([second] if lagging else [])
+    assert [launch.step for launch in worker._launches] == ([second] if lagging and not eager else [])
     assert inbox.take() is second

@@ -59,7 +59,9 @@ def test_a_gap_or_a_new_epoch_is_mended_by_a_snapshot(fault):
     assert fleet.report() == [False]
     fleet.reporters[0].owes_snapshot = True
     assert fleet.report() == [True]
-    assert [fleet.router.depths(fleet.hashed(prompt)) for prompt in (old, new)] == [[0], [32]]
+    router = fleet.router
+    depths = [router._resumable(router._directory.search(fleet.hashed(prompt)))[0] for prompt in (old, new)]
+    assert depths == [[0], [32]]
 
 
 def test_a_dead_rank_gets_nothing():

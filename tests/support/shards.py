@@ -15,7 +15,7 @@ from warmstate.runtime.intake import Intake
 from warmstate.runtime.models.spec import Shard
 from warmstate.runtime.parallel.collectives import Collectives
 from warmstate.runtime.tokenizer import Tokenizer
-from warmstate.runtime.worker.sizing import settle
+from warmstate.runtime.worker.sizing import fit_config
 from warmstate.runtime.worker.startup import start_worker
 
 
@@ -82,7 +82,7 @@ class SplitLLM(LLM):
         defaults = {"device": "cpu", "dtype": "float32", "cache_memory": "8MiB", "max_model_len": 512}
         spec = open_model(str(model))
         defaults |= {"max_num_seqs": 3, "threads": 1, "tensor_parallel_size": degree}
-        config = settle(EngineConfig(**defaults | options), spec)
+        config = fit_config(EngineConfig(**defaults | options), spec)
         self.group = ThreadGroup(spec, config)
         self._engine = Engine(self.group, config)
         self._intake = Intake(spec, Tokenizer(spec.folder), self.group.info.capacity)
