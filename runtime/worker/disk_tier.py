@@ -5,7 +5,7 @@ from concurrent.futures import Future
 
 from warmstate.runtime.config import EngineConfig
 from warmstate.runtime.errors import StartupError
-from warmstate.runtime.models.spec import ModelSpec, Shard
+from warmstate.runtime.models.spec import WHOLE, ModelSpec, Shard
 from warmstate.runtime.moving.disk import DiskCache, identity_of
 from warmstate.runtime.moving.files import cause_of
 from warmstate.runtime.moving.folder import private_folder
@@ -39,7 +39,7 @@ def open_disk_cache(spec: ModelSpec, config: EngineConfig, shard: Shard, timeout
         raise StartupError(f"cannot use {folder} as a disk cache: {cause_of(error)}") from error
 
 
-def clear_disk_cache(spec: ModelSpec, config: EngineConfig, shard: Shard) -> str | None:
+def clear_disk_cache(spec: ModelSpec, config: EngineConfig, shard: Shard = WHOLE) -> str | None:
     """Deletes the model's entries for a rank that runs without the tier. Returns the cause if it cannot."""
     try:
         open_disk_cache(spec, config, shard, REOPEN_SECONDS).clear()

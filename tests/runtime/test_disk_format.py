@@ -33,7 +33,7 @@ def test_version_1_opens(tmp_path):
 def test_a_models_identity_is_as_in_version_1(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     (tmp_path / "model.safetensors").write_text("weights")
-    spec = ModelSpec(**dict.fromkeys(ModelSpec.__dataclass_fields__) | {"folder": tmp_path})
+    spec = ModelSpec(**dict.fromkeys(ModelSpec.__dataclass_fields__) | {"folder": tmp_path, "gguf_parts": ()})
     assert (
         identity_of(spec, EngineConfig(quantization="int8"))
         == "e9c664306e4beafd2cef73dbe6858e92c7bc9c0616a53f7dae3a8bbd74f4fb00"

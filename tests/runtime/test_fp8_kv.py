@@ -34,6 +34,7 @@ class RoundingCache(DynamicCache):
         return super().update(keys.to(FP8).float(), values.to(FP8).float(), *arguments, **options)
 
 
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 @pytest.mark.parametrize("name", ["dense", "llama"])
 def test_it_matches_transformers_with_a_cache_that_rounds_cold_and_warm(model, name):
     llm, theirs = engine(model(name), kv_cache_dtype="fp8"), oracle(model(name))

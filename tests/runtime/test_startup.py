@@ -21,7 +21,7 @@ def truncate(path):
         ("dense", lambda f: (f / "config.json").write_text("{"), "cannot read .*config.json"),
         ("dense", lambda f: edit_config(f, hidden_size="wide"), "not a valid qwen3_5 config"),
         ("dense", lambda f: edit_config(f, hidden_size=64), "has shape"),
-        ("dense", lambda f: edit_config(f, quantization_config={"quant_method": "awq"}), "awq checkpoints"),
+        ("dense", lambda f: edit_config(f, quantization_config={"quant_method": "hqq"}), "hqq checkpoints"),
         ("dense", lambda f: edit_config(f, attention_bias=True), "attention_bias"),
         ("dense", lambda f: (f / "tokenizer.json").unlink(), "no tokenizer"),
         ("dense", lambda f: edit_tensors(f, lambda t: t | {"model.extra": torch.ones(1)}), "unknown .* model.extra"),

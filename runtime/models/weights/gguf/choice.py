@@ -6,10 +6,19 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from warmstate.runtime.errors import StartupError
-from warmstate.runtime.models.weights.gguf.file import PART_SUFFIX, part_names
 
+PART_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 QUANTIZATION = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d|BF16|FP?16|FP?32|MXFP4|NVFP4)[A-Z0-9_]*", re.IGNORECASE)
 NOT_A_MODEL = re.compile(r"mmproj|^imatrix|imatrix\.gguf$|^mtp-", re.IGNORECASE)
+
+
+def part_names(name: str) -> list[str]:
+    """Names all parts of a model, given the name of one."""
+    suffix = PART_SUFFIX.search(name)
+    if not suffix or not int(suffix[2]):
+        return [name]
+    count = int(suffix[2])
+    return [PART_SUFFIX.sub(f"-{part:05}-of-{count:05}", name) for part in range(1, count + 1)]
 
 
 def quantizations(files: Iterable[str]) -> dict[str, str]:

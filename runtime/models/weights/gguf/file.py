@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +12,10 @@ from gguf import GGMLQuantizationType, GGUFReader, GGUFValueType
 from torch import Tensor
 
 from warmstate.runtime.errors import StartupError, first_line
+from warmstate.runtime.models.weights.gguf.choice import part_names
 from warmstate.runtime.models.weights.shards import read_bytes
 
 MAGIC = b"GGUF"
-PART_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 ARRAY_HEADER, STRING_HEADER = struct.Struct("<IQ"), struct.Struct("<Q")  # item type and count; length
 
 
@@ -80,15 +79,6 @@ def is_gguf(path: Path) -> bool:
     with contextlib.suppress(OSError), path.open("rb") as file:
         return path.suffix.lower() == ".gguf" or file.read(len(MAGIC)) == MAGIC
     return False
-
-
-def part_names(name: str) -> list[str]:
-    """Names all parts of a model, given the name of one."""
-    suffix = PART_SUFFIX.search(name)
-    if not suffix or not int(suffix[2]):
-        return [name]
-    count = int(suffix[2])
-    return [PART_SUFFIX.sub(f"-{part:05}-of-{count:05}", name) for part in range(1, count + 1)]
 
 
 def _read_part(path: Path) -> GgufFile:
