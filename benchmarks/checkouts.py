@@ -10,6 +10,8 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from benchmarks.common import DEFAULT_SHAPE, medians, model_folder
@@ -43,23 +45,26 @@ def measure(checkout: Path, model: Path) -> dict[str, float]:
     return dict(json.loads(output.splitlines()[-1]))
 
 
+def compare(other: Path, measure: Callable[[Path], dict[str, float]], num_rounds: int, unit: str) -> None:
+    """Measures this checkout and another by turns, and prints the medians."""
+    checkouts = {"this": Path(__file__).parents[1], "other": other}
+    rounds: dict[str, list[dict[str, float]]] = {name: [] for name in checkouts}
+    for number in range(num_rounds):
+        for name in list(checkouts)[:: -1 if number % 2 else 1]:
+            rounds[name].append(measure(checkouts[name]))
+            print(name, *(f"{figure:.4g}" for figure in rounds[name][-1].values()), file=sys.stderr, flush=True)
+    ours, theirs = medians(rounds["this"]), medians(rounds["other"])
+    rows = [[name, f"{ours[name]:.3g}", f"{theirs[name]:.3g}", f"{ours[name] / theirs[name]:.3g}"] for name in ours]
+    print_table([unit, "this checkout", str(other), "ratio"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path)
     parser.add_argument("--shape", default=DEFAULT_SHAPE)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-
-    model = model_folder(args.shape)
-    checkouts = {"this": Path(__file__).parents[1], "other": args.other}
-    rounds: dict[str, list[dict[str, float]]] = {name: [] for name in checkouts}
-    for number in range(args.rounds):
-        for name in list(checkouts)[:: -1 if number % 2 else 1]:
-            rounds[name].append(measure(checkouts[name], model))
-            print(name, *(f"{figure:.4g}" for figure in rounds[name][-1].values()), file=sys.stderr, flush=True)
-    this, other = medians(rounds["this"]), medians(rounds["other"])
-    rows = [[name, f"{this[name]:.1f}", f"{other[name]:.1f}", f"{this[name] / other[name]:.2f}"] for name in this]
-    print_table(["tokens/s", "this checkout", str(args.other), "ratio"], rows)
+    compare(args.other, partial(measure, model=model_folder(args.shape)), args.rounds, "tokens/s")
 
 
 if __name__ == "__main__":

@@ -12,10 +12,10 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
-from benchmarks.common import medians
-from benchmarks.tables import print_table
+from benchmarks.checkouts import compare
 from warmstate.runtime.models.shapes import qwen3_5_config
 from warmstate.runtime.synthetic import write_model
 
@@ -35,18 +35,8 @@ def main() -> None:
     parser.add_argument("other", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-
-    checkouts = {"this": HERE, "other": args.other}
-    rounds: dict[str, list[dict[str, float]]] = {name: [] for name in checkouts}
     with tempfile.TemporaryDirectory() as folder:
-        model = write_model(Path(folder), NARROW)
-        for number in range(args.rounds):
-            for name in list(checkouts)[:: -1 if number % 2 else 1]:
-                rounds[name].append(measure(checkouts[name], model))
-                print(name, *(f"{figure:.4g}" for figure in rounds[name][-1].values()), file=sys.stderr, flush=True)
-    this, other = medians(rounds["this"]), medians(rounds["other"])
-    rows = [[name, f"{this[name]:.2f}", f"{other[name]:.2f}", f"{this[name] / other[name]:.3f}"] for name in this]
-    print_table(["ms in the worker", "this checkout", str(args.other), "ratio"], rows)
+        compare(args.other, partial(measure, model=write_model(Path(folder), NARROW)), args.rounds, "ms in the worker")
 
 
 if __name__ == "__main__":
