@@ -42,7 +42,7 @@ def test_a_copy_is_followed_past_an_edit_a_repeated_line_and_the_tables_growth()
     assert (missed, match.length) == ([0, 1, 100, 101, 102], MAX_MATCH)
 
 
-def efficiency(planner, rows, rate, seconds_of, head_seconds=0.0, steps=600):
+def efficiency(planner, rows, rate, seconds_of, head_seconds=0.0, steps=600, jitter=0.05):
     """The planner's tokens a second over those of the best fixed number of drafts a row, with a noisy clock."""
     rng, chances = random.Random(0), [rate ** (depth + 1) for depth in range(7)]
 
@@ -53,11 +53,13 @@ def efficiency(planner, rows, rate, seconds_of, head_seconds=0.0, steps=600):
     outcomes = []
     for _ in range(steps):
         counts = planner.plan([Offer(chances, needs_head=bool(head_seconds))] * rows)
-        noise = rng.uniform(0.95, 1.05) * (3 if rng.random() < 0.02 else 1)
+        noise = rng.uniform(1 - jitter, 1 + jitter) * (3 if rng.random() < 0.02 else 1)
+        tokens, seconds = outcome(counts)
+        planner.record_outcome(rows, sum(counts), tokens, noise * seconds)
         planner.record_model(rows, sum(counts), noise * seconds_of(rows + sum(counts)))
         if max(counts):
             planner.record_head(rows, head_seconds)
-        outcomes.append(outcome(counts))
+        outcomes.append((tokens, seconds))
     tokens, seconds = map(sum, zip(*outcomes, strict=True))
     fixed = [outcome([count] * rows) for count in range(8) if rows * (1 + count) <= 256]
     return tokens / seconds / max(tokens / seconds for tokens, seconds in fixed)
@@ -89,3 +91,7 @@ def test_one_slow_step_without_drafts_does_not_make_drafts_seem_to_pay():
     planner = DraftPlanner(256)
     planner.record_model(8, 0, 1.4 * 8)
     assert efficiency(planner, 8, 0.8, MACHINES["bound by compute"], steps=60) > 0.95
+
+
+def test_a_very_noisy_clock_does_not_make_drafts_lose_much():
+    assert efficiency(DraftPlanner(256), 8, 0.8, MACHINES["bound by compute"], 2, jitter=0.3) > 0.96

@@ -106,11 +106,13 @@ class Drafter:
 
     def _record_times(self, proposal: Proposal, start: Event, end: Event) -> None:
         rows, seconds = proposal.rows, seconds_between(start, end)
+        drafts = sum(len(row.drafts) for row in rows)
+        self.planner.record_outcome(len(rows), drafts, sum(len(row.result.token_ids) for row in rows), seconds)
         if head := proposal.head:
             head_seconds = seconds_between(head.start, head.end)
             self.planner.record_head(len(rows), head_seconds / head.num_passes)
             seconds -= head_seconds
-        self.planner.record_model(len(rows), sum(len(row.drafts) for row in rows), seconds)
+        self.planner.record_model(len(rows), drafts, seconds)
 
     def _history(self, session: Session) -> _History:
         if session not in self._histories:

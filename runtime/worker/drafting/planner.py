@@ -10,6 +10,9 @@ MIN_GAIN = 1.05  # over a step with no drafts; anything less is noise
 PROBE_STEPS = 32  # one step in this many tries a neighbour of the best plan, so that no estimate goes stale
 CLEAR_GAIN = 1.3  # a plan that promises less may only seem good because the time without drafts is stale
 RECHECK_STEPS = 4  # so after this many such plans, that time is measured again
+# Where drafts barely pay, noise in the times makes some plan look good. So what they really save is counted, in
+# steps, and once they have lost a step they pause. Each step without them forgives a little, which bounds the loss.
+MIN_CREDIT, MAX_CREDIT, FORGIVEN = -1.0, 4.0, 0.02
 SMOOTHING = 0.3
 OUTLIER = 1.25  # a time this far above the average was disturbed, and one this far below shows that the average was
 
@@ -31,6 +34,7 @@ class DraftPlanner:
         self._max_tokens = max_tokens  # in a step with drafts
         self._model_seconds: defaultdict[int, dict[int, float]] = defaultdict(dict)  # by rows, then by drafts
         self._head_seconds: dict[int, float] = {}  # of one pass, by the step's rows
+        self._credit = defaultdict[int, float](float)  # by rows
         self._steps = 0
         self._doubtful_steps = 0  # in a row
         self._was_slow = False  # the last step
@@ -40,7 +44,7 @@ class DraftPlanner:
 
     def plan(self, offers: list[Offer]) -> list[int]:
         """Gives each row's number of drafts."""
-        if 0 not in self._model_seconds[len(offers)]:
+        if 0 not in self._model_seconds[len(offers)] or self._credit[len(offers)] < MIN_CREDIT:
             return [0] * len(offers)
         plans = self._plans(offers)
         best = max(range(len(plans)), key=lambda i: plans[i].tokens_per_second)
@@ -71,6 +75,15 @@ class DraftPlanner:
             for total in [total for total in measured if total > drafts or total == 0]:
                 del measured[total]
         _record(measured, drafts, seconds)
+
+    def record_outcome(self, rows: int, drafts: int, tokens: int, seconds: float) -> None:
+        """Takes what a whole step has given and cost, the head's passes included."""
+        plain_seconds = self._model_seconds[rows].get(0)
+        if drafts and plain_seconds:
+            saved = tokens / rows - seconds / plain_seconds
+            self._credit[rows] = min(self._credit[rows] + max(saved, MIN_CREDIT), MAX_CREDIT)
+        elif self._credit[rows] < 0:
+            self._credit[rows] += FORGIVEN
 
     def record_head(self, rows: int, seconds_per_pass: float) -> None:
         _record(self._head_seconds, rows, seconds_per_pass)
