@@ -60,9 +60,10 @@ class Setting(NamedTuple):
 
 
 PERIOD = 4  # of Qwen's layers. One is quantised and then repeated, since many would not fit in memory as bf16
+NO_DRAFTS = """--speculative-config '{"method": "none"}'"""
 PEER_DRAFTS = "--spec-type draft-mtp --spec-draft-n-max"
 SAME_FILE_SETTINGS = [
-    Setting(OURS, """--speculative-config '{"method": "none"}'"""),
+    Setting(OURS, NO_DRAFTS),
     Setting(OURS, "", drafts=True),
     Setting(PEER, ""),
     Setting(PEER, "-fa off"),
@@ -79,6 +80,7 @@ def server(name: str, shape: str, precision: str, threads: int, peer_flags: str)
         with peer.serve(peer.convert(model_folder(shape), kind), threads, shlex.split(peer_flags)) as url:
             yield Client(url)
     else:
+        flags = [*flags, *shlex.split(NO_DRAFTS)]  # random weights may repeat themselves, which n-grams would guess
         with ChildServer(model_folder(shape), "--threads", threads, "--cache-memory", "4GiB", *flags) as child:
             yield Client(child.url)
 
