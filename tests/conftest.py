@@ -1,4 +1,5 @@
 import functools
+import random
 
 import pytest
 import torch
@@ -33,3 +34,9 @@ def pytest_runtest_setup(item):
 def model(tmp_path_factory):
     """Gives the folder of a tiny random model by name, and writes it on first use."""
     return functools.cache(lambda name="dense": models.RECIPES[name](tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture
+def own_prompts(monkeypatch):
+    """Makes `token_ids` give the same prompts whichever tests ran before."""
+    monkeypatch.setattr(models, "_random", random.Random(0))

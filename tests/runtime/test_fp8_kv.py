@@ -11,6 +11,7 @@ from warmstate.kernels.cpu.backend import CpuKernels, instruction_sets
 from warmstate.kernels.reference import FP8
 from warmstate.kernels.selfcheck import compare
 
+pytestmark = pytest.mark.usefixtures("own_prompts")
 GREEDY = SamplingParams(max_tokens=8, temperature=0, logprobs=0, ignore_eos=True)
 
 

@@ -14,6 +14,7 @@ from warmstate.runtime.request import Grammar, ThinkBlock
 from warmstate.runtime.worker import startup
 from warmstate.runtime.worker.inbox import StepInbox
 
+pytestmark = pytest.mark.usefixtures("own_prompts")
 OFF = {"method": "none"}
 SAMPLED = SamplingParams(max_tokens=20, temperature=0.8, top_k=20, presence_penalty=1.5, seed=3, logprobs=2)
 
@@ -92,7 +93,9 @@ def test_masks_hold_for_every_draft_and_for_a_token_that_is_read_late(start, met
         "both": {"grammar": grammar, "think_block": ThinkBlock(None, (30, 4), 5, budget=9)},
         "a block that may open": {"grammar": grammar, "think_block": ThinkBlock(3, (30, 4), 5, budget=4)},
     }[rules]
-    params = SamplingParams(max_tokens=60, temperature=0, repetition_penalty=0.8, logit_bias={3: 9}, min_tokens=20)
+    params = SamplingParams(
+        max_tokens=60, temperature=0, repetition_penalty=0.8, logit_bias={3: 30, 700: 12}, min_tokens=20
+    )
     ahead = force_drafts(start(True, speculative_config={"method": method, "prompt_lookup_min": 1}))
     prompt = token_ids(9) * 2
     want, _ = generate_with(start(False, speculative_config=OFF), prompt, params, **given)
