@@ -1,13 +1,14 @@
 """Counts how often the host waits for the device in each kind of step."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from benchmarks.gpu.models import Bench
 from benchmarks.gpu.setting import Setting
+from warmstate.kernels.cuda.graphs import sync_debug_mode
 from warmstate.kernels.transfers import Event
 from warmstate.runtime.request import SamplingParams
 
@@ -61,14 +62,5 @@ def count(setting: Setting) -> None:
         setting.report(model=str(model), workload=name, steps=steps, waits=waits, passed=waits <= steps)
 
 
-@contextlib.contextmanager
-def _sync_debug_mode(mode: str) -> Iterator[None]:
-    if not torch.cuda.is_available():
-        yield
-        return
-    usual = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode(mode)
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(usual)
+def _sync_debug_mode(mode: str) -> contextlib.AbstractContextManager[None]:
+    return sync_debug_mode(mode) if torch.cuda.is_available() else contextlib.nullcontext()

@@ -26,7 +26,7 @@ class GraphRecorder:
     def record(self, run: Callable[[], T]) -> Callable[[], T]:
         graph = torch.cuda.CUDAGraph()
         try:
-            with _refusing_to_wait():
+            with sync_debug_mode("error"):
                 run()  # lets cuBLAS set up, and finds a host read while it can still be recovered from
             with _no_garbage_collection(), torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
                 result = run()
@@ -42,9 +42,10 @@ class GraphRecorder:
 
 
 @contextlib.contextmanager
-def _refusing_to_wait() -> Iterator[None]:
+def sync_debug_mode(mode: str) -> Iterator[None]:
+    """Sets what PyTorch does when the host waits for a GPU. With "error", it raises."""
     usual = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    torch.cuda.set_sync_debug_mode(mode)
     try:
         yield
     finally:
