@@ -36,6 +36,8 @@ PRIVATE = {
 # loop if the raylet hangs, and end the process without any clean-up if it has died.
 INLINE_BYTES = 8 << 20
 OBJECT_STORE_BYTES = 256 << 20
+BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
+KNOWN_RAY = "2.61.*"  # seen to stay on loopback
 
 
 @contextlib.contextmanager
@@ -52,6 +54,8 @@ def ray_session(address: str | None, num_cpus: int, num_gpus: int, patience: flo
         _confine()
     import ray
 
+    if not address:
+        check_confinement(Path(ray.__file__).parent, ray._private.ray_constants, ray.__version__)
     children = Children()
     folder = None if address else _make_folder()
 
@@ -75,6 +79,18 @@ def ray_session(address: str | None, num_cpus: int, num_gpus: int, patience: flo
         yield watchdog
     finally:
         watchdog.stop(disconnect.close)
+
+
+def check_confinement(package: Path, constants: object, version: str) -> None:
+    """Raises StartupError unless this Ray has the two internals that keep it on loopback. Neither is documented."""
+    usage_stats = package / "dashboard/modules/usage_stats/usage_stats_head.py"
+    if getattr(constants, "ENABLE_RAY_CLUSTER", True):
+        lack = "ignores RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER, and would listen on every interface"
+    elif not (usage_stats.is_file() and f"~/{BOOTSTRAP_FILE}".encode() in usage_stats.read_bytes()):
+        lack = f"does not read ~/{BOOTSTRAP_FILE}, and might ask cloud metadata addresses where it runs"
+    else:
+        return
+    raise StartupError(f"Ray {version} {lack}: install ray=={KNOWN_RAY}, or start Ray yourself and give --ray-address")
 
 
 def _join(address: str | None) -> None:
@@ -103,7 +119,7 @@ def _start(folder: str, num_cpus: int, num_gpus: int) -> None:
 
     try:
         # Without this file in its home, Ray asks cloud metadata addresses where it is running.
-        Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+        Path(folder, BOOTSTRAP_FILE).write_text("{}")
         with _home(folder):
             ray.init(
                 "local",

@@ -69,6 +69,7 @@ class RetryState:
         """Notes an output, and passes it on under its request's own id."""
         if progress.cached_tokens is None:
             progress.cached_tokens = output.cached_tokens
+            self.subscription.replies[progress.request_id] = progress.reply
         output.request_id, output.cached_tokens = progress.request_id, progress.cached_tokens
         progress.reply += output.token_ids
         if self._strikes:

@@ -22,6 +22,7 @@ class Subscription:
     def __init__(self, request_ids: list[str]) -> None:
         self.unfinished = set(request_ids)
         self.ranks: dict[str, int] = {}  # filled in as ranks take the requests
+        self.replies: dict[str, list[int]] = {}  # the tokens so far, of each request that has had an output
         self.failure: str | None = None
         self.arrived_at = 0.0  # of the output that `get` gave last, which a slow client may have left lying
         self._limit = max(MAX_UNREAD_OUTPUTS, UNREAD_PER_SEQUENCE * len(request_ids))

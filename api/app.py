@@ -1,5 +1,6 @@
 """The FastAPI application."""
 
+from collections.abc import Sequence
 from importlib.metadata import version
 
 from fastapi import FastAPI
@@ -11,10 +12,11 @@ from warmstate.api.monitoring.recording import Recording
 from warmstate.api.routes import cache, model, monitoring
 from warmstate.api.service import Service
 from warmstate.api.serving.keys import RequireKey
+from warmstate.api.serving.origins import allow_origins
 from warmstate.api.serving.request_ids import RequestIds
 
 
-def create_app(service: Service, api_key: str | None) -> ASGIApp:
+def create_app(service: Service, api_key: str | None, origins: Sequence[str] = ()) -> ASGIApp:
     # The interactive docs are off because they load scripts from other hosts.
     app = FastAPI(
         title="warmstate",
@@ -26,7 +28,6 @@ def create_app(service: Service, api_key: str | None) -> ASGIApp:
     for routes in (openai_completions, openai_chat, openai_responses, anthropic, model, cache, monitoring):
         app.include_router(routes.router)
     handle_errors(app)
-    app.add_middleware(Recording, monitor=service.monitor)
-    if api_key:
-        app.add_middleware(RequireKey, key=api_key)
-    return RequestIds(app)  # outside FastAPI's own layers, so that a 500 has an id too
+    # These lie outside FastAPI's own layers, so that a 500 passes through them too.
+    guarded = RequireKey(app, api_key) if api_key else app
+    return RequestIds(allow_origins(Recording(guarded, service.monitor), origins))

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from warmstate.actors.subscription import OverloadedError, UnavailableError
+from warmstate.api.monitoring.request_record import RequestRecord
 from warmstate.runtime.errors import ContextLengthError, RequestError
 
 MAX_MESSAGE_CHARACTERS = 1000
@@ -39,9 +41,16 @@ class Fault(NamedTuple):
         fault = _classify(error)
         return fault._replace(message=fault.message[:MAX_MESSAGE_CHARACTERS])
 
+    @property
+    def kind(self) -> str:
+        return _ERROR_TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+
+    def note_in(self, record: RequestRecord) -> None:
+        """Leaves the message out, since it may quote the request."""
+        record.status, record.code, record.param = self.status, self.code or self.kind, self.param
+
     def for_openai(self) -> dict[str, Any]:
-        kind = _ERROR_TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+        return {"error": {"message": self.message, "type": self.kind, "param": self.param, "code": self.code}}
 
     def for_anthropic(self) -> dict[str, Any]:
         error = {"type": _ANTHROPIC_ERROR_TYPES.get(self.status, "invalid_request_error"), "message": self.message}
@@ -52,16 +61,18 @@ def json_response(body: object, status: int = 200, headers: dict[str, str] | Non
     return Response(json.dumps(body), status, headers, "application/json")
 
 
-def error_response(error: Exception, path: str) -> Response:
+def error_response(error: Exception, scope: Scope) -> Response:
     fault = Fault.of(error)
+    if "record" in scope:
+        fault.note_in(scope["record"])
     headers = {"Retry-After": "1"} if fault.status == 429 else getattr(error, "headers", None)
-    body = fault.for_anthropic() if path.startswith(ANTHROPIC_PATH) else fault.for_openai()
+    body = fault.for_anthropic() if scope["path"].startswith(ANTHROPIC_PATH) else fault.for_openai()
     return json_response(body, fault.status, headers)
 
 
 def handle_errors(app: FastAPI) -> None:
     async def handler(request: Request, error: Exception) -> Response:
-        return error_response(error, request.scope["path"])
+        return error_response(error, request.scope)
 
     for kind in (*EXPECTED, Exception):  # the unexpected are raised again once answered, and so are logged
         app.add_exception_handler(kind, handler)

@@ -1,6 +1,7 @@
 """Runs a request's sequences and answers with them, whole or as server-sent events, in any dialect."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 
@@ -20,6 +21,7 @@ from warmstate.api.shortcut import Shortcut
 from warmstate.runtime.chat.events import Finished
 from warmstate.runtime.chat.reply import ReplyReader
 from warmstate.runtime.json_types import Json
+from warmstate.runtime.replay.recorder import Exchange
 
 RANK_HEADER = "x-warmstate-rank"
 
@@ -32,6 +34,7 @@ class Generation(Response):
         self._service = service
         self._responder = responder
         self._groups: list[list[ReplyReader]] = []  # those of a group share a prompt
+        self._replies: dict[str, list[int]] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def until_disconnect() -> None:
@@ -49,6 +52,8 @@ class Generation(Response):
             if self._groups:
                 record = self._record
                 record.prompt_tokens, record.cached_tokens, record.completion_tokens, _ = self._usage()
+            if self._service.settings.records_trace:
+                self._trace()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, body = self._service, self._responder.body
@@ -59,6 +64,7 @@ class Generation(Response):
             size = ResponseSize([request for group in requests for request in group], body)
             self._groups = groups
             async with service.dispatcher.submit(requests) as subscription:
+                self._replies = subscription.replies
                 self._record.ranks.append(rank := subscription.ranks[requests[0][0].id])
                 headers = {RANK_HEADER: str(rank)}
                 if body.stream:
@@ -68,7 +74,7 @@ class Generation(Response):
             content = to_json(self._responder.whole(self._usage()))
             response = Response(content, 200, headers, "application/json")
         except EXPECTED as error:
-            response = error_response(error, scope["path"])
+            response = error_response(error, scope)
         return await response(scope, receive, send)
 
     async def _stream(
@@ -86,7 +92,7 @@ class Generation(Response):
                 await stream.send(responder.end(self._usage()))
             except EXPECTED as error:
                 fault = Fault.of(error)
-                self._record.status = fault.status
+                fault.note_in(self._record)
                 await stream.send(responder.failure(fault))
 
     async def _events(
@@ -122,6 +128,14 @@ class Generation(Response):
                 yield await asyncio.to_thread(self._responder.update, update)
             else:
                 yield self._responder.update(update)
+
+    def _trace(self) -> None:
+        """Has the main process record each sequence whose prompt was computed."""
+        arrived = time.time() - (time.monotonic() - self._record.started)
+        for group in self._groups:
+            replies = [self._replies[reader.request.id] for reader in group if reader.request.id in self._replies]
+            if replies:
+                self._service.tell("record_trace", Exchange.of(arrived, group[0].request, replies))
 
     def _usage(self) -> Usage:
         readers = [reader for group in self._groups for reader in group]

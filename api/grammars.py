@@ -13,12 +13,11 @@ from cachetools import LRUCache
 from warmstate.actors.subscription import UnavailableError
 from warmstate.runtime.errors import RequestError
 from warmstate.runtime.grammars import trial
+from warmstate.runtime.grammars.limits import check_limits
 from warmstate.runtime.grammars.spec import GrammarSpec, Vocabulary
 from warmstate.runtime.request import Grammar
 from warmstate.runtime.sizes import format_size
 
-MAX_SCHEMA_BYTES = 256 << 10
-MAX_SCHEMA_DEPTH = 64
 MAX_TRIALS = 16  # at once
 TRIAL_PATIENCE_SECONDS = 120  # a trial has a limit of CPU time, so this is only for one that is stuck
 CACHE_BYTES = 16 << 20
@@ -92,14 +91,5 @@ async def _exchange(connection: socket.socket, question: bytes) -> bytes:
 
 def _checked_key(spec: GrammarSpec) -> str:
     """Checks the limits on schemas, and gives a hash of the spec."""
-    key, param = json.dumps(spec), spec.param
-    schemas = [spec.output.value if spec.output else None, *(tool.parameters for tool in spec.tools)]
-    if len(json.dumps(schemas)) > MAX_SCHEMA_BYTES:
-        raise RequestError(f"the schemas in {param} are over the limit of {MAX_SCHEMA_BYTES} bytes", param)
-    level = schemas
-    for _ in range(MAX_SCHEMA_DEPTH):
-        nested = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
-        level = [item for items in nested for item in items]
-    if any(isinstance(item, dict | list) for item in level):
-        raise RequestError(f"a schema in {param} is nested over the limit of {MAX_SCHEMA_DEPTH} levels", param)
-    return hashlib.sha256(key.encode()).hexdigest()
+    check_limits(spec)
+    return hashlib.sha256(json.dumps(spec).encode()).hexdigest()

@@ -3,16 +3,14 @@
 import asyncio
 import contextlib
 import gc
-import ipaddress
 import math
 import time
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 import uvloop
-from rich.console import Console
-from rich.progress import Progress
 
 from warmstate.actors.plan import Plan
 from warmstate.actors.private_ray import ray_session
@@ -23,13 +21,17 @@ from warmstate.api.processes.pool import ApiPool
 from warmstate.api.processes.settings import ApiSettings
 from warmstate.api.serving.listener import listen, unavailable
 from warmstate.api.serving.shutdown import Shutdown, interrupt_on_signals
+from warmstate.api.startup_log import StartupLog
 from warmstate.runtime.config import EngineConfig
+from warmstate.runtime.errors import StartupError
 from warmstate.runtime.hub import open_model
+from warmstate.runtime.json_types import Json
+from warmstate.runtime.models.overrides import override_generation
 from warmstate.runtime.models.spec import ModelSpec
-from warmstate.runtime.models.weights.safetensors import SafetensorsSource
+from warmstate.runtime.models.weights.download import is_on_hub
 from warmstate.runtime.parallel.degrees import check_degree, check_gpus
+from warmstate.runtime.replay.recorder import TraceRecorder
 from warmstate.runtime.scheduling.router import Routing
-from warmstate.runtime.sizes import format_size
 from warmstate.runtime.worker.sizing import fit_config
 
 if TYPE_CHECKING:  # it imports ray, which must wait for the session
@@ -37,26 +39,31 @@ if TYPE_CHECKING:  # it imports ray, which must wait for the session
 
 PRIVATE_CPUS_PER_RANK = 0.01  # a private Ray only launches: `threads` is what divides the cores
 
-console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-
 
 @dataclass(frozen=True)
 class ServerConfig:
     model: str
+    revision: str | None
+    hf_overrides: Json
+    checkpoint_format: str | None  # what the operator says that its files are
+    uses_generation_config: bool
+    generation_overrides: Json
     host: str
     port: int
     num_ranks: int
     num_api_processes: int
     routing: Routing
     ray_address: str | None
-    served_model_name: str | None
+    names: tuple[str, ...]
     chat_template: str | None
-    default_chat_template_kwargs: dict[str, Any]
+    default_chat_template_kwargs: Json
     allow_special_tokens: bool
     stream_tool_arguments: bool
     api_key: str | None
+    allowed_origins: tuple[str, ...]
     max_queued_requests: int
     log_requests: bool
+    trace_file: Path | None
     placement_timeout: float
     heartbeat_timeout: float
     drain_timeout: float
@@ -65,14 +72,16 @@ class ServerConfig:
 def run_server(server: ServerConfig, engine: EngineConfig) -> None:
     interrupt_on_signals()
     log_to_stderr(server.log_requests)
+    log = StartupLog()
     with listen(server.host, server.port) as listener, contextlib.ExitStack() as stack:
         with unavailable(listener):
-            spec = open_model(server.model)
-            SafetensorsSource(spec)  # finds a missing or truncated shard
+            recorder = stack.enter_context(TraceRecorder(server.trace_file)) if server.trace_file else None
+            spec = _open_model(server, log)
             settings = _api_settings(server, spec)
             settings.load_template()  # finds a bad tokenizer or template
             plan = _plan(server, engine, spec)
             cpus, gpus = plan.cpus_per_rank * plan.num_ranks, plan.gpus_per_rank * plan.num_ranks
+            log.stage(f"Joining Ray at {server.ray_address}" if server.ray_address else "Starting Ray")
             watchdog = stack.enter_context(
                 ray_session(server.ray_address, math.ceil(cpus), gpus, plan.heartbeat_timeout)
             )
@@ -82,22 +91,35 @@ def run_server(server: ServerConfig, engine: EngineConfig) -> None:
             loop = stack.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
             cluster = Cluster(plan)
             pool = ApiPool(settings, listener, server.num_api_processes, server.heartbeat_timeout)
-            loop.run(_start(cluster, pool, Coordinator(settings.name, cluster, pool), watchdog))
+            loop.run(_start(cluster, pool, Coordinator(server.names[0], cluster, pool, recorder), watchdog, log))
 
         async def serve() -> None:
             shutdown = Shutdown(pool, cluster, server.drain_timeout)
             with shutdown.armed(watchdog):
                 await pool.serve(cluster.capacity)
-                _announce(settings, cluster, *listener.getsockname()[:2])
+                address = listener.getsockname()[:2]
+                log.announce(server.names[0], cluster.workers, cluster.capacity, address, bool(server.api_key))
                 await shutdown.run()
 
         gc.freeze()
         loop.run(serve())
 
 
+def _open_model(server: ServerConfig, log: StartupLog) -> ModelSpec:
+    if is_on_hub(server.model):
+        log.stage(f"Fetching {server.model}")
+    spec = open_model(server.model, server.revision, server.hf_overrides)
+    if server.checkpoint_format and not spec.is_quantized:
+        raise StartupError(
+            f"--quantization {server.checkpoint_format} needs a checkpoint in that format, and {server.model} is "
+            "not quantised; only int4 and int8 are made at load"
+        )
+    return override_generation(spec, server.generation_overrides, server.uses_generation_config)
+
+
 def _api_settings(server: ServerConfig, spec: ModelSpec) -> ApiSettings:
     return ApiSettings(
-        name=server.served_model_name or server.model,
+        names=server.names,
         created=int(time.time()),
         spec=spec,
         num_ranks=server.num_ranks,
@@ -106,8 +128,10 @@ def _api_settings(server: ServerConfig, spec: ModelSpec) -> ApiSettings:
         allow_special_tokens=server.allow_special_tokens,
         stream_tool_arguments=server.stream_tool_arguments,
         api_key=server.api_key,
+        allowed_origins=server.allowed_origins,
         max_queued_requests=server.max_queued_requests,
         log_requests=server.log_requests,
+        records_trace=server.trace_file is not None,
     )
 
 
@@ -120,28 +144,16 @@ def _plan(server: ServerConfig, engine: EngineConfig, spec: ModelSpec) -> Plan:
     return Plan(spec, engine, server.num_ranks, cpus, server.routing, *timeouts, degrees=degrees)
 
 
-async def _start(cluster: "Cluster", pool: ApiPool, coordinator: Coordinator, watchdog: RayWatchdog) -> None:
+async def _start(
+    cluster: "Cluster", pool: ApiPool, coordinator: Coordinator, watchdog: RayWatchdog, log: StartupLog
+) -> None:
     """Starts the ranks and the API processes side by side."""
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Loading", total=1)
-        with watchdog.on_loss(lambda cause: bar.stop()):  # or the terminal would be left without a cursor
-            ranks = cluster.start(lambda share: bar.update(task, completed=share))
-            await asyncio.gather(ranks, pool.load(coordinator.handlers()))
+    log.stage("Starting the ranks, and checking their kernels")
+    # Unless the bar is stopped, a lost Ray would leave the terminal without a cursor.
+    with log.showing_progress(), watchdog.on_loss(lambda cause: log.stop_bar()):
+        await asyncio.gather(cluster.start(log.weights_loaded), pool.load(coordinator.handlers()))
+    log.weights_loaded(1)
     cluster.publish_to(pool.follow)
-
-
-def _announce(settings: ApiSettings, cluster: "Cluster", address: str, port: int) -> None:
-    workers = cluster.workers
-    warnings = [warning for worker in workers for warning in worker.warnings]
-    if not (settings.api_key or ipaddress.ip_address(address).is_loopback):
-        warnings.append(f"listening on {address} with no --api-key: anyone who can reach it may use it")
-    for warning in dict.fromkeys(warnings):
-        console.print(f"warning: {warning}", style="yellow")
-    url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-    cache = format_size(cluster.capacity.layout.budget_bytes)
-    shards, backend = cluster.capacity.layout.shards, workers[0].backend
-    rank = backend if shards == 1 else f"({shards} x {backend})"
-    console.print(f"Serving {settings.name} at {url} on {len(workers)} x {rank}, each with {cache} of cache")
 
 
 def _fit_this_host(engine: EngineConfig, spec: ModelSpec, num_ranks: int, degrees: tuple[int, ...]) -> EngineConfig:

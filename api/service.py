@@ -20,7 +20,7 @@ from warmstate.runtime.chat.prompts import ChatIntake
 from warmstate.runtime.chat.reply import ReplyReader
 from warmstate.runtime.chat.request import ChatRequest
 from warmstate.runtime.chat.template import ChatTemplate
-from warmstate.runtime.grammars.spec import Vocabulary
+from warmstate.runtime.errors import list_choices
 from warmstate.runtime.intake import Intake
 
 T = TypeVar("T")
@@ -44,20 +44,21 @@ class Service:
         main: Link,
     ) -> None:
         self.settings = settings
-        self.name = settings.name
+        self.name = settings.names[0]  # the one that responses carry
         self.intake = intake
         self.dispatcher = dispatcher
         self.tokenize_limit = max(intake.max_length, MIN_TOKENIZE_LIMIT)
         self.chats = ChatIntake(intake, template)
-        self.grammars = Grammars(Vocabulary(intake.spec.folder, intake.spec.dims.vocab, intake.end_token_ids))
+        self.grammars = Grammars(intake.vocabulary)
         self.monitor = Monitor(settings.num_ranks)
         self._threads = ThreadPoolExecutor(PREPARING_THREADS, "prepare")
         self._preparing = preparing
         self._main = main
 
     def check_model(self, name: str) -> None:
-        if name != self.name:
-            raise UnknownModelError(f"the model {name[:200]!r} is not served here; {self.name!r} is", "model")
+        if name not in self.settings.names:
+            served = list_choices(map(repr, self.settings.names))
+            raise UnknownModelError(f"the model {name[:200]!r} is not served here; {served} is", "model")
 
     @contextlib.contextmanager
     def preparing(self, body: Addressed) -> Iterator[None]:
@@ -85,13 +86,13 @@ class Service:
         return _on_loop if body_bytes <= SMALL_BODY_BYTES else self.off_loop
 
     async def chat_readers(
-        self, run: Runner, body: GenerationBody, chat: Callable[[], ChatRequest], n: int = 1
+        self, run: Runner, body: GenerationBody, chat: Callable[[], ChatRequest]
     ) -> list[ReplyReader]:
         """Makes the sequences that answer a chat. `chat` reads it from the body."""
         params = body.sampling_params(self.intake.spec.sampling_defaults)
         prompt = await run(lambda: self.chats.prompt(chat(), body.cache_salt))
         grammar = await self.grammars.get(prompt.grammar)
-        return self.chats.readers(prompt, self.intake.fit(params, prompt.tokens), grammar, n, body.priority)
+        return self.chats.readers(prompt, self.intake.fit(params, prompt.tokens), grammar, body.priority)
 
 
 async def _on_loop(work: Callable[[], T]) -> T:

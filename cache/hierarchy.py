@@ -71,6 +71,7 @@ class CacheHierarchy:
         layout = device.layout
         slots = device.slots
         stats = device.stats
+        used_slots = slots.num_live + slots.num_pinned
         return CacheReport(
             prompt_tokens=stats.prompt_tokens,
             cached_tokens=stats.cached_tokens,
@@ -89,6 +90,7 @@ class CacheHierarchy:
             kv_bytes=device.pages.num_allocated * layout.page_bytes,
             state_bytes=(slots.num_live + slots.num_checkpoints) * layout.slot_bytes,
             free_bytes=device.free_bytes,
+            used_bytes=device.pages.num_used * layout.page_bytes + used_slots * layout.slot_bytes,
             moving=tiers.num_moving,
             moves={tier.value: counts.copy() for tier, counts in tiers.move_counts.items()},
             tiers=tiers.sizes(),

@@ -75,6 +75,7 @@ class CacheCounts(TypedDict):
     kv_bytes: int
     state_bytes: int
     free_bytes: int
+    used_bytes: int  # the part of `kv_bytes` and `state_bytes` that cannot be evicted now
     moving: int
     moves: dict[str, MoveCounts]  # by `Tier`
 

@@ -8,6 +8,7 @@ from typing import Literal, get_args
 from warmstate.cache.arena import CacheLayout
 from warmstate.cache.policies import POLICIES, CachePolicy, NoCachePolicy
 from warmstate.kernels.formats import Quantization as Quantization
+from warmstate.runtime.arguments import is_number
 from warmstate.runtime.errors import StartupError
 from warmstate.runtime.speculative import SpeculativeConfig
 
@@ -58,9 +59,10 @@ class EngineConfig:
             "threads",
             "tensor_parallel_size",
         ):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise StartupError(f"{name} must be at least 1")
-        if not 0 < self.gpu_memory_utilization <= 1:
+            value = getattr(self, name)
+            if value is not None and not (is_number(value) and value >= 1):
+                raise StartupError(f"{name} must be at least 1, and is {value!r}")
+        if not is_number(self.gpu_memory_utilization) or not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError("gpu_memory_utilization must be above 0 and at most 1")
         if self.disk_cache_size is not None and not self.disk_cache:
             raise StartupError("disk_cache_size needs disk_cache, a folder")

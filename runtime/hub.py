@@ -6,27 +6,27 @@ from pathlib import Path
 from typing import Any
 
 from warmstate.runtime.errors import StartupError, first_line
+from warmstate.runtime.json_types import Json
 from warmstate.runtime.models import draft_head, rope
 from warmstate.runtime.models.families import FAMILIES
 from warmstate.runtime.models.families.config import UnsupportedConfig
 from warmstate.runtime.models.loader import HEAD
 from warmstate.runtime.models.mixers.attention import AttentionSpec
+from warmstate.runtime.models.overrides import SAMPLING_DEFAULTS, override_config
 from warmstate.runtime.models.spec import Dims, ModelSpec
 from warmstate.runtime.models.weights.download import download_shards, locate
 from warmstate.runtime.models.weights.inventory import Footprint
 from warmstate.runtime.models.weights.opening import open_weights
 from warmstate.runtime.models.weights.scheme import read_scheme
 
-SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty")
 
-
-def open_model(name: str, commit: str | None = None) -> ModelSpec:
+def open_model(name: str, revision: str | None = None, overrides: Json | None = None) -> ModelSpec:
     """Reads the configuration and the weights' headers. Safetensors are downloaded only for a config that we run."""
-    location = locate(name, commit)
+    location = locate(name, revision)
     if location.path.is_file():
-        spec = _read_gguf_spec(location.path, name)
+        spec = _read_gguf_spec(location.path, name, overrides)
     else:
-        spec = read_spec(location.path / "config.json", name)
+        spec = read_spec(location.path / "config.json", name, overrides)
         download_shards(name, location)
     return _weighed(replace(spec, commit=location.commit))
 
@@ -46,12 +46,14 @@ def on_this_host(spec: ModelSpec) -> ModelSpec:
     if spec.folder.is_dir() and all(part.is_file() for part in spec.gguf_parts):
         return spec
     is_local_file = spec.gguf_parts and not spec.commit
-    here = open_model(str(spec.gguf_parts[0]) if is_local_file else spec.name, spec.commit)
+    here = open_model(str(spec.gguf_parts[0]) if is_local_file else spec.name, spec.commit, spec.overrides)
     return replace(spec, folder=here.folder, gguf_parts=here.gguf_parts)
 
 
-def read_spec(path: Path, name: str) -> ModelSpec:
+def read_spec(path: Path, name: str, overrides: Json | None = None) -> ModelSpec:
     top = _read_json(path)
+    if overrides:
+        top = override_config(top, overrides)
     model_type = str(top.get("model_type")).removesuffix("_text")
     supported = f"supported: {', '.join(FAMILIES)}"
     if model_type not in FAMILIES:
@@ -59,21 +61,22 @@ def read_spec(path: Path, name: str) -> ModelSpec:
     generation_path = path.with_name("generation_config.json")
     generation = _read_json(generation_path) if generation_path.exists() else {}
     try:
-        return _describe(name, path.parent, model_type, top, generation)
+        return replace(_describe(name, path.parent, model_type, top, generation), overrides=overrides or None)
     except UnsupportedConfig as error:
         raise StartupError(f"in {model_type}, {error}; {supported}") from error
     except StartupError:
         raise
     except Exception as error:
-        raise StartupError(f"{path} is not a valid {model_type} config: {first_line(error)}") from error
+        source = f"{path}, with hf_overrides," if overrides else path
+        raise StartupError(f"{source} is not a valid {model_type} config: {first_line(error)}") from error
 
 
-def _read_gguf_spec(path: Path, name: str) -> ModelSpec:
+def _read_gguf_spec(path: Path, name: str, overrides: Json | None = None) -> ModelSpec:
     from warmstate.runtime.models.weights.gguf.file import read_gguf
     from warmstate.runtime.models.weights.gguf.folder import write_folder
 
     file = read_gguf(path)
-    return replace(read_spec(write_folder(file) / "config.json", name), gguf_parts=file.parts)
+    return replace(read_spec(write_folder(file) / "config.json", name, overrides), gguf_parts=file.parts)
 
 
 def _weighed(spec: ModelSpec) -> ModelSpec:

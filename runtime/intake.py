@@ -11,6 +11,7 @@ from warmstate.cache.hashing import HashedTokens, PrefixHash, root_hash
 from warmstate.cache.ops import SaveKind
 from warmstate.runtime.config import Capacity
 from warmstate.runtime.errors import ContextLengthError, RequestError
+from warmstate.runtime.grammars.spec import Vocabulary
 from warmstate.runtime.models.spec import ModelSpec
 from warmstate.runtime.request import Grammar, Request, SamplingParams, ThinkBlock
 from warmstate.runtime.tokenizer import Tokenizer
@@ -22,6 +23,7 @@ class Intake:
         self.tokenizer = tokenizer
         self.max_length = capacity.max_model_len
         self.end_token_ids = spec.eos_token_ids | tokenizer.eos_token_ids
+        self.vocabulary = Vocabulary(spec.folder, spec.dims.vocab, self.end_token_ids)
         self._identity = spec.identity
         self._block_size = capacity.layout.block_size
 
@@ -46,14 +48,13 @@ class Intake:
         self,
         prompt: HashedTokens,
         params: SamplingParams,
-        n: int = 1,
         grammar: Grammar | None = None,
         hints: tuple[tuple[int, SaveKind], ...] = (),
         *,
         think_block: ThinkBlock | None = None,
         priority: int = 0,
     ) -> list[Request]:
-        """`n` independent continuations of one prompt."""
+        """Makes a request for each of the `n` continuations of a prompt."""
         self.check_ids(params.logit_bias, "logit_bias")
         self.check_ids(params.stop_token_ids, "stop_token_ids")
         room = self.max_length - len(prompt)
@@ -66,15 +67,17 @@ class Intake:
             () if params.ignore_eos and not grammar else self.end_token_ids
         )
         seed = random.getrandbits(64) if params.seed is None else params.seed
-        seeds = [xxh3_64_intdigest(b"%d/%d" % (seed, choice)) for choice in range(n)]
+        seeds = [xxh3_64_intdigest(b"%d/%d" % (seed, choice)) for choice in range(params.n)]
         return [
             Request(uuid.uuid4().hex, prompt, params, max_tokens, seed, stop_ids, grammar, hints, think_block, priority)
             for seed in seeds
         ]
 
     def fit(self, params: SamplingParams, prompt: HashedTokens) -> SamplingParams:
-        """Lowers `max_tokens` to what the context has room for, if that is anything."""
+        """Lowers `max_tokens` to the server's limit, and to what the context has room for if that is anything."""
         room = self.max_length - len(prompt)
-        if params.max_tokens is None or not 0 < room < params.max_tokens:
+        wanted = room if params.max_tokens is None else params.max_tokens
+        most = min(room, self.spec.max_new_tokens or room)
+        if not 0 < most < wanted:
             return params
-        return replace(params, max_tokens=room, min_tokens=min(params.min_tokens, room))
+        return replace(params, max_tokens=most, min_tokens=min(params.min_tokens, most))

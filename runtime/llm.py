@@ -1,60 +1,64 @@
 """The engine as a library."""
 
+import contextlib
+import json
 import logging
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from tqdm import tqdm
 
 from warmstate.cache.tiers.messages import Rescan, describe_failed_reset
-from warmstate.runtime.chat.events import Event, Text
+from warmstate.runtime import arguments
+from warmstate.runtime.chat.dicts import read_messages, read_settings
+from warmstate.runtime.chat.prompts import ChatIntake
 from warmstate.runtime.chat.reply import ReplyReader
+from warmstate.runtime.chat.template import ChatTemplate
+from warmstate.runtime.completion import Collector, Completion
 from warmstate.runtime.config import EngineConfig
 from warmstate.runtime.engine import Engine
 from warmstate.runtime.errors import RequestError, StartupError
+from warmstate.runtime.grammars.limits import check_limits
+from warmstate.runtime.grammars.spec import GrammarSpec
 from warmstate.runtime.hub import open_model
 from warmstate.runtime.intake import Intake
-from warmstate.runtime.request import FinishReason, Output, SamplingParams, TokenLogprob
+from warmstate.runtime.json_types import Json
+from warmstate.runtime.request import Grammar, SamplingParams
 from warmstate.runtime.tokenizer import Tokenizer
 from warmstate.runtime.worker.sizing import fit_config
 from warmstate.runtime.worker.startup import start_worker
 
 log = logging.getLogger(__name__)
 
-
-@dataclass
-class Completion:
-    prompt_token_ids: list[int]
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[TokenLogprob] = field(default_factory=list)
-    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)  # from the second token on
-    cached_tokens: int = 0
-    finish_reason: FinishReason | None = None
-    error: str | None = None  # set if the finish reason is "error"
-
-    def _extend(self, output: Output, events: list[Event]) -> None:
-        self.text += "".join(event.text for event in events if isinstance(event, Text))
-        self.token_ids += output.token_ids
-        self.logprobs += output.logprobs
-        self.prompt_logprobs += output.prompt_logprobs
-        self.cached_tokens, self.finish_reason, self.error = output.cached_tokens, output.finish_reason, output.error
+Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
     """One rank in this process, with no Ray. Its cache lasts from call to call. Not thread-safe.
 
-    `options` are the flags of `warmstate serve` that concern one rank, with underscores.
+    The options are the flags of `warmstate serve` that concern one rank, with underscores.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        hf_overrides: Json | None = None,
+        chat_template: str | None = None,
+        **options: Any,
+    ) -> None:
         config = EngineConfig(**options)
         if config.tensor_parallel_size > 1:
             raise StartupError("tensor_parallel_size needs worker processes, which only `warmstate serve` starts")
-        spec = open_model(os.fspath(model))
+        if not isinstance(hf_overrides, dict | None):
+            raise StartupError("hf_overrides must be a dict")
+        spec = open_model(os.fspath(model), revision, hf_overrides)
         config, tokenizer = fit_config(config, spec), Tokenizer(spec.folder)
+        self._template = ChatTemplate(tokenizer, chat_template) if chat_template else None
         with tqdm(total=100, desc="Loading", unit="%", disable=None, leave=False) as bar:
             worker = start_worker(spec, config, lambda share: bar.update(int(100 * share) - bar.n))
         for warning in worker.info.warnings:
@@ -65,33 +69,59 @@ class LLM:
     def generate(
         self,
         prompts: str | Sequence[str | Sequence[int]],
-        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        params: Params = None,
         *,
         cache_salt: str | None = None,
+        use_tqdm: bool | None = None,
     ) -> list[Completion]:
-        """Completes one text, or a list of texts and token-id lists, batched. Results keep the order."""
-        prompts = [prompts] if isinstance(prompts, str) else prompts
-        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
-        if len(each) != len(prompts) or any(isinstance(prompt, int) for prompt in prompts):
-            raise RequestError("give a list of prompts, and one SamplingParams for all or for each", "prompts")
-        intake, scheduler = self._intake, self._engine.scheduler
-        requests = [intake.requests(intake.prompt(p, cache_salt), s)[0] for p, s in zip(prompts, each, strict=True)]
-        completions = {request.id: Completion(request.prompt.ids.tolist()) for request in requests}
-        readers = {request.id: ReplyReader(intake.tokenizer, request) for request in requests}
-        self._engine.worker.mover.submit(Rescan())
-        try:
-            for request in requests:
-                scheduler.add(request)
-            while not scheduler.is_idle:
-                for output in self._engine.step():
-                    completions[output.request_id]._extend(output, readers[output.request_id].feed(output))
-                    if output.finish_reason:
-                        scheduler.abort(output.request_id)
-        finally:
-            for request in requests:
-                scheduler.abort(request.id)
-        self._engine.run_until_idle()
-        return list(completions.values())
+        """Completes one text, or a list of texts and token-id lists, batched.
+
+        The results keep the order, with `n` in a row for each prompt. By default only a terminal gets a progress bar.
+        """
+        batch = [prompts] if isinstance(prompts, str) else arguments.items("prompts", prompts)
+        if any(map(arguments.is_number, batch)):
+            raise RequestError("give a list of prompts: token ids go in a list of their own", "prompts")
+        _check_salt(cache_salt)
+        intake, readers = self._intake, []
+        for index, each in enumerate(_one_for_each(params, len(batch), SamplingParams())):
+            with _naming(f"prompt {index}"):
+                prompt = batch[index] if isinstance(batch[index], str) else arguments.token_ids("prompt", batch[index])
+                requests = intake.requests(intake.prompt(prompt, cache_salt), each)
+            readers += [ReplyReader(intake.tokenizer, request) for request in requests]
+        return self._run(readers, use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Json] | Sequence[Sequence[Json]],
+        params: Params = None,
+        *,
+        tools: Sequence[Json] | None = None,
+        tool_choice: str | Json = "auto",
+        schema: Json | None = None,
+        chat_template_kwargs: Json | None = None,
+        cache_salt: str | None = None,
+        use_tqdm: bool | None = None,
+    ) -> list[Completion]:
+        """Answers one conversation, or a list of them, as `generate` does prompts. All is in OpenAI's form.
+
+        Without `params` it samples as the model's generation config says, until the reply ends.
+        """
+        batch = arguments.items("messages", messages)
+        if batch and isinstance(batch[0], Mapping):
+            batch = [batch]
+        settings = read_settings(tools, tool_choice, schema, chat_template_kwargs)
+        _check_salt(cache_salt)
+        defaults: Json = self._intake.spec.sampling_defaults
+        grammars: dict[str, Grammar | None] = {}
+        readers = []
+        for index, each in enumerate(_one_for_each(params, len(batch), SamplingParams(max_tokens=None, **defaults))):
+            with _naming(f"conversation {index}"):
+                prompt = self._chats.prompt(replace(settings, messages=read_messages(batch[index])), cache_salt)
+                key = json.dumps(prompt.grammar)
+                if key not in grammars:
+                    grammars[key] = self._grammar(prompt.grammar) if prompt.grammar else None
+                readers += self._chats.readers(prompt, self._intake.fit(each, prompt.tokens), grammars[key])
+        return self._run(readers, use_tqdm)
 
     def cache_stats(self) -> dict[str, Any]:
         return dict(self._engine.scheduler.report())
@@ -103,3 +133,62 @@ class LLM:
         self._engine.run_until_idle()
         if caches.clear_error:
             raise OSError(describe_failed_reset(caches.clear_error))
+
+    @cached_property
+    def _chats(self) -> ChatIntake:
+        return ChatIntake(self._intake, self._template or ChatTemplate(self._intake.tokenizer))
+
+    def _grammar(self, spec: GrammarSpec) -> Grammar:
+        """Writes and compiles a grammar in this process. A server does so in another, since it cannot trust one."""
+        from warmstate.runtime.grammars.writer import check_compiled, load_tokenizer, write_grammar
+
+        check_limits(spec)
+        vocabulary = self._intake.vocabulary
+        grammar = Grammar(write_grammar(spec, load_tokenizer(vocabulary)), vocabulary.end_token_ids)
+        check_compiled(self._engine.worker.grammars.compile(grammar).result(), spec)
+        return grammar
+
+    def _run(self, readers: list[ReplyReader], use_tqdm: bool | None) -> list[Completion]:
+        scheduler = self._engine.scheduler
+        collectors = {reader.request.id: Collector(reader) for reader in readers}
+        disable = None if use_tqdm is None else not use_tqdm
+        self._engine.worker.mover.submit(Rescan())
+        try:
+            for reader in readers:
+                scheduler.add(reader.request)
+            with tqdm(total=len(readers), desc="Generating", unit="reply", disable=disable, leave=False) as bar:
+                while not scheduler.is_idle:
+                    for output in self._engine.step():
+                        collectors[output.request_id].add(output)
+                        if output.finish_reason:
+                            scheduler.abort(output.request_id)
+                            bar.update()
+        finally:
+            for request_id in collectors:
+                scheduler.abort(request_id)
+        self._engine.run_until_idle()
+        return [collector.completion for collector in collectors.values()]
+
+
+def _one_for_each(params: Params, count: int, default: SamplingParams) -> list[SamplingParams]:
+    each = params if isinstance(params, Sequence) else [params or default] * count
+    for one in each:
+        arguments.of_type("params", one, SamplingParams)
+    if len(each) != count:
+        raise RequestError("give a list of prompts, and one SamplingParams for all or for each", "prompts")
+    return list(each)
+
+
+def _check_salt(cache_salt: object) -> None:
+    if not isinstance(cache_salt, str | int | None):
+        raise arguments.wrong_type("cache_salt", "a str", cache_salt)
+
+
+@contextlib.contextmanager
+def _naming(culprit: str) -> Iterator[None]:
+    """Puts the name of a batch's item before the message of its error."""
+    try:
+        yield
+    except RequestError as error:
+        error.args = (f"{culprit}: {error}",)
+        raise

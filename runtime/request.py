@@ -3,12 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from warmstate.cache.hashing import HashedTokens
 from warmstate.cache.ops import SaveKind
+from warmstate.runtime import arguments
 from warmstate.runtime.errors import RequestError
 
+MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_TOKEN_RULES = 1024  # entries of logit_bias, and of stop_token_ids
 MAX_STOP_STRINGS = 64
@@ -16,7 +18,11 @@ MAX_STOP_CHARACTERS = 1024
 MAX_COMPILED_BYTES = 64 << 20  # of one grammar, and of all those that a worker keeps for later requests
 FinishReason = Literal["stop", "length", "error"]
 
+_WHOLE = ("n", "max_tokens", "min_tokens", "top_k", "seed", "logprobs", "prompt_logprobs")
+_SWITCHES = ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens")
 _RANGES = {
+    "n": (1, MAX_CHOICES),
+    "seed": (-math.inf, math.inf),
     "temperature": (0, 100),
     "top_k": (-1, math.inf),
     "top_p": (0, 1),
@@ -35,6 +41,7 @@ _RANGES = {
 class SamplingParams:
     """How to continue a prompt. The fields mean what they do in the HTTP API."""
 
+    n: int = 1  # independent replies
     max_tokens: int | None = 16  # None: up to the length limit
     min_tokens: int = 0
     temperature: float = 1.0
@@ -55,6 +62,8 @@ class SamplingParams:
     prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
+        for name, value in self._plain_values().items():
+            object.__setattr__(self, name, value)
         for name, (low, high) in _RANGES.items():
             if (value := getattr(self, name)) is not None and not low <= value <= high:
                 bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
@@ -75,6 +84,32 @@ class SamplingParams:
     @property
     def stop_strings(self) -> list[str]:
         return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
+
+    def _plain_values(self) -> dict[str, Any]:
+        """Checks the fields' types, and gives NumPy's numbers as Python's. None stands for a field's default."""
+        values: dict[str, Any] = {}
+        for name in _RANGES:
+            value = getattr(self, name)
+            if value is not None:
+                values[name] = arguments.whole_number(name, value) if name in _WHOLE else arguments.number(name, value)
+            elif name != "max_tokens":
+                values[name] = getattr(SamplingParams, name)
+        for name in _SWITCHES:
+            if getattr(self, name) not in (True, False, None):
+                raise arguments.wrong_type(name, "True or False", getattr(self, name))
+        biases = {} if self.logit_bias is None else self.logit_bias
+        if not isinstance(biases, Mapping):
+            raise arguments.wrong_type("logit_bias", "a mapping from token ids to numbers", biases)
+        amounts = [arguments.number("logit_bias", bias) for bias in biases.values()]
+        values["logit_bias"] = dict(zip(arguments.token_ids("logit_bias", biases.keys()), amounts, strict=True))
+        if self.stop is None:
+            values["stop"] = ()
+        elif not isinstance(self.stop, str):
+            stops = [arguments.of_type("stop", stop, str) for stop in arguments.items("stop", self.stop) if stop]
+            values["stop"] = stops if isinstance(self.stop, list) else tuple(stops)
+        ids = [] if self.stop_token_ids is None else arguments.token_ids("stop_token_ids", self.stop_token_ids)
+        values["stop_token_ids"] = ids if isinstance(self.stop_token_ids, list) else tuple(ids)
+        return values
 
 
 class Grammar(NamedTuple):
@@ -139,3 +174,4 @@ class Output:
     prompt_logprobs: Sequence[TokenLogprob] = ()  # once, first, for every prompt token but the first
     finish_reason: FinishReason | None = None
     error: str | None = None
+    queue_seconds: float = 0.0  # for which it waited on its rank before it was first admitted

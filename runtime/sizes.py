@@ -1,10 +1,14 @@
-"""Byte counts as people write them."""
+"""Counts of bytes and of tokens, as people write them."""
 
+import contextlib
 import re
+from decimal import Decimal
 
 from warmstate.runtime.errors import StartupError
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_LENGTH = re.compile(r"(\d+(?:\.\d+)?)([kmKM])")
+_LENGTH_UNITS = {"k": 1000, "m": 1000**2, "K": 1024, "M": 1024**2}
 
 
 def parse_size(text: str | int) -> int:
@@ -13,6 +17,17 @@ def parse_size(text: str | int) -> int:
         raise StartupError(f"{text!r} is not a size: write it like 512MiB or 2GiB")
     number, prefix, binary = match.groups()
     return int(float(number) * (1024 if binary else 1000) ** (" kmgt".index(prefix.lower()) if prefix else 0))
+
+
+def parse_length(text: str) -> int | None:
+    """Reads "32k" as 32,000 tokens and "32K" as 32,768, as vLLM does. "auto" and -1 are None."""
+    if text in ("auto", "-1"):
+        return None
+    if match := _LENGTH.fullmatch(text):
+        return int(Decimal(match[1]) * _LENGTH_UNITS[match[2]])
+    with contextlib.suppress(ValueError):
+        return int(text)
+    raise StartupError(f"{text!r} is not a number of tokens: write it like 32768, 32k or auto")
 
 
 def format_size(count: float) -> str:

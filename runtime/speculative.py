@@ -10,6 +10,7 @@ MAX_NGRAM = 16
 HEAD_METHODS = ("mtp", "qwen3_next_mtp", "qwen3_5_mtp")
 METHODS = ("auto", *HEAD_METHODS, "ngram", "none")
 COUNTS = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
+VLLM_INTERNALS = ("attention_backend", "disable_padded_drafter_batch", "enforce_eager", "moe_backend")  # ignored
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class SpeculativeConfig:
             raise StartupError('speculative_config must be a mapping, such as {"method": "ngram"}')
         given = {key: value for key, value in (fields or {}).items() if value is not None}
         for key in given:
-            if key not in ("method", *COUNTS):
+            if key not in ("method", *COUNTS, *VLLM_INTERNALS):
                 raise StartupError(f"speculative_config has {key!r}; it takes method, {', '.join(COUNTS)}")
         method = given.get("method", "auto")
         if not isinstance(method, str) or method not in METHODS:

@@ -2,10 +2,13 @@
 
 import os
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
 from warmstate.api.cli import chat, doctor, replay, serve, stats
+from warmstate.api.cli.command_line import ServeCommand
 from warmstate.runtime.errors import StartupError
 
 app = typer.Typer(
@@ -14,8 +17,24 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve.serve, chat.chat, stats.stats, replay.replay, doctor.doctor):
+app.command(cls=ServeCommand)(serve.serve)
+for command in (chat.chat, stats.stats, replay.replay, doctor.doctor):
     app.command()(command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"warmstate {version('warmstate')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -2,7 +2,8 @@
 
 import itertools
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -12,29 +13,45 @@ from rich.table import Table
 from typer import Argument, Option
 
 from warmstate.api.cli.doctor import Shape, read_shape
+from warmstate.runtime.config import DType, EngineConfig, KvCacheDType
 from warmstate.runtime.errors import StartupError
+from warmstate.runtime.replay.formats import SESSION_SECONDS, TimeUnit, read_trace
 from warmstate.runtime.replay.movers import Links
-from warmstate.runtime.replay.simulation import Result, Scenario, Simulation
-from warmstate.runtime.replay.trace import read_trace
+from warmstate.runtime.replay.simulation import MAX_NUM_BATCHED_TOKENS, MAX_NUM_SEQS, Result, Scenario, Simulation
 from warmstate.runtime.scheduling.router import Routing
 from warmstate.runtime.sizes import format_size, parse_size
 
+# The subjects of --help.
+Reading = partial(Option, rich_help_panel="Trace")
+Swept = partial(Option, rich_help_panel="Deployments to compare")
+Fixed = partial(Option, rich_help_panel="As for serve")
+Speed = partial(Option, min=1e-3, rich_help_panel="Hardware")
+
 
 def replay(
-    trace: Annotated[Path, Argument(help="A Mooncake-format JSONL file.")],
+    trace: Annotated[Path, Argument(help="A recorded or Mooncake-format file, an agent's session, or a folder.")],
     shape: Shape,
-    ranks: Annotated[list[str] | None, Option("--data-parallel-size", "-dp", help="Ranks.", show_default="1")] = None,
-    cache_memory: Annotated[list[str] | None, Option(help="For each rank.", show_default="40GiB")] = None,
-    cache_policy: Annotated[list[str] | None, Option(help="As for serve.", show_default="adaptive")] = None,
-    host_cache_memory: Annotated[list[str] | None, Option(help="For each rank.", show_default="none")] = None,
-    disk_cache_size: Annotated[list[str] | None, Option(help="For all ranks together.", show_default="none")] = None,
-    routing: Annotated[Routing, Option(help="As for serve.")] = "prefix",
-    serial: Annotated[bool, Option("--serial", help="One request at a time, not by timestamp.")] = False,
-    tflops: Annotated[float, Option(min=1e-3, help="What a rank's device sustains.")] = 400,
-    bandwidth: Annotated[float, Option(min=1e-3, help="Its memory's, in GB/s.")] = 2500,
-    host_bandwidth: Annotated[float, Option(min=1e-3, help="Between device and host, in GB/s.")] = Links.host,
-    disk_bandwidth: Annotated[float, Option(min=1e-3, help="A rank's share of the disk's.")] = Links.disk,
-    peer_bandwidth: Annotated[float, Option(min=1e-3, help="Between ranks.")] = Links.peer,
+    block_size: Annotated[
+        int | None, Reading(min=1, help="Tokens for each id, if the trace does not say.", show_default="512")
+    ] = None,
+    time_unit: Annotated[TimeUnit | None, Reading(help="Of its times.", show_default="ms; s for sessions")] = None,
+    session_interval: Annotated[float, Reading(min=0, help="Seconds between sessions' starts.")] = SESSION_SECONDS,
+    serial: Annotated[bool, Reading("--serial", help="One request at a time, not by timestamp.")] = False,
+    ranks: Annotated[list[str] | None, Swept("--data-parallel-size", "-dp", help="Ranks.", show_default="1")] = None,
+    cache_memory: Annotated[list[str] | None, Swept(help="For each rank.", show_default="40GiB")] = None,
+    cache_policy: Annotated[list[str] | None, Swept(help="As for serve.", show_default="adaptive")] = None,
+    host_cache_memory: Annotated[list[str] | None, Swept(help="For each rank.", show_default="none")] = None,
+    disk_cache_size: Annotated[list[str] | None, Swept(help="For all ranks together.", show_default="none")] = None,
+    routing: Annotated[Routing, Fixed(help="How requests find a rank.")] = "prefix",
+    dtype: Annotated[DType, Fixed(help="auto is bfloat16.")] = "auto",
+    kv_cache_dtype: Annotated[KvCacheDType, Fixed(help="fp8 halves the KV.")] = "auto",
+    max_num_seqs: Annotated[int, Fixed(min=1, help="Running requests on a rank.")] = MAX_NUM_SEQS,
+    max_num_batched_tokens: Annotated[int, Fixed(min=1, help="Tokens in a step.")] = MAX_NUM_BATCHED_TOKENS,
+    tflops: Annotated[float, Speed(help="What a rank's device sustains.")] = 400,
+    bandwidth: Annotated[float, Speed(help="Its memory's, in GB/s.")] = 2500,
+    host_bandwidth: Annotated[float, Speed(help="Between device and host, in GB/s.")] = Links.host,
+    disk_bandwidth: Annotated[float, Speed(help="A rank's share of the disk's.")] = Links.disk,
+    peer_bandwidth: Annotated[float, Speed(help="Between ranks.")] = Links.peer,
     plot: Annotated[Path | None, Option(help="Draw the sweep to this image file.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
@@ -42,7 +59,14 @@ def replay(
 
     Ranks, budgets and policies may be repeated or comma-separated: every combination is run.
     """
-    dims, records = read_shape(shape), read_trace(trace)
+    dims, traffic = read_shape(shape), read_trace(trace, block_size, time_unit, session_interval)
+    config = EngineConfig(
+        dtype=dtype,
+        kv_cache_dtype=kv_cache_dtype,
+        block_size=traffic.block_size,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
+    )
     sizes = _values(host_cache_memory, "0"), _values(disk_cache_size, "0"), _values(cache_memory, "40GiB")
     sweep = itertools.product(_values(ranks, "1"), _values(cache_policy, "adaptive"), *sizes)
     links = Links(host_bandwidth, disk_bandwidth, peer_bandwidth)
@@ -50,7 +74,7 @@ def replay(
         Scenario(
             ranks=_count(count),
             cache_bytes=parse_size(budget),
-            policy=policy,
+            config=replace(config, cache_policy=policy),
             routing=routing,
             serial=serial,
             tflops=tflops,
@@ -70,9 +94,9 @@ def replay(
 
     errors, results = Console(stderr=True), []
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
-        task = bar.add_task("Replaying", total=len(scenarios) * len(records))
+        task = bar.add_task("Replaying", total=len(scenarios) * len(traffic.records))
         for scenario in scenarios:
-            results.append(Simulation(dims, scenario).run(records, lambda: bar.advance(task)))
+            results.append(Simulation(dims, scenario, traffic).run(lambda: bar.advance(task)))
     if as_json:
         runs = [asdict(result) for result in results]
         print(json.dumps(runs[0] | {"runs": runs}))

@@ -1,80 +1,115 @@
 """warmstate serve."""
 
 import contextlib
-import json
 import os
-from typing import Annotated, Any
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
+from warmstate.api.cli.command_line import json_object
+from warmstate.api.cli.vllm_flags import CHECKPOINT_FORMATS
+from warmstate.api.serving.origins import read_origins
 from warmstate.cache.policies import POLICIES
-from warmstate.runtime.config import Device, DType, EngineConfig, KvCacheDType, Quantization
-from warmstate.runtime.errors import StartupError
+from warmstate.runtime.config import Device, DType, EngineConfig, KvCacheDType
 from warmstate.runtime.scheduling.router import Routing
+from warmstate.runtime.sizes import parse_length
 
 API_KEY_VARIABLE = "WARMSTATE_API_KEY"
 
+# The subjects of --help.
+Model = partial(Option, rich_help_panel="Model")
+Http = partial(Option, rich_help_panel="HTTP")
+Replies = partial(Option, rich_help_panel="Chats and sampling")
+Devices = partial(Option, rich_help_panel="Devices and ranks")
+Cache = partial(Option, rich_help_panel="Cache")
+Batching = partial(Option, rich_help_panel="Batching")
+Operation = partial(Option, rich_help_panel="Logs and timeouts")
+
 
 def serve(
-    model: Annotated[str, Argument(help="A hub name or a folder.")],
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    data_parallel_size: Annotated[int, Option("--data-parallel-size", "-dp", min=1, help="Ranks.")] = 1,
-    tensor_parallel_size: Annotated[
-        int, Option("--tensor-parallel-size", "-tp", min=1, help="Workers that split the model, for each rank.")
-    ] = 1,
-    api_server_count: Annotated[int, Option(min=1, help="API processes, which share the port.")] = 1,
-    device: Annotated[Device, Option(help="auto takes GPUs if there are any.")] = "auto",
-    dtype: Annotated[DType, Option(help="auto is bfloat16.")] = "auto",
-    kv_cache_dtype: Annotated[KvCacheDType, Option(help="fp8 halves the KV. auto is as --dtype.")] = "auto",
-    quantization: Annotated[Quantization | None, Option(help="Quantise at load. int8 is for the CPU.")] = None,
-    max_model_len: Annotated[int | None, Option(help="Prompt plus reply, in tokens.")] = None,
-    max_num_seqs: Annotated[int | None, Option(help="Running requests on a rank.")] = None,
-    max_num_batched_tokens: Annotated[int | None, Option(help="Tokens in a step.")] = None,
-    max_queued_requests: Annotated[int, Option(min=0, help="Waiting requests, beyond which is a 429.")] = 2048,
-    block_size: Annotated[int, Option(help="Tokens in a KV page.")] = 16,
-    gpu_memory_utilization: Annotated[float, Option(help="The share of a GPU to fill.")] = 0.9,
-    enforce_eager: Annotated[bool, Option("--enforce-eager", help="Do not record and replay steps.")] = False,
-    enable_prefix_caching: Annotated[bool, Option(help="Reuse prefixes.")] = True,
-    cache_memory: Annotated[str | None, Option(help="States and KV on a rank, such as 2GiB.")] = None,
-    cache_policy: Annotated[str, Option(help=", ".join(POLICIES))] = "adaptive",
-    host_cache_memory: Annotated[str | None, Option(help="A second tier, for each rank, such as 32GiB.")] = None,
-    disk_cache: Annotated[str | None, Option(metavar="DIR", help="A tier that survives restarts.")] = None,
-    disk_cache_size: Annotated[str | None, Option(help="For the whole folder, such as 200GiB.")] = None,
+    model: Annotated[str, Argument(help="A hub name, a folder, a GGUF file, or OWNER/REPO:QUANTISATION.")],
+    config: Annotated[Path | None, Option(metavar="FILE", help="Flags in YAML. The command line wins.")] = None,
+    revision: Annotated[str | None, Model(help="A hub model's branch, tag or commit.")] = None,
+    hf_overrides: Annotated[str, Model(metavar="JSON", help="Changes to its config.json.")] = "{}",
+    dtype: Annotated[DType, Model(help="auto is bfloat16.")] = "auto",
+    quantization: Annotated[
+        str | None, Model(metavar="int4|int8", help="Quantise at load. A quantised checkpoint needs no flag.")
+    ] = None,
+    max_model_len: Annotated[str, Model(metavar="TOKENS", help="Prompt plus reply: 32768, 32k or auto.")] = "auto",
     speculative_config: Annotated[
-        str, Option(metavar="JSON", help='Drafts, as in vLLM. {"method": "none"} turns them off.')
+        str, Model(metavar="JSON", help='Drafts, as in vLLM. {"method": "none"} turns them off.')
     ] = "{}",
-    routing: Annotated[Routing, Option(help="How requests find a rank.")] = "prefix",
-    threads: Annotated[int | None, Option(help="For each rank.")] = None,
-    ray_address: Annotated[str | None, Option(help="A cluster to use, not a private Ray.")] = None,
-    served_model_name: Annotated[str | None, Option(help="The model's name in the API.")] = None,
-    chat_template: Annotated[str | None, Option(help="A Jinja file, or its text.")] = None,
+    host: Annotated[str, Http(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Http(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[str | None, Http(envvar=API_KEY_VARIABLE, help="Required for all data; not on /health.")] = None,
+    served_model_name: Annotated[
+        list[str] | None, Http(metavar="NAME...", help="The model's names in the API. Responses carry the first.")
+    ] = None,
+    allowed_origins: Annotated[
+        list[str] | None, Http(metavar="ORIGIN...", help="Sites whose pages may call the server, or *.")
+    ] = None,
+    api_server_count: Annotated[int, Http(min=1, help="API processes, which share the port.")] = 1,
+    chat_template: Annotated[str | None, Replies(help="A Jinja file, or its text.")] = None,
     default_chat_template_kwargs: Annotated[
-        str, Option(metavar="JSON", help="Template variables, which a request can override.")
+        str, Replies(metavar="JSON", help="Template variables, which a request can override.")
+    ] = "{}",
+    generation_config: Annotated[
+        Literal["auto", "vllm"], Replies(help="auto takes the model's defaults for sampling, and vllm neutral ones.")
+    ] = "auto",
+    override_generation_config: Annotated[
+        str, Replies(metavar="JSON", help="Other defaults for sampling. max_new_tokens limits every reply.")
     ] = "{}",
     allow_special_tokens: Annotated[
-        bool, Option("--allow-special-tokens", help="Read control tokens in messages as tokens, not as text.")
+        bool, Replies("--allow-special-tokens", help="Read control tokens in messages as tokens, not as text.")
     ] = False,
     stream_tool_arguments: Annotated[
-        bool, Option("--stream-tool-arguments", help="In chat completions, send a call in parts, as it is written.")
+        bool, Replies("--stream-tool-arguments", help="In chat completions, send a call in parts, as it is written.")
     ] = False,
-    api_key: Annotated[
-        str | None, Option(envvar=API_KEY_VARIABLE, help="Required for all data; not on /health.")
+    device: Annotated[Device, Devices(help="auto takes GPUs if there are any.")] = "auto",
+    data_parallel_size: Annotated[int, Devices("--data-parallel-size", "-dp", min=1, help="Ranks.")] = 1,
+    tensor_parallel_size: Annotated[
+        int, Devices("--tensor-parallel-size", "-tp", min=1, help="Workers that split the model, for each rank.")
+    ] = 1,
+    threads: Annotated[int | None, Devices(help="For each rank.")] = None,
+    enforce_eager: Annotated[bool, Devices("--enforce-eager", help="Do not record and replay steps.")] = False,
+    ray_address: Annotated[str | None, Devices(help="A cluster to use, not a private Ray.")] = None,
+    enable_prefix_caching: Annotated[bool, Cache(help="Reuse prefixes.")] = True,
+    cache_memory: Annotated[str | None, Cache(help="States and KV on a rank, such as 2GiB.")] = None,
+    gpu_memory_utilization: Annotated[float, Cache(help="The share of a GPU to fill.")] = 0.9,
+    host_cache_memory: Annotated[str | None, Cache(help="A second tier, for each rank, such as 32GiB.")] = None,
+    disk_cache: Annotated[str | None, Cache(metavar="DIR", help="A tier that survives restarts.")] = None,
+    disk_cache_size: Annotated[str | None, Cache(help="For the whole folder, such as 200GiB.")] = None,
+    kv_cache_dtype: Annotated[KvCacheDType, Cache(help="fp8 halves the KV. auto is as --dtype.")] = "auto",
+    block_size: Annotated[int, Cache(help="Tokens in a KV page.")] = 16,
+    cache_policy: Annotated[str, Cache(help=", ".join(POLICIES))] = "adaptive",
+    routing: Annotated[Routing, Cache(help="How requests find a rank.")] = "prefix",
+    max_num_seqs: Annotated[int | None, Batching(help="Running requests on a rank.")] = None,
+    max_num_batched_tokens: Annotated[str, Batching(metavar="TOKENS", help="Tokens in a step.")] = "auto",
+    max_queued_requests: Annotated[int, Batching(min=0, help="Waiting requests, beyond which is a 429.")] = 2048,
+    log_requests: Annotated[bool, Operation(help="A line for each request, without its text.")] = True,
+    record_trace: Annotated[
+        Path | None, Operation(metavar="FILE", help="Add the traffic, without its text, to a trace for replay.")
     ] = None,
-    log_requests: Annotated[bool, Option(help="A line for each request, without its text.")] = True,
-    placement_timeout: Annotated[float, Option(min=0, help="Seconds to wait for nodes or GPUs.")] = 600,
-    heartbeat_timeout: Annotated[float, Option(min=1, help="Seconds of silence that count as a hang.")] = 10,
-    drain_timeout: Annotated[float, Option(min=0, help="Seconds that open replies get after SIGTERM.")] = 30,
+    placement_timeout: Annotated[float, Operation(min=0, help="Seconds to wait for nodes or GPUs.")] = 600,
+    heartbeat_timeout: Annotated[float, Operation(min=1, help="Seconds of silence that count as a hang.")] = 10,
+    drain_timeout: Annotated[float, Operation(min=0, help="Seconds that open replies get after SIGTERM.")] = 30,
 ) -> None:
-    """Serve a model through OpenAI's and Anthropic's APIs. Limits that are left out are fitted to the machine."""
+    """Serve a model through OpenAI's and Anthropic's APIs. Limits that are left out are fitted to the machine.
+
+    It takes the command lines of `vllm serve`, and says which of their flags it has no use for.
+    """
+    checkpoint_format = quantization if quantization in CHECKPOINT_FORMATS else None
+    at_load: Any = None if checkpoint_format else quantization
     engine = EngineConfig(
         device=device,
         dtype=dtype,
         kv_cache_dtype=kv_cache_dtype,
-        quantization=quantization,
-        max_model_len=max_model_len,
+        quantization=at_load,
+        max_model_len=parse_length(max_model_len),
         max_num_seqs=max_num_seqs,
-        max_num_batched_tokens=max_num_batched_tokens,
+        max_num_batched_tokens=parse_length(max_num_batched_tokens),
         block_size=block_size,
         gpu_memory_utilization=gpu_memory_utilization,
         enforce_eager=enforce_eager,
@@ -85,7 +120,7 @@ def serve(
         disk_cache=disk_cache,
         disk_cache_size=disk_cache_size,
         threads=threads,
-        speculative_config=_json_object("--speculative-config", speculative_config),
+        speculative_config=json_object("--speculative-config", speculative_config),
         tensor_parallel_size=tensor_parallel_size,
     )
     os.environ.pop(API_KEY_VARIABLE, None)  # the actors have no use for it
@@ -94,32 +129,29 @@ def serve(
 
         server = ServerConfig(
             model=model,
+            revision=revision,
+            hf_overrides=json_object("--hf-overrides", hf_overrides),
+            checkpoint_format=checkpoint_format,
+            uses_generation_config=generation_config == "auto",
+            generation_overrides=json_object("--override-generation-config", override_generation_config),
             host=host,
             port=port,
             num_ranks=data_parallel_size,
             num_api_processes=api_server_count,
             routing=routing,
             ray_address=ray_address,
-            served_model_name=served_model_name,
+            names=tuple(dict.fromkeys(filter(None, served_model_name or ()))) or (model,),
             chat_template=chat_template,
-            default_chat_template_kwargs=_json_object("--default-chat-template-kwargs", default_chat_template_kwargs),
+            default_chat_template_kwargs=json_object("--default-chat-template-kwargs", default_chat_template_kwargs),
             allow_special_tokens=allow_special_tokens,
             stream_tool_arguments=stream_tool_arguments,
             api_key=api_key,
+            allowed_origins=read_origins(allowed_origins or ()),
             max_queued_requests=max_queued_requests,
             log_requests=log_requests,
+            trace_file=record_trace,
             placement_timeout=placement_timeout,
             heartbeat_timeout=heartbeat_timeout,
             drain_timeout=drain_timeout,
         )
         run_server(server, engine)
-
-
-def _json_object(flag: str, text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError as error:
-        raise StartupError(f"{flag} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise StartupError(f"{flag} must be a JSON object")
-    return value

@@ -69,13 +69,14 @@ def _cell(value: object) -> str:
 
 def _ranks(figures: Json) -> Iterator[Sequence[object]]:
     timings = "first token\np50 / p99", "between tokens\np50 / p99"
-    yield "rank", "state", "restarts", "running", "waiting", "hit rate", *timings
+    yield "rank", "state", "restarts", "running", "waiting", "hit rate", "tokens/s", *timings
     for name, rank in _named(figures):
         cache = rank["cache"] or {}
         health = (_state(rank), rank["restarts"]) if "serving" in rank else ("", "")
         hit_rate = _percent(cache.get("cached_tokens"), cache.get("prompt_tokens"))
         latencies = (_spread(rank[key]) for key in ("first_token_seconds", "between_tokens_seconds"))
-        yield name, *health, cache.get("running"), cache.get("waiting"), hit_rate, *latencies
+        speed = f"{rank['tokens_per_second']:,.1f}" if "tokens_per_second" in rank else None
+        yield name, *health, cache.get("running"), cache.get("waiting"), hit_rate, speed, *latencies
 
 
 def _memory(figures: Json) -> Iterator[Sequence[object]]:
@@ -107,7 +108,7 @@ def _tiers(figures: Json) -> Iterator[Sequence[object]]:
 
 
 def _latest(figures: Json) -> Iterator[Sequence[object]]:
-    yield "request", "status", "rank", "prompt", "reused", "reply", "first token", "total"
+    yield "request", "status", "rank", "prompt", "reused", "reply", "first token", "total", "error"
     for request in figures["requests"]:
         yield (
             request["id"],
@@ -118,6 +119,7 @@ def _latest(figures: Json) -> Iterator[Sequence[object]]:
             request["completion_tokens"],
             _duration(request["first_token_seconds"]),
             _duration(request["seconds"]),
+            " ".join(filter(None, map(request.get, ("code", "param")))) or None,
         )
 
 

@@ -178,7 +178,7 @@ class ChatResponder(ChoicesResponder):
     body: ChatBody
 
     async def prepare(self, service: Service, run: Runner) -> list[list[ReplyReader]]:
-        readers = await service.chat_readers(run, self.body, self.body.neutral, self.body.num_choices)
+        readers = await service.chat_readers(run, self.body, self.body.neutral)
         streams_arguments = service.settings.stream_tool_arguments
         self.choices = [ChatChoice(self.body, service.intake.tokenizer, streams_arguments) for _ in readers]
         return [readers]

@@ -13,8 +13,7 @@ from warmstate.runtime.chat.events import Finished
 from warmstate.runtime.errors import RequestError
 from warmstate.runtime.grammars.spec import OutputFormat
 from warmstate.runtime.json_types import Json
-
-MAX_CHOICES = 128
+from warmstate.runtime.request import MAX_CHOICES
 
 
 class StreamOptions(Schema):
@@ -57,7 +56,8 @@ class ChoicesBody(GenerationBody):
 
     def _sampling(self) -> Json:
         settings = super()._sampling()
-        return settings | {"max_tokens": first_given(self.max_completion_tokens, settings["max_tokens"])}
+        max_tokens = first_given(self.max_completion_tokens, settings["max_tokens"])
+        return settings | {"n": self.num_choices, "max_tokens": max_tokens}
 
 
 class Choice(ABC):

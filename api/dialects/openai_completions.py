@@ -75,7 +75,7 @@ class CompletionResponder(ChoicesResponder):
         return await run(lambda: self._make_groups(service.intake, grammar))
 
     def _make_groups(self, intake: Intake, grammar: Grammar | None) -> list[list[ReplyReader]]:
-        body, tokenizer, n = self.body, intake.tokenizer, self.body.num_choices
+        body, tokenizer = self.body, intake.tokenizer
         params = body.sampling_params(intake.spec.sampling_defaults)
         hints = tuple((offset, SaveKind.BREAKPOINT) for offset in body.cache_breakpoints)
         groups, echoed = [], 0
@@ -85,10 +85,10 @@ class CompletionResponder(ChoicesResponder):
                 raise RequestError(f"a breakpoint lies past the prompt's {len(tokens)} tokens", "cache_breakpoints")
             if body.echo:
                 echo = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
-            echoed += n * len(echo)
+            echoed += params.n * len(echo)
             if echoed > MAX_ECHO_CHARACTERS:
                 raise RequestError(f"the response would echo over {MAX_ECHO_CHARACTERS} characters", "echo")
-            requests = intake.requests(tokens, intake.fit(params, tokens), n, grammar, hints, priority=body.priority)
+            requests = intake.requests(tokens, intake.fit(params, tokens), grammar, hints, priority=body.priority)
             groups.append([ReplyReader(tokenizer, request) for request in requests])
             self.choices += [TextChoice(tokenizer, echo) for _ in requests]
         return groups

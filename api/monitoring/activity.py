@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from warmstate.api.monitoring.histogram import Histogram
+from warmstate.api.monitoring.histogram import LONG_BOUNDS, TOKEN_BOUNDS, Histogram
 
 INTERVAL_SECONDS = 5
 NUM_INTERVALS = 120
@@ -17,17 +17,38 @@ class Tally:
     generated_tokens: int = 0
 
     def add(self, other: "Tally") -> None:
-        self.first_token = Histogram([self.first_token, other.first_token])
-        self.between_tokens = Histogram([self.between_tokens, other.between_tokens])
+        self.first_token.add(other.first_token)
+        self.between_tokens.add(other.between_tokens)
         self.prompt_tokens += other.prompt_tokens
         self.cached_tokens += other.cached_tokens
         self.generated_tokens += other.generated_tokens
+
+
+class Finished:
+    """The sequences that ran to their end."""
+
+    def __init__(self) -> None:
+        self.seconds = Histogram(bounds=LONG_BOUNDS)
+        self.prompt_tokens = Histogram(bounds=TOKEN_BOUNDS)
+        self.reply_tokens = Histogram(bounds=TOKEN_BOUNDS)
+
+    def count(self, seconds: float, prompt_tokens: int, reply_tokens: int) -> None:
+        self.seconds.observe(seconds)
+        self.prompt_tokens.observe(prompt_tokens)
+        self.reply_tokens.observe(reply_tokens)
+
+    def add(self, other: "Finished") -> None:
+        self.seconds.add(other.seconds)
+        self.prompt_tokens.add(other.prompt_tokens)
+        self.reply_tokens.add(other.reply_tokens)
 
 
 class Activity:
     """Counts one rank's outputs, in all and by interval. Times are those of `time.monotonic`."""
 
     def __init__(self) -> None:
+        self.queue_seconds = Histogram(bounds=LONG_BOUNDS)
+        self.finished = Finished()
         self._earlier = Tally()  # the sum of the intervals that have been dropped
         self._intervals: dict[int, Tally] = {}
 
@@ -52,6 +73,8 @@ class Activity:
         tally.generated_tokens += tokens
 
     def add(self, other: "Activity") -> None:
+        self.queue_seconds.add(other.queue_seconds)
+        self.finished.add(other.finished)
         self._earlier.add(other._earlier)
         for number, tally in other._intervals.items():
             self._interval(number).add(tally)

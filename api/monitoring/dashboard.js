@@ -21,6 +21,7 @@ const colourOf = (rank) => RANK_COLOURS[rank % RANK_COLOURS.length];
 const count = (n) => n?.toLocaleString("en-US") ?? NOTHING;
 const percent = (part, whole) => (whole ? `${((100 * part) / whole).toFixed(1)}%` : NOTHING);
 const rounded = (n) => Number(n.toPrecision(3));
+const speed = (n) => count(rounded(n));
 
 function size(bytes) {
   if (bytes == null) return NOTHING;
@@ -100,6 +101,12 @@ function tiles({ ranks, router, total, requests_ended, uptime_seconds }) {
       percent(cached_tokens, prompt_tokens),
       `${count(cached_tokens)} of ${count(prompt_tokens)} tokens`,
     ),
+    tile(
+      "tokens_per_second",
+      "Tokens a second",
+      speed(total.tokens_per_second),
+      `and ${speed(total.prompt_tokens_per_second)} of prompts`,
+    ),
     latency("first_token_seconds", "Time to first token"),
     latency("between_tokens_seconds", "Time between tokens"),
     tile(
@@ -135,6 +142,7 @@ function rankRow(rank) {
     figure("running", count(running)),
     figure("waiting", count(waiting)),
     figure("hit_rate", percent(cached_tokens, prompt_tokens)),
+    figure("tokens_per_second", speed(rank.tokens_per_second)),
     latency("first_token_seconds"),
     latency("between_tokens_seconds"),
   );
@@ -175,15 +183,16 @@ function tierRows({ dp_rank, cache }) {
 }
 
 function requestRow(request) {
-  const { status, cached_tokens, prompt_tokens } = request;
-  const outcome = { 200: request.finish.join(", "), 499: "client left" }[status] ?? `error ${status}`;
+  const { status, code, param, cached_tokens, prompt_tokens } = request;
+  const error = [`error ${status}`, code, param && `(${param})`].filter(Boolean).join(" ");
+  const outcome = { 200: request.finish.join(", "), 499: "client left" }[status] ?? error;
   return html(
     "tr",
     { "data-request": request.id },
     cell(html("small", {}, `${age(request.seconds_ago)} ago`)),
     cell(html("code", {}, request.id)),
     cell(request.route),
-    cell(html("span", { class: status === 200 || status === 499 ? "" : "bad" }, outcome)),
+    cell(html("span", { "data-figure": "outcome", class: status === 200 || status === 499 ? "" : "bad" }, outcome)),
     html("td", { class: "text", "data-figure": "ranks" }, ...request.ranks.flatMap(rankLabel)),
     cell(prompt_tokens ? bar([[cached_tokens, "var(--checkpoint)"]], prompt_tokens) : ""),
     ...["cached_tokens", "prompt_tokens", "completion_tokens"].map((key) => figure(key, count(request[key]))),
@@ -238,6 +247,7 @@ function draw(figures) {
     "hit_rate",
     chart("hit_rate", (share) => `${100 * share}%`, figures),
   );
+  show("tokens_per_second", chart("tokens_per_second", speed, figures));
   for (const name of ["first_token_seconds", "between_tokens_seconds"]) show(name, chart(name, duration, figures));
 }
 

@@ -8,14 +8,15 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from warmstate.api.monitoring.histogram import BOUNDS
 from warmstate.api.monitoring.monitor import Monitor
-from warmstate.api.monitoring.overview import memory_of
+from warmstate.api.monitoring.overview import memory_of, share_in_use
 from warmstate.api.monitoring.processes import WholeStats
+from warmstate.api.monitoring.vllm_gauges import vllm_gauges
+from warmstate.cache.arena import CacheLayout
 from warmstate.cache.stats import MoveCounts, TierSize
 from warmstate.runtime.scheduling.stats import RankStats
 
-Reader = Callable[[RankStats], int | Mapping[str, int]]
+Reader = Callable[[RankStats], float | Mapping[str, int]]
 
 
 def _sizes(read: Callable[[TierSize], int]) -> Reader:
@@ -50,6 +51,7 @@ FROM_REPORTS: list[tuple[str, str | None, Reader, str]] = [
     ("cache_slots", "state", _slots, "State slots."),
     ("cache_pinned_slots", None, lambda rank: rank["slots"]["pinned"], "Checkpoints that are in use."),
     ("cache_bytes", "use", memory_of, "The cache's memory on the device."),
+    ("cache_usage_ratio", None, share_in_use, "The share of the cache that cannot be evicted now."),
     ("cache_promotions_total", None, lambda rank: rank["promotions"], "Live states that became checkpoints."),
     ("cache_restores_total", None, lambda rank: rank["restores"], "Resumptions from a checkpoint."),
     ("cache_restore_failures_total", None, lambda rank: rank["restore_failures"], "Resumptions that failed."),
@@ -65,25 +67,32 @@ FROM_REPORTS: list[tuple[str, str | None, Reader, str]] = [
     ("tier_stored_bytes_total", "tier", _moves(lambda moves: moves["stored_bytes"]), "Bytes stored in a tier."),
     ("tier_failures_total", "tier", _moves(lambda moves: moves["failures"]), "Fetches and stores that failed."),
 ]
-LATENCIES = [
-    ("time_to_first_token_seconds", attrgetter("first_token"), "From a request's arrival to a sequence's first token."),
-    ("time_between_tokens_seconds", attrgetter("between_tokens"), "From each token of a sequence to its next."),
+# What the API processes measure: the name, its place in a rank's `Activity`, and the help.
+HISTOGRAMS = [
+    ("time_to_first_token_seconds", "total.first_token", "From a request's arrival to a sequence's first token."),
+    ("time_between_tokens_seconds", "total.between_tokens", "From each token of a sequence to its next."),
+    ("queue_time_seconds", "queue_seconds", "From a sequence's arrival on its rank to its first admission."),
+    ("e2e_latency_seconds", "finished.seconds", "From a request's arrival to a sequence's last token."),
+    ("sequence_prompt_tokens", "finished.prompt_tokens", "The prompt lengths of sequences that ran to their end."),
+    ("sequence_generated_tokens", "finished.reply_tokens", "The reply lengths of sequences that ran to their end."),
 ]
 
 
 class Metrics(Collector):
     """One scrape."""
 
-    def __init__(self, stats: WholeStats, monitor: Monitor) -> None:
+    def __init__(self, stats: WholeStats, monitor: Monitor, model: str, layout: CacheLayout) -> None:
         self._stats = stats
         self._monitor = monitor
+        self._vllm = vllm_gauges(stats["ranks"], model, layout)
 
     def collect(self) -> Iterator[Metric]:
         yield from self._traffic()
         yield from self._supervision()
         yield from self._api_processes()
+        yield from self._vllm
         for name, label, read, meaning in FROM_REPORTS:
-            values: dict[tuple[object, ...], int] = {}
+            values: dict[tuple[object, ...], float] = {}
             for report in self._stats["ranks"]:
                 rank, value = report["dp_rank"], read(report)
                 if isinstance(value, Mapping):
@@ -93,14 +102,13 @@ class Metrics(Collector):
             yield _family(name, meaning, ["rank", label] if label else ["rank"], values)
 
     def _traffic(self) -> Iterator[Metric]:
-        totals = [activity.total for activity in self._monitor.ranks]
-        for name, read, meaning in LATENCIES:
+        for name, place, meaning in HISTOGRAMS:
             family = HistogramMetricFamily(f"warmstate_{name}", meaning, labels=["rank"])
-            for rank, histogram in enumerate(map(read, totals)):
-                buckets = zip([*map(str, BOUNDS), "+Inf"], accumulate(histogram.counts), strict=True)
-                family.add_metric([str(rank)], list(buckets), histogram.seconds)
+            for rank, histogram in enumerate(map(attrgetter(place), self._monitor.ranks)):
+                buckets = zip([*map(str, histogram.bounds), "+Inf"], accumulate(histogram.counts), strict=True)
+                family.add_metric([str(rank)], list(buckets), histogram.sum)
             yield family
-        generated = {(rank,): total.generated_tokens for rank, total in enumerate(totals)}
+        generated = {(rank,): activity.total.generated_tokens for rank, activity in enumerate(self._monitor.ranks)}
         yield _family("generated_tokens_total", "Tokens of replies.", ["rank"], generated)
         yield _family("requests_total", "Generation requests that ended.", ["route", "status"], self._monitor.ended)
 
@@ -124,7 +132,7 @@ class Metrics(Collector):
         yield _family("api_process_restarts_total", "Restarts of the API process.", ["process"], restarts)
 
 
-def _family(name: str, meaning: str, labels: list[str], values: Mapping[Any, int]) -> Metric:
+def _family(name: str, meaning: str, labels: list[str], values: Mapping[Any, float]) -> Metric:
     """Builds a counter if the name says so, and otherwise a gauge. The keys of `values` fill the labels."""
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     family = kind(f"warmstate_{name}", meaning, labels=labels)

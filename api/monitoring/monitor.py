@@ -28,6 +28,11 @@ class Monitor:
         self.ended[record.route, record.status] += 1
         log.info("%s", record)
 
+    def log_refusal(self, record: RequestRecord) -> None:
+        """Logs a failed request to another route. It is in no metric, where any path would become a label."""
+        record.seconds = time.monotonic() - record.started
+        log.info("%s", record)
+
     def take(self) -> "Monitor":
         """Moves the figures into a new monitor, and leaves this one empty."""
         taken = Monitor(len(self.ranks))

@@ -10,6 +10,8 @@ from warmstate.api.monitoring.request_record import RequestRecord
 from warmstate.runtime.json_types import Json
 from warmstate.runtime.scheduling.stats import RankStats, ServerStats, add_up
 
+SPEED_INTERVALS = 2
+
 
 def overview(model: str, stats: ServerStats, monitor: Monitor) -> Json:
     """Builds the answer of `/dashboard/data`. A rank that is not serving has null for its `cache`."""
@@ -21,14 +23,18 @@ def overview(model: str, stats: ServerStats, monitor: Monitor) -> Json:
         report = reports.get(status["dp_rank"])
         cache = _cache(report) if report else None
         history = [_point(tally) if tally else None for tally in intervals]
-        ranks.append({**status, "cache": cache, **_latencies(intervals), "history": history})
+        if history[-1]:
+            history[-1]["tokens_per_second"] = None  # its interval is still under way
+        ranks.append({**status, "cache": cache, **_latencies(intervals), **_speeds(intervals, now), "history": history})
     total = add_up([_counts(report) for report in reports.values()])
+    speeds = add_up([_speeds(intervals, now) for intervals in recent])
+    latencies = _latencies([tally for intervals in recent for tally in intervals])
     return {
         "model": model,
         "uptime_seconds": now - monitor.started,
         "interval_seconds": INTERVAL_SECONDS,
         "ranks": ranks,
-        "total": {"cache": total or None} | _latencies([tally for intervals in recent for tally in intervals]),
+        "total": {"cache": total or None} | latencies | speeds,
         "router": stats["supervisor"]["router"],
         "requests_ended": monitor.ended.total(),
         "requests": [_request(record, now) for record in monitor.latest],
@@ -40,6 +46,11 @@ def memory_of(report: RankStats) -> dict[str, int]:
     live = report["slots"]["live"] * report["slot_bytes"]
     checkpoint = report["state_bytes"] - live
     return {"live": live, "checkpoint": checkpoint, "kv": report["kv_bytes"], "free": report["free_bytes"]}
+
+
+def share_in_use(report: RankStats) -> float:
+    """The share of a rank's cache that sequences and moves hold. What is merely cached can be evicted."""
+    return report["used_bytes"] / sum(memory_of(report).values())
 
 
 def _counts(report: RankStats) -> Json:
@@ -73,9 +84,20 @@ def _latencies(intervals: list[Tally | None]) -> Json:
     return {name: {"p50": merged.quantile(0.5), "p99": merged.quantile(0.99)} for name, merged in histograms.items()}
 
 
+def _speeds(intervals: list[Tally | None], now: float) -> Json:
+    """Tokens a second, over the interval under way and the last few before it."""
+    seconds = SPEED_INTERVALS * INTERVAL_SECONDS + now % INTERVAL_SECONDS
+    latest = [tally for tally in intervals[-1 - SPEED_INTERVALS :] if tally]
+    return {
+        "tokens_per_second": sum(tally.generated_tokens for tally in latest) / seconds,
+        "prompt_tokens_per_second": sum(tally.prompt_tokens for tally in latest) / seconds,
+    }
+
+
 def _point(tally: Tally) -> Json:
     return {
         "hit_rate": tally.cached_tokens / tally.prompt_tokens if tally.prompt_tokens else None,
+        "tokens_per_second": tally.generated_tokens / INTERVAL_SECONDS,
         "first_token_seconds": tally.first_token.mean(),
         "between_tokens_seconds": tally.between_tokens.mean(),
     }

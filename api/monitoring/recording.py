@@ -1,4 +1,6 @@
-"""Keeps a record of each generation request, however it ends."""
+"""Keeps a record of each generation request, however it ends, and logs any other request that fails."""
+
+from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -6,6 +8,7 @@ from warmstate.api.monitoring.monitor import Monitor
 from warmstate.api.monitoring.request_record import CLIENT_LEFT, RequestRecord
 
 ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
+MAX_PATH_CHARACTERS = 100
 
 
 class Recording:
@@ -16,9 +19,10 @@ class Recording:
         self._monitor = monitor
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "POST" or scope["path"] not in ROUTES:
+        if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        record = scope["record"] = RequestRecord(scope["request_id"], scope["path"])
+        path = quote(scope["path"][:MAX_PATH_CHARACTERS], errors="replace")
+        record = scope["record"] = RequestRecord(scope["request_id"], path)
         status = None
 
         async def send_and_note_status(message: Message) -> None:
@@ -36,4 +40,7 @@ class Recording:
             raise
         finally:
             record.status = record.status or CLIENT_LEFT
-            self._monitor.end(record)
+            if scope["method"] == "POST" and path in ROUTES:
+                self._monitor.end(record)
+            elif record.code:
+                self._monitor.log_refusal(record)

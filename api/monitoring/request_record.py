@@ -1,4 +1,4 @@
-"""What is remembered of one generation request. None of it is text from a prompt or a reply."""
+"""What is remembered of one request. None of it is text from a prompt or a reply."""
 
 import time
 from dataclasses import dataclass, field
@@ -11,6 +11,8 @@ class RequestRecord:
     id: str
     route: str
     status: int | None = None  # that of its error, even if a stream had begun with 200
+    code: str | None = None  # its error's, or else that error's type
+    param: str | None = None  # the field that the error blames
     finish: list[str] = field(default_factory=list)  # each reason once
     ranks: list[int] = field(default_factory=list)  # in order of first appearance
     prompt_tokens: int | None = None
@@ -26,6 +28,8 @@ class RequestRecord:
             "id": self.id,
             "route": self.route,
             "status": self.status,
+            "code": self.code,
+            "param": self.param,
             "finish": ",".join(self.finish) or None,
             "rank": ",".join(map(str, self.ranks)) or None,
             "prompt_tokens": self.prompt_tokens,

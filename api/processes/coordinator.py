@@ -10,21 +10,25 @@ from warmstate.api.monitoring.overview import overview
 from warmstate.api.monitoring.processes import WholeStats
 from warmstate.api.processes.pool import ApiPool, Handlers
 from warmstate.runtime.json_types import Json
+from warmstate.runtime.replay.recorder import TraceRecorder
 
 if TYPE_CHECKING:  # it imports ray, which must wait for the session
     from warmstate.actors.cluster import Cluster
 
 
 class Coordinator:
-    def __init__(self, model: str, cluster: "Cluster", pool: ApiPool) -> None:
+    def __init__(self, model: str, cluster: "Cluster", pool: ApiPool, recorder: TraceRecorder | None) -> None:
         self._model = model
         self._cluster = cluster
         self._pool = pool
         self._orders = ArgumentOrders()
+        self._recorder = recorder
 
     def handlers(self) -> Handlers:
         """What `Service.ask` and `Service.tell` can reach, by name."""
+        tracing = {"record_trace": self._recorder.record} if self._recorder else {}
         return {
+            **tracing,
             "stats": self._stats,
             "rank_stats": self._cluster.rank_stats,
             "match": self._cluster.match,
@@ -42,7 +46,8 @@ class Coordinator:
         """Returns a scrape in the format that the Accept header asks for, and its content type."""
         encode, content_type = choose_encoder(accept)
         await self._pool.gather_figures()
-        return encode(Metrics(await self._stats(), self._pool.monitor)), content_type
+        metrics = Metrics(await self._stats(), self._pool.monitor, self._model, self._cluster.capacity.layout)
+        return encode(metrics), content_type
 
     async def _overview(self) -> Json:
         await self._pool.gather_figures()

@@ -11,7 +11,7 @@ from warmstate.runtime.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class ApiSettings:
-    name: str  # the model's, in the API
+    names: tuple[str, ...]  # the model's, in the API
     created: int  # when the server started, in Unix time
     spec: ModelSpec
     num_ranks: int
@@ -20,8 +20,10 @@ class ApiSettings:
     allow_special_tokens: bool
     stream_tool_arguments: bool
     api_key: str | None
+    allowed_origins: tuple[str, ...]
     max_queued_requests: int
     log_requests: bool
+    records_trace: bool
 
     def load_template(self) -> tuple[Tokenizer, ChatTemplate]:
         tokenizer = Tokenizer(self.spec.folder)

@@ -36,13 +36,13 @@ async def health(service: Served) -> Response:
 
 @router.get("/v1/models")
 async def models(service: Served) -> Response:
-    return json_response({"object": "list", "data": [_card(service)]})
+    return json_response({"object": "list", "data": [_card(service, name) for name in service.settings.names]})
 
 
 @router.get("/v1/models/{name:path}")
 async def model(name: str, service: Served) -> Response:
     service.check_model(name)
-    return json_response(_card(service))
+    return json_response(_card(service, name))
 
 
 @router.post("/tokenize")
@@ -57,8 +57,8 @@ async def detokenize(body: DetokenizeBody, service: Served) -> Response:
         return json_response(await service.off_loop(lambda: _detokenize(service, body)))
 
 
-def _card(service: Service) -> Json:
-    card = {"id": service.name, "object": "model", "created": service.settings.created, "owned_by": "warmstate"}
+def _card(service: Service, name: str) -> Json:
+    card = {"id": name, "object": "model", "created": service.settings.created, "owned_by": "warmstate"}
     return card | {"max_model_len": service.intake.max_length}
 
 

@@ -19,7 +19,7 @@ class RequireKey:
         app = self._app
         if scope["type"] != "lifespan" and scope["path"] not in KEYLESS_PATHS and not self._has_key(scope):
             refusal = HTTPException(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
-            app = error_response(refusal, scope["path"])
+            app = error_response(refusal, scope)
         await app(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:

@@ -72,15 +72,15 @@ class ChatIntake:
         return ChatPrompt(chat, tokens, hints, syntax, grammar, self._think_block(syntax, chat.thinking.budget))
 
     def readers(
-        self, prompt: ChatPrompt, params: SamplingParams, grammar: Grammar | None, n: int = 1, priority: int = 0
+        self, prompt: ChatPrompt, params: SamplingParams, grammar: Grammar | None, priority: int = 0
     ) -> list[ReplyReader]:
-        """Makes `n` requests, each with the reader of its reply."""
+        """Makes the requests, each with the reader of its reply."""
         intake, chat = self._intake, prompt.chat
         if chat.tools and not prompt.syntax.tools and CALL_OPEN in self._tags:
             # The tools stay in the prompt, so that its cached prefix does too.
             params = replace(params, logit_bias={**params.logit_bias, self._tags[CALL_OPEN]: -100})
         requests = intake.requests(
-            prompt.tokens, params, n, grammar, prompt.hints, think_block=prompt.think_block, priority=priority
+            prompt.tokens, params, grammar, prompt.hints, think_block=prompt.think_block, priority=priority
         )
         return [
             ReplyReader(intake.tokenizer, request, prompt.syntax, chat.tool_choice.parallel) for request in requests

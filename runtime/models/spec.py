@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 from warmstate.kernels.dims import KernelCase, MatmulDims
+from warmstate.runtime.json_types import Json
 from warmstate.runtime.models.weights.inventory import NOTHING, Footprint
 from warmstate.runtime.models.weights.scheme import Scheme
 
@@ -195,11 +197,21 @@ class ModelSpec:
     commit: str | None = None  # of a hub model
     footprint: Footprint = NOTHING  # of the weights, without the draft head
     draft_footprint: Footprint = NOTHING
+    overrides: Json | None = None  # of the config
+    max_new_tokens: int | None = None  # the operator's limit on any reply
 
     @cached_property
     def identity(self) -> str:
         """The root of every prefix's name. It leaves out the folder, so that a disk cache survives a move."""
-        return hashlib.sha256((self.folder / "config.json").read_bytes()).hexdigest()
+        config = (self.folder / "config.json").read_bytes()
+        if self.overrides:
+            config += json.dumps(self.overrides, sort_keys=True).encode()
+        return hashlib.sha256(config).hexdigest()
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether its files are in a quantised format."""
+        return bool(self.gguf_parts or self.scheme.method)
 
     def with_draft_head(self, head: DraftHeadSpec | None) -> ModelSpec:
         return replace(self, dims=replace(self.dims, draft_head=head))

@@ -1,8 +1,8 @@
 """Runs a trace on simulated time."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from warmstate.cache.arena import CacheLayout
@@ -11,9 +11,9 @@ from warmstate.cache.tiers.messages import Order
 from warmstate.runtime.config import Capacity, EngineConfig
 from warmstate.runtime.errors import StartupError
 from warmstate.runtime.models.spec import Dims
-from warmstate.runtime.replay.cost import ITEMSIZE, CostModel
+from warmstate.runtime.replay.cost import CostModel
 from warmstate.runtime.replay.movers import Links, Movers
-from warmstate.runtime.replay.trace import BLOCK_TOKENS, TraceRecord, ceiling
+from warmstate.runtime.replay.trace import Trace, TraceRecord
 from warmstate.runtime.request import Output, Request, SamplingParams
 from warmstate.runtime.scheduling.driver import InlineDriver
 from warmstate.runtime.scheduling.reporter import Reporter
@@ -26,13 +26,16 @@ from warmstate.runtime.step import Step, StepResult
 # A GPU worker's defaults.
 MAX_NUM_SEQS = 256
 MAX_NUM_BATCHED_TOKENS = 8192
+LARGE_BLOCK_TOKENS = 128  # a server with smaller pages would waste less on rounding than such a trace
+ROOT = root_hash("replay")
+PLAIN, SCORED = SamplingParams(), SamplingParams(prompt_logprobs=0)
 
 
 @dataclass(frozen=True)
 class Scenario:
     ranks: int
     cache_bytes: int
-    policy: str = "adaptive"
+    config: EngineConfig  # for its policy, its types, its block size and its limits
     routing: Routing = "prefix"
     serial: bool = False
     tflops: float = 400
@@ -42,20 +45,16 @@ class Scenario:
     links: Links = field(default_factory=Links)
 
     def layout(self, dims: Dims) -> CacheLayout:
-        """The cache's geometry, with a large state rounded to the nearest page.
-
-        A server rounds it up to small pages. The trace's pages are so large that the nearest is truer.
-        """
-        state = dims.state_bytes(ITEMSIZE)
-        kv = dims.kv_bytes_per_token(ITEMSIZE)
-        page = kv * BLOCK_TOKENS
-        if pages := round(state / page):
+        """The cache's geometry. A state takes whole pages: as in a server, or with large pages the nearest number."""
+        config = self.config
+        state, kv = dims.state_bytes(config.itemsize), dims.kv_bytes_per_token(config.kv_itemsize)
+        page = kv * config.block_size
+        if config.block_size >= LARGE_BLOCK_TOKENS and (pages := round(state / page)):
             state = pages * page
-        return CacheLayout(self.cache_bytes, state, kv, BLOCK_TOKENS)
+        return CacheLayout(self.cache_bytes, state, kv, config.block_size)
 
     def check(self, dims: Dims) -> None:
-        """Raises StartupError for an unknown policy, or a cache too small for one request."""
-        EngineConfig(cache_policy=self.policy)
+        """Raises StartupError for a cache that is too small for one request."""
         least = self.layout(dims).min_budget_bytes
         if self.cache_bytes < least:
             raise StartupError(
@@ -96,7 +95,9 @@ class _Rank:
         self._arrivals: dict[str, float] = {}  # of requests that have no token yet
         self._is_stalled = False  # the last step admitted nobody, and nothing has changed since
 
-    def add(self, request: Request, arrived: float) -> None:
+    def add(self, request: Request, arrived: float, reply: Sequence[int] | None) -> None:
+        if reply:
+            self._cost.replies[request.seed] = reply
         self.clock = max(self.clock, arrived)
         self._arrivals[request.id] = arrived
         self.scheduler.add(request)
@@ -133,6 +134,7 @@ class _Rank:
     def _note_outputs(self, outputs: list[Output]) -> None:
         for output in outputs:
             if output.finish_reason:
+                self._cost.replies.pop(int(output.request_id), None)
                 self._is_stalled = False
             if output.request_id in self._arrivals:
                 self.first_token_seconds.append(self.clock - self._arrivals.pop(output.request_id))
@@ -151,46 +153,56 @@ class _Rank:
 
 
 class Simulation:
-    def __init__(self, dims: Dims, scenario: Scenario) -> None:
-        layout = scenario.layout(dims)
+    def __init__(self, dims: Dims, scenario: Scenario, trace: Trace) -> None:
+        layout, config = scenario.layout(dims), scenario.config
+        step_tokens = config.max_num_batched_tokens or MAX_NUM_BATCHED_TOKENS
         self._scenario = scenario
+        self._trace = trace
         self._capacity = Capacity(
             layout,
             layout.max_tokens,
-            MAX_NUM_SEQS,
-            MAX_NUM_BATCHED_TOKENS,
+            min(config.max_num_seqs or MAX_NUM_SEQS, step_tokens),
+            step_tokens,
             scenario.host_bytes,
             scenario.disk_bytes > 0,
         )
-        config = EngineConfig(cache_policy=scenario.policy)
         schedulers = [Scheduler(self._capacity, config.policy(layout)) for _ in range(scenario.ranks)]
-        cost = CostModel(dims, scenario.tflops, scenario.gigabytes_per_second)
         movers = Movers(layout, schedulers, scenario.links, scenario.disk_bytes)
-        self._ranks = [_Rank(number, scheduler, cost, movers) for number, scheduler in enumerate(schedulers)]
-        self._router = Router(scenario.ranks, BLOCK_TOKENS, scenario.routing)
+        self._ranks = [
+            _Rank(number, scheduler, CostModel(dims, config, scenario.tflops, scenario.gigabytes_per_second), movers)
+            for number, scheduler in enumerate(schedulers)
+        ]
+        self._router = Router(scenario.ranks, layout.block_size, scenario.routing)
 
-    def run(self, records: list[TraceRecord], on_request: Callable[[], None] = lambda: None) -> Result:
-        root = root_hash("replay")
-        params = SamplingParams()
+    def run(self, on_request: Callable[[], None] = lambda: None) -> Result:
         refused = 0
-        for number, record in enumerate(records):
+        for number, record in enumerate(self._trace.records):
             self._run_until(math.inf if self._scenario.serial else record.seconds)
-            max_tokens = max(1, record.output_length)
-            if record.input_length + max_tokens > self._capacity.max_model_len:
+            if record.input_length + max(1, record.output_length) > self._capacity.max_model_len:
                 refused += 1
             else:
-                prompt = HashedTokens(root, BLOCK_TOKENS, record.token_ids())
-                self._submit(Request(str(number), prompt, params, max_tokens), record.seconds)
+                self._submit(number, record)
             on_request()
         self._run_until(math.inf)
-        return self._result(records, refused)
+        return self._result(refused)
 
-    def _submit(self, request: Request, seconds: float) -> None:
-        route = self._router.route(request.prompt)
+    def _submit(self, number: int, record: TraceRecord) -> None:
+        prompt = HashedTokens(ROOT, self._trace.block_size, self._trace.prompt_ids(record))
+        route = self._router.route(prompt, priority=record.priority)
         assert route, "simulated ranks do not die"
+        request = Request(
+            id=str(number),
+            prompt=prompt,
+            params=SCORED if record.is_scored else PLAIN,
+            max_tokens=max(1, record.output_length),
+            seed=number,  # by which the cost model finds the reply
+            hints=record.hints,
+            priority=record.priority,
+            route=route,
+        )
         rank = self._ranks[route.rank]
-        arrived = max(rank.clock, seconds) if self._scenario.serial else seconds
-        rank.add(replace(request, route=route), arrived)
+        arrived = max(rank.clock, record.seconds) if self._scenario.serial else record.seconds
+        rank.add(request, arrived, self._trace.reply_ids(record))
 
     def _run_until(self, seconds: float) -> None:
         for rank in self._ranks:
@@ -199,7 +211,8 @@ class Simulation:
             if report := rank.reporter.take_report():
                 self._router.update(report)
 
-    def _result(self, records: list[TraceRecord], refused: int) -> Result:
+    def _result(self, refused: int) -> Result:
+        records = self._trace.records
         reports = [rank.scheduler.report() for rank in self._ranks]
         computed = [report["prompt_tokens"] - report["cached_tokens"] for report in reports]
         total = add_up(reports, COUNT_KEYS)
@@ -210,9 +223,9 @@ class Simulation:
             cache_bytes=self._scenario.cache_bytes,
             host_cache_bytes=self._scenario.host_bytes,
             disk_cache_bytes=self._scenario.disk_bytes,
-            policy=self._scenario.policy,
+            policy=self._scenario.config.cache_policy,
             hit_rate=total["cached_tokens"] / prompt_tokens,
-            ceiling=ceiling(records) / prompt_tokens,
+            ceiling=self._trace.ceiling() / prompt_tokens,
             busiest_over_mean=max(computed) * len(computed) / sum(computed) if any(computed) else 1,
             requests=len(records),
             refused=refused,

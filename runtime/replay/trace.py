@@ -1,94 +1,76 @@
-"""Reads Mooncake-format traces: a JSON object for each request, with an id for each 512-token block."""
+"""A trace in memory, and the stand-in tokens that have its prefixes in common."""
 
-import codecs
-import json
-import math
 from array import array
 from collections.abc import Hashable
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from warmstate.runtime.errors import StartupError
+from warmstate.cache.ops import SaveKind
 
-BLOCK_TOKENS = 512
+
+class RecordedReply(NamedTuple):
+    blocks: list[int]  # the whole blocks of prompt and reply together, beyond those of the prompt
+    end: Hashable  # names all that the sequence computed
 
 
 class TraceRecord(NamedTuple):
     seconds: float
     input_length: int
     output_length: int
-    blocks: list[int]  # renumbered from 0; equal numbers mean equal prefixes
+    blocks: list[int]  # numbered from 1, the last perhaps partial; equal numbers mean equal prefixes
+    # Only a server's own recording has these.
+    reply: RecordedReply | None = None
+    continues: Hashable | None = None  # the end of the earlier reply that the prompt starts with
+    hints: tuple[tuple[int, SaveKind], ...] = ()
+    priority: int = 0
+    is_scored: bool = False
 
-    def token_ids(self) -> "array[int]":
-        """A stand-in prompt: each block's number, repeated."""
-        ids = array("i")
-        for block in self.blocks:
-            ids += array("i", [block]) * BLOCK_TOKENS
-        return ids[: self.input_length]
-
-
-def read_trace(path: Path) -> list[TraceRecord]:
-    """Reads a trace's requests, in order of arrival."""
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from error
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    numbers: dict[Hashable, int] = {}
-    records = []
-    lines = content.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    for number, line in enumerate(lines, 1):
-        line = line.strip().removeprefix("\ufeff")
-        if line:
-            try:
-                records.append(_record(json.loads(line), numbers))
-            except (ValueError, OverflowError, RecursionError) as error:
-                why = f"not JSON: {error.msg}" if isinstance(error, json.JSONDecodeError) else error
-                raise StartupError(f"{path}, line {number}: {why}") from error
-    if not records:
-        raise StartupError(f"{path} holds no requests")
-    return sorted(records, key=lambda record: record.seconds)
+    @property
+    def computed_length(self) -> int:
+        """The last token of a reply is never fed."""
+        return self.input_length + max(0, self.output_length - 1)
 
 
-def ceiling(records: list[TraceRecord]) -> int:
-    """The prompt tokens that one cache with endless memory could reuse."""
-    seen: set[int] = set()
-    total = 0
-    for record in records:
-        total += min(BLOCK_TOKENS * len(seen.intersection(record.blocks)), record.input_length - 1)
-        seen.update(record.blocks)
-    return total
+class Trace:
+    """In stand-in tokens a block is zeros and then its number, so that a reply can end inside one."""
 
+    def __init__(self, records: list[TraceRecord], block_size: int) -> None:
+        self.records = sorted(records, key=lambda record: record.seconds)
+        self.block_size = block_size
+        self._continued = {record.continues for record in records}
 
-def _record(fields: Any, numbers: dict[Hashable, int]) -> TraceRecord:
-    if not isinstance(fields, dict):
-        raise ValueError("not a JSON object")
-    milliseconds = _number(fields, "timestamp", 0, whole=False)
-    input_length = int(_number(fields, "input_length", 1))
-    output_length = int(_number(fields, "output_length", 0))
-    ids = fields.get("hash_ids")
-    expected = -(-input_length // BLOCK_TOKENS)
-    if not isinstance(ids, list) or not all(type(block) in (int, str) for block in ids):
-        raise ValueError("hash_ids must be a list of ids")
-    if len(ids) == input_length // BLOCK_TOKENS < expected:
-        ids = [*ids, object()]  # a partial block with no id is like no other
-    if len(ids) != expected:
-        raise ValueError(f"{input_length} tokens need {expected} hash_ids, one for each {BLOCK_TOKENS}, not {len(ids)}")
-    blocks: list[int] = []
-    for block in ids:
-        parent = blocks[-1] if blocks else None
-        blocks.append(numbers.setdefault((parent, block), len(numbers)))
-    return TraceRecord(milliseconds / 1000, input_length, output_length, blocks)
+    def prompt_ids(self, record: TraceRecord) -> "array[int]":
+        ids = self._spell(record.blocks, record.input_length)
+        if not record.reply:
+            ids[-1] = record.blocks[-1]
+        return ids
 
+    def reply_ids(self, record: TraceRecord) -> "array[int] | None":
+        """The tokens of a recorded reply. Unless a later prompt continues it, it ends like no other."""
+        if not record.reply:
+            return None
+        whole_blocks = record.blocks[: record.input_length // self.block_size] + record.reply.blocks
+        ids = self._spell(whole_blocks, record.computed_length)[record.input_length :]
+        if ids and ids[-1] == 0 and record.reply.end not in self._continued:
+            ids[-1] = -1
+        ids.append(0)
+        return ids
 
-def _number(fields: dict[str, Any], name: str, least: int, whole: bool = True) -> float:
-    value = fields.get(name)
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, int | float)
-        or not least <= value < math.inf
-        or (whole and value % 1)
-    ):
-        kind = "whole number" if whole else "number"
-        raise ValueError(f"{name} must be a {kind}, at least {least}")
-    return value
+    def ceiling(self) -> int:
+        """The prompt tokens that one cache with endless memory could reuse."""
+        seen: set[int] = set()
+        ends: dict[Hashable, int] = {}
+        total = 0
+        for record in self.records:
+            shared = max(self.block_size * len(seen.intersection(record.blocks)), ends.get(record.continues, 0))
+            total += min(shared, record.input_length - 1)
+            seen.update(record.blocks)
+            if record.reply:
+                seen.update(record.reply.blocks)
+                ends[record.reply.end] = record.computed_length
+        return total
+
+    def _spell(self, blocks: list[int], length: int) -> "array[int]":
+        size = self.block_size
+        ids = array("i", [0]) * length
+        ids[size - 1 :: size] = array("i", blocks[: length // size])
+        return ids

@@ -1,5 +1,6 @@
 """A request while a rank has it."""
 
+import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -58,6 +59,8 @@ class Sequence(CachedSequence):
     group: Group
     arrival: int
     cached_tokens: int | None = None  # set at its first admission
+    queued_at: float = field(default_factory=time.monotonic)
+    queue_seconds: float | None = None  # until that admission
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
     setbacks: int = 0  # failed restores and failed steps
     suspect_until: int = 0  # the end of its furthest row in a failed step
@@ -128,6 +131,8 @@ class Sequence(CachedSequence):
 
     def join(self, session: int) -> Join:
         """Begins a stay in the running set. Returns what the worker must know of the sequence."""
+        if self.queue_seconds is None:
+            self.queue_seconds = time.monotonic() - self.queued_at
         self.session = session
         self.pages_sent = 0
         self.decoding = False
@@ -164,7 +169,8 @@ class Sequence(CachedSequence):
         elif not result.token_ids:
             return None
         scores, self.prompt_logprobs = self.prompt_logprobs, []
-        return Output(self.request.id, result.token_ids, self.cached_tokens or 0, result.logprobs, scores, reason)
+        cached, waited = self.cached_tokens or 0, self.queue_seconds or 0.0
+        return Output(self.request.id, result.token_ids, cached, result.logprobs, scores, reason, queue_seconds=waited)
 
     def failure(self, error: str | None) -> Output:
         return Output(self.request.id, [], self.cached_tokens or 0, finish_reason="error", error=error)

@@ -20,7 +20,7 @@ from warmstate.runtime.worker import cgroups
 from warmstate.runtime.worker.host_memory import HostMemory
 from warmstate.runtime.worker.memory import PADDING_SLABS, DeviceMemory
 
-MAX_DEFAULT_CPU_CACHE = 4 << 30
+SMALL_CPU_CACHE = 4 << 30
 BYTES_PER_WEIGHT = {"int8": 33 / 32, "int4": 19 / 32}  # with their scales
 COARSE_BYTES_PER_WEIGHT = 69 / 128
 GRAPH_BYTES = 512 << 20  # left on a GPU for the graphs themselves, beside their activations
@@ -131,6 +131,11 @@ def bytes_per_wide_weight(config: EngineConfig) -> float:
     return BYTES_PER_WEIGHT[config.quantization] if config.quantization else config.itemsize
 
 
+def default_cpu_cache(room: int) -> int:
+    """Takes a quarter of the memory that the weights leave, and on a small machine up to half."""
+    return max(room // 4, min(room // 2, SMALL_CPU_CACHE))
+
+
 def _layout(config: EngineConfig, spec: ModelSpec, budget: int) -> CacheLayout:
     shards = config.tensor_parallel_size
     dims = spec.dims.sliced(Shard(0, shards))
@@ -152,6 +157,6 @@ def _cpu_budget(config: EngineConfig, spec: ModelSpec, budget: int | None, memor
     host_cache = parse_size(config.host_cache_memory or 0)
     if budget is None:
         room = memory.bytes_per_rank - weights - host_cache
-        budget = max(min(room // 2, MAX_DEFAULT_CPU_CACHE), _layout(config, spec, 0).min_budget_bytes)
+        budget = max(default_cpu_cache(room), _layout(config, spec, 0).min_budget_bytes)
     memory.require({"weights": weights, "cache": budget, "host cache": host_cache})
     return budget

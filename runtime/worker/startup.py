@@ -63,7 +63,9 @@ def start_worker(
             kernels.graph_sizes = ()  # a replay pads its batch, so all workers replay or none does
         # The native kernels have the one thread pool. PyTorch's would spin against it.
         torch.set_num_threads(_threads(config) if missing or faults else 1)
-        worker = assemble(spec, config, load_model(spec, source, kernels, warnings.append, collectives), is_restart)
+        model = load_model(spec, source, kernels, warnings.append, collectives)
+        progress(1)  # skipped tensors are never counted
+        worker = assemble(spec, config, model, is_restart)
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise StartupError(f"too little memory on {config.device}: {first_line(error)}") from error
     worker.info.warnings.extend([*warnings, *kernels.warnings])

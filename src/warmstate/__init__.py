@@ -4,15 +4,16 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from warmstate.runtime.completion import Completion
     from warmstate.runtime.errors import RequestError, StartupError
-    from warmstate.runtime.llm import LLM, Completion
+    from warmstate.runtime.llm import LLM
     from warmstate.runtime.request import SamplingParams
 
 __all__ = ["LLM", "Completion", "RequestError", "SamplingParams", "StartupError"]
 
 _HOMES = {
     "LLM": "llm",
-    "Completion": "llm",
+    "Completion": "completion",
     "RequestError": "errors",
     "SamplingParams": "request",
     "StartupError": "errors",

@@ -120,6 +120,11 @@ def test_the_page_follows_traffic_and_shows_the_figures_of_the_stats_route(page,
         expect(page.locator("[data-tile=running] strong")).to_have_text("8")
         live = size(8 * server.stats()["ranks"][0]["slot_bytes"])
         expect(page.locator("#ranks [data-figure=live]", has_text=live)).to_have_count(1)
+        expect(page.locator("[data-tile=tokens_per_second] strong")).to_have_text(re.compile(r"^[1-9][\d,.]*$"))
+
+    server.http.post("/v1/completions", json={"prompt": [5] * 3000})
+    outcome = page.locator("#requests tr:first-child [data-figure=outcome]")
+    expect(outcome).to_have_text("error 400 context_length_exceeded (prompt)")
 
     prompts, name = [token_ids(300) for _ in range(6)], uuid.uuid4().hex
     server.complete(prompts)

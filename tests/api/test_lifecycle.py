@@ -2,12 +2,14 @@
 
 import ipaddress
 import json
+import re
 import shutil
 import signal
 import socket
 import subprocess
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import httpx
 import psutil
@@ -16,10 +18,13 @@ import pytest
 from support.chat import say, words
 from support.models import edit_config, edit_tensors
 from support.server import GREEDY, Server
+from warmstate.actors.private_ray import check_confinement
 from warmstate.api.cli.child import COMMAND
 from warmstate.api.serving.listener import listen, unavailable
+from warmstate.runtime.errors import StartupError
 
 ENDLESS = GREEDY | {"prompt": [5], "max_tokens": 30_000, "stream": True}
+STAGE = re.compile(r"\[ *[\d.]+ s\] ")
 
 
 def stop_and_find_survivors(server, number):
@@ -33,6 +38,21 @@ def test_ray_listens_and_connects_on_loopback_only(server):
     sockets = [s for process in server.descendants() for s in process.net_connections()]
     addresses = {ipaddress.ip_address(end.ip) for s in sockets for end in (s.laddr, s.raddr) if end}
     assert addresses and all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses)
+
+
+@pytest.mark.parametrize(
+    ("constants", "source", "cause"),
+    [
+        (SimpleNamespace(), "~/ray_bootstrap_config.yaml", "every interface"),
+        (SimpleNamespace(ENABLE_RAY_CLUSTER=True), "~/ray_bootstrap_config.yaml", "every interface"),
+        (SimpleNamespace(ENABLE_RAY_CLUSTER=False), "~/elsewhere.yaml", "cloud metadata"),
+    ],
+)
+def test_a_ray_that_cannot_be_confined_is_refused(tmp_path, constants, source, cause):
+    (folder := tmp_path / "dashboard/modules/usage_stats").mkdir(parents=True)
+    (folder / "usage_stats_head.py").write_text(source)
+    with pytest.raises(StartupError, match=rf"Ray 9\.9 .*{cause}.*--ray-address"):
+        check_confinement(tmp_path, constants, "9.9")
 
 
 def test_the_port_answers_503_while_the_ranks_start():
@@ -86,5 +106,5 @@ def test_a_start_up_failure_is_one_line_and_a_non_zero_status(model, tmp_path, c
         memory = "99TiB" if cause == "too little memory" else "64MiB"
         command = [*COMMAND, "serve", folder, "--port", str(port), "--cache-memory", memory, "--device", "cpu"]
         result = subprocess.run(command, capture_output=True, text=True)
-    [line] = (result.stdout + result.stderr).splitlines()
+    [line] = (line for line in (result.stdout + result.stderr).splitlines() if not STAGE.match(line))
     assert result.returncode == 1 and line.startswith("error: ") and cause in line

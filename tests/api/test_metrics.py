@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from support.models import token_ids
 from support.monitoring import printed_stats, scrape
-from support.server import KEY, cached
+from support.server import GREEDY, KEY, cached
 from warmstate.api.cli import app
 from warmstate.api.monitoring.activity import INTERVAL_SECONDS, NUM_INTERVALS, Activity
 from warmstate.api.monitoring.histogram import BOUNDS, Histogram
@@ -28,6 +28,11 @@ def test_a_request_is_counted_on_its_rank(server):
     assert grown["time_to_first_token_seconds_sum", rank] > 0 < grown["time_between_tokens_seconds_sum", rank]
     assert (grown["generated_tokens_total", rank], grown["generated_tokens_total", other]) == (2 * 9, 0)
     assert grown["cache_hit_tokens_total", rank] == 2 * cached(answer) > 0
+    assert grown["queue_time_seconds_count", rank] == grown["e2e_latency_seconds_count", rank] == 2
+    waits = (grown[f"{name}_seconds_sum", rank] for name in ("queue_time", "time_to_first_token", "e2e_latency"))
+    assert 0 < next(waits) < next(waits) < next(waits)
+    assert (grown["sequence_prompt_tokens_sum", rank], grown["sequence_generated_tokens_sum", rank]) == (600, 18)
+    assert [grown["sequence_prompt_tokens_bucket", bound, rank] for bound in ("200.0", "500.0")] == [0, 2]
     assert grown["requests_total", "/v1/completions", "200"] == 1
     assert grown["requests_total", "/v1/chat/completions", "400"] == 1
 
@@ -51,6 +56,20 @@ def test_the_metrics_are_the_stats(server):
         }
         wanted |= {("cache_miss_tokens_total", cause, rank): n for cause, n in stats["computed_tokens"].items()}
         assert {key: metrics[key] for key in wanted} == wanted
+
+
+def test_vllms_gauges_count_what_runs_and_waits_and_not_what_is_only_cached(server):
+    body = GREEDY | {"prompt": token_ids(500), "max_tokens": 7000, "n": 70, "stream": True}
+    with server.http.stream("POST", "/v1/completions", json=body) as response:
+        rank, lines = response.headers["x-warmstate-rank"], response.iter_lines()
+        next(lines)
+        busy = scrape(server)
+    server.await_idle()
+    idle = scrape(server)
+    assert busy["vllm:num_requests_running", rank, "tiny"] + busy["vllm:num_requests_waiting", rank, "tiny"] == 70
+    assert 0 < busy["vllm:kv_cache_usage_perc", rank, "tiny"] == busy["cache_usage_ratio", rank] <= 1
+    assert idle["vllm:kv_cache_usage_perc", rank, "tiny"] == 0 < idle["cache_bytes", rank, "checkpoint"]
+    assert {key[1:3] for key in idle if key[0] == "vllm:cache_config_info"} == {("16", "0"), ("16", "1")}
 
 
 def test_a_scraper_that_asks_for_openmetrics_gets_it_well_formed(server):

@@ -75,9 +75,33 @@ def test_no_text_of_a_request_is_logged_even_if_its_error_quotes_it(server):
     refused = server.http.post("/v1/chat/completions", json=body | {"model": "xylophone"})
     assert "xylophone" in refused.text
     assert logged(server, served)["status"] == "200"
-    assert logged(server, refused).keys() == {"id", "route", "status", "total_ms"}
-    assert logged(server, refused)["status"] == "404"
+    line = logged(server, refused)
+    assert line.keys() == {"id", "route", "status", "code", "param", "total_ms"}
+    assert (line["status"], line["code"], line["param"]) == ("404", "model_not_found", "model")
     assert "xylophone" not in "".join(server.log)
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "code", "param"),
+    [
+        ("/v1/completions", {"prompt": "a", "logit_bias": {"xylophone": 1}}, "invalid_request_error", "logit_bias"),
+        ("/v1/completions", {"prompt": [5] * 9000}, "context_length_exceeded", "prompt"),
+        ("/v1/messages", {"messages": [say("user", "a")], "top_p": 7}, "invalid_request_error", "top_p"),
+        ("/tokenize", {"prompt": 5}, "invalid_request_error", "prompt"),
+    ],
+)
+def test_a_refusal_is_logged_with_its_code_and_parameter(server, route, body, code, param):
+    line = logged(server, server.http.post(route, json=body))
+    assert (line["route"], line["status"], line["code"], line["param"]) == (route, "400", code, param)
+
+
+def test_an_unknown_path_and_a_wrong_key_are_logged_and_the_path_forges_nothing(server):
+    line = logged(server, server.http.get("/v1/no%0A%20status=200" + "x" * 999))
+    assert (line["status"], line["code"]) == ("404", "not_found_error")
+    assert line["route"].startswith("/v1/no%0A%20status%3D200") and len(line["route"]) < 200
+    line = logged(server, server.http.post("/v1/completions", json={}, headers={"Authorization": "Bearer wrong"}))
+    assert (line["status"], line["code"]) == ("401", "authentication_error")
+    assert "/v1/no" not in server.http.get("/metrics").text
 
 
 def test_a_client_that_leaves_is_logged_with_what_it_had_cost(server):

@@ -15,14 +15,14 @@ from support.gguf_files import write_gguf
 
 NAME = "someone/tiny"
 TOKEN = "a-token-for-tests"
-FIRST, SECOND = "1" * 40, "2" * 40
+FIRST, SECOND, TAGGED = "1" * 40, "2" * 40, "3" * 40
 EXTRAS = {"trainer_state.json": b"{}", "onnx/config.json": b"{}", "consolidated.safetensors": b"other weights"}
 OPEN = """
 import sys
 from warmstate.runtime.errors import StartupError
 from warmstate.runtime.hub import open_model
 try:
-    print(open_model(sys.argv[1]).folder)
+    print(open_model(*sys.argv[1:]).folder)
 except StartupError as error:
     print(error)
 """
@@ -36,6 +36,10 @@ class Handler(BaseHTTPRequestHandler):
         elif "/tree/" in path:
             listing = [{"type": "file", "path": n, "size": len(b), "oid": digest(b)} for n, b in hub.files.items()]
             self.reply(200, json.dumps(listing).encode())
+        elif path.endswith("/revision/v1"):
+            self.reply(200, json.dumps({"id": NAME, "sha": TAGGED}).encode())
+        elif path.endswith("/revision/v9"):
+            self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         elif path.startswith("/api/"):
             self.reply(200, json.dumps({"id": NAME, "sha": hub.commit}).encode())
             hub.commit = hub.next_commit
@@ -101,6 +105,17 @@ def hub(model, tmp_path):
 def test_only_what_is_needed_is_downloaded_and_all_of_it_from_one_commit(hub):
     hub.next_commit = SECOND
     assert hub.open() == hub.own_files
+
+
+def test_a_revision_is_pinned_to_its_commit_and_an_unknown_one_is_named(hub):
+    assert hub.run(OPEN.replace("[1:]", "[1:], 'v1'")).endswith(TAGGED)
+    assert "no such branch, tag or commit" in hub.run(OPEN.replace("[1:]", "[1:], 'v9'"))
+
+
+def test_a_hub_models_shape_is_read_without_its_weights(hub):
+    assert hub.run("import sys; from warmstate.api.cli.doctor import read_shape; print(read_shape(sys.argv[1]).hidden)")
+    names = {path.name for path in hub.home.rglob("snapshots/*/*")}
+    assert "config.json" in names and not any(name.endswith(".safetensors") for name in names)
 
 
 def test_offline_a_cold_cache_is_named_and_a_warm_one_serves(hub):

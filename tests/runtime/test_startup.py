@@ -8,6 +8,7 @@ import torch
 from support.models import edit_config, edit_tensors
 from warmstate import LLM, StartupError
 from warmstate.runtime.sizes import parse_size
+from warmstate.runtime.worker.sizing import default_cpu_cache
 
 
 def truncate(path):
@@ -56,6 +57,10 @@ def test_impossible_settings_are_named(model, options, cause):
 def test_a_small_budget_lowers_the_length_limit_and_says_so(model, caplog):
     llm = LLM(model(), cache_memory="1MiB")
     assert f"lowers the length limit from 32768 to {llm._intake.max_length} tokens" in caplog.text
+
+
+def test_the_default_cache_grows_with_the_machine():
+    assert [default_cpu_cache(room << 30) >> 30 for room in (2, 8, 12, 64, 512)] == [1, 4, 4, 16, 128]
 
 
 def test_sizes():

@@ -20,27 +20,40 @@ class Location(NamedTuple):
     commit: str | None = None  # of a hub model
 
 
-def locate(name: str, commit: str | None = None) -> Location:
+def locate(name: str, revision: str | None = None) -> Location:
     """Finds a file, a folder or a hub model. The last two may end in a GGUF quantisation, such as ":Q4_K_M".
 
-    From the hub it downloads a GGUF model whole, and any other without its weights. The default commit is the latest.
+    From the hub it downloads a GGUF model whole, and any other without its weights. Only there does `revision` count.
     """
     if Path(name).is_file():
         return Location(Path(name).absolute())  # not resolved: a link's target may have no other parts beside it
-    place, wanted = name, None
-    if ":" in name and not Path(name).is_dir():
-        place, _, wanted = name.rpartition(":")
+    place, wanted = _split(name)
     if Path(place).is_dir():
         return Location(_in_folder(place, wanted))
-    if place.startswith(("/", ".", "~")) or place.lower().endswith(".gguf") or Path(place).exists():
+    if not is_on_hub(name):
         raise StartupError(f"{name} is not a folder or a file")
-    return _on_hub(place, wanted, commit)
+    return _on_hub(place, wanted, revision)
+
+
+def is_on_hub(name: str) -> bool:
+    """Whether a name can only mean a hub model."""
+    place, _ = _split(name)
+    looks_local = place.startswith(("/", ".", "~")) or place.lower().endswith(".gguf")
+    return not (looks_local or Path(place).exists() or Path(name).exists())
 
 
 def download_shards(name: str, location: Location) -> None:
     """Completes a safetensors model that `locate` found on the hub."""
     if location.commit:
         _download(name, location.commit, [WEIGHTS_FILE, *shard_names(location.path)])
+
+
+def _split(name: str) -> tuple[str, str | None]:
+    """Separates a place from the quantisation that follows it, if any does."""
+    if ":" not in name or Path(name).is_dir():
+        return name, None
+    place, _, wanted = name.rpartition(":")
+    return place, wanted
 
 
 def _in_folder(place: str, wanted: str | None) -> Path:
@@ -51,8 +64,8 @@ def _in_folder(place: str, wanted: str | None) -> Path:
     return folder / choose(place, files, wanted)[0] if wanted or _is_gguf_only(files) else folder
 
 
-def _on_hub(repo: str, wanted: str | None, commit: str | None) -> Location:
-    folder = _download(repo, commit, [] if wanted else SMALL_FILES)
+def _on_hub(repo: str, wanted: str | None, revision: str | None) -> Location:
+    folder = _download(repo, revision, [] if wanted else SMALL_FILES)
     commit = folder.name
     if not wanted and shard_names(folder):
         return Location(folder, commit)
@@ -84,12 +97,12 @@ def _files_on_hub(repo: str, commit: str) -> list[str] | None:
         return None
 
 
-def _download(name: str, commit: str | None, patterns: list[str]) -> Path:
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     logging.getLogger(snapshot_download.__module__).addFilter(_is_news)
     try:
-        return Path(snapshot_download(name, revision=commit, allow_patterns=patterns))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:
         raise StartupError(f"{name} is not a folder, and could not be downloaded: {_cause(error)}") from error
 
@@ -108,6 +121,8 @@ def _cause(error: Exception) -> str:
             return "it is gated: ask for access on its page, then set HF_TOKEN or run `hf auth login`"
         case errors.RepositoryNotFoundError():
             return "the hub has no such model, or it is private and needs HF_TOKEN"
+        case errors.RevisionNotFoundError():
+            return "it has no such branch, tag or commit"
         case errors.LocalEntryNotFoundError() if constants.HF_HUB_OFFLINE:
             return "its files are not all in the cache, and HF_HUB_OFFLINE is set"
     return first_line(error)

@@ -13,6 +13,7 @@ class Scheme(NamedTuple):
     fp8_rows: int = FP8_BLOCK  # outputs that share a block's scale
     group_size: int = 0  # of AWQ and GPTQ, where the last group of a row may be short
     zeros_minus_one: bool = False  # as GPTQ's first format stores them
+    method: str | None = None
 
 
 def read_scheme(top: dict[str, Any], text: dict[str, Any]) -> Scheme:
@@ -33,7 +34,7 @@ def read_scheme(top: dict[str, Any], text: dict[str, Any]) -> Scheme:
         raise _unsupported(f"AWQ {config['version']}")
     if config.get("transform_config") or config.get("rotation_config"):
         raise _unsupported(f"rotated {method}")
-    return Scheme(block[0], max(0, config.get("group_size") or 0), _zeros_minus_one(method, config))
+    return Scheme(block[0], max(0, config.get("group_size") or 0), _zeros_minus_one(method, config), method)
 
 
 def _zeros_minus_one(method: str, config: dict[str, Any]) -> bool:

@@ -1,0 +1,70 @@
+"""Changes a model's config and generation config as the user asks. The files stay as they are."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from warmstate.runtime.errors import RequestError, StartupError, list_choices
+from warmstate.runtime.json_types import Json
+from warmstate.runtime.models.spec import ModelSpec
+from warmstate.runtime.request import SamplingParams
+
+SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty")
+GENERATION_KEYS = (*SAMPLING_DEFAULTS, "frequency_penalty", "max_new_tokens")
+
+
+def override_config(config: Json, overrides: Json) -> Json:
+    """Merges `hf_overrides` into a config. Keys reach the text model whether or not they are under `text_config`."""
+    nested = overrides.get("text_config", {})
+    if not isinstance(nested, dict):
+        raise StartupError("text_config in hf_overrides must be an object")
+    flat = {key: value for key, value in overrides.items() if key != "text_config"}
+    if "text_config" not in config:
+        return _override_text(config, merged(flat, nested))
+    top = merged(config, {key: value for key, value in flat.items() if key in config})
+    return top | {"text_config": _override_text(config["text_config"], merged(flat, nested))}
+
+
+def override_generation(spec: ModelSpec, overrides: Json, keep_models: bool = True) -> ModelSpec:
+    """Sets the defaults for sampling, and the limit on a reply's length."""
+    given = {key: value for key, value in overrides.items() if value is not None}
+    for key in given:
+        if key not in GENERATION_KEYS:
+            raise StartupError(f"--override-generation-config has {key!r}; it takes {list_choices(GENERATION_KEYS)}")
+    limit = given.pop("max_new_tokens", None)
+    if limit is not None and (type(limit) is not int or limit < 1):
+        raise StartupError("in --override-generation-config, max_new_tokens must be a whole number, at least 1")
+    try:
+        SamplingParams(**given)
+    except RequestError as error:
+        raise StartupError(f"in --override-generation-config, {error}") from error
+    defaults = spec.sampling_defaults if keep_models else {}
+    return replace(spec, sampling_defaults=defaults | given, max_new_tokens=limit)
+
+
+def merged(base: Mapping[str, object], changes: Mapping[str, object]) -> Json:
+    """Merges objects key by key, at any depth. Any other value replaces the old one."""
+    result: Json = dict(base)
+    for key, value in changes.items():
+        old = result.get(key)
+        result[key] = merged(old, value) if isinstance(old, dict) and isinstance(value, dict) else value
+    return result
+
+
+def _override_text(config: Json, changes: Json) -> Json:
+    if not changes.keys() & {"rope_scaling", "rope_parameters", "rope_theta"}:
+        return merged(config, changes)
+    if changes.get("rope_scaling", {}) is None:
+        changes = changes | {"rope_scaling": {"rope_type": "default"}}
+    return merged(_with_rope_parameters(config), _with_rope_parameters(changes))
+
+
+def _with_rope_parameters(config: Json) -> Json:
+    """Gathers RoPE's settings under their current names, so that old and new spellings override each other."""
+    rest = dict(config)
+    rope = {"rope_theta": rest.pop("rope_theta")} if "rope_theta" in rest else {}
+    for key in ("rope_parameters", "rope_scaling"):
+        settings = rest.pop(key, None) or {}
+        if not isinstance(settings, dict):
+            raise StartupError(f"{key} must be an object")
+        rope |= {"rope_type" if name == "type" else name: value for name, value in settings.items()}
+    return rest | {"rope_parameters": rope}

@@ -1,0 +1,158 @@
+"""Servers that are started by the command lines of Qwen's model cards and vLLM's recipes, and what they then do."""
+
+import contextlib
+import json
+import random
+import re
+import shlex
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from typer.testing import CliRunner
+
+from support.chat import NO_THINKING, TOOLS, say, words
+from support.models import edit_config, greedy_error, token_ids
+from support.server import KEY, Server, cached, wait_for
+from warmstate.api.cli import app
+
+pytestmark = pytest.mark.usefixtures("own_prompts")
+
+# Only the counts of devices differ from the published lines.
+MODEL_CARD = """--tensor-parallel-size 1 --max-model-len 262144 --reasoning-parser qwen3 --enable-auto-tool-choice
+    --tool-call-parser qwen3_coder"""
+RECIPE = "-dp 2 --enable-expert-parallel --language-model-only --reasoning-parser qwen3 --enable-prefix-caching"
+YARN = {"mrope_interleaved": True, "mrope_section": [11, 11, 10], "rope_type": "yarn", "rope_theta": 10000000}
+YARN |= {"partial_rotary_factor": 0.25, "factor": 4.0, "original_max_position_embeddings": 262144}
+LONG_CONTEXT = f"""--hf-overrides '{json.dumps({"text_config": {"rope_parameters": YARN}})}' --max-model-len 1010000
+    --tokenizer-mode auto --gpu-memory-utilization 0.8 --no-enable-chunked-prefill
+    --speculative-config '{{"method":"qwen3_next_mtp","num_speculative_tokens":2}}'"""
+CALL = """async ([url, key]) => {
+    const headers = {"Authorization": `Bearer ${key}`, "Content-Type": "application/json", "x-stainless-os": "any"};
+    const body = JSON.stringify({messages: [{role: "user", content: "a"}], max_tokens: 3, stream: true});
+    const response = await fetch(`${url}/v1/chat/completions`, {method: "POST", headers, body}).catch(() => null);
+    return response && [response.status, response.headers.get("x-warmstate-rank"), await response.text()];
+}"""
+
+
+class EmptyPage(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.send_header("Content-Type", "text/html")
+        self.end_headers()
+
+    def log_message(self, *arguments):
+        pass
+
+
+@contextlib.contextmanager
+def site():
+    with ThreadingHTTPServer(("127.0.0.1", 0), EmptyPage) as pages:
+        threading.Thread(target=pages.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{pages.server_port}"
+        pages.shutdown()
+
+
+def as_long_as_qwen(folder, copy):
+    return edit_config(shutil.copytree(folder, copy), max_position_embeddings=262144)
+
+
+@pytest.fixture(scope="module")
+def origin():
+    with site() as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def from_the_card(model, origin, tmp_path_factory):
+    folder = as_long_as_qwen(model(), tmp_path_factory.mktemp("card") / "model")
+    ours = "--served-model-name", "first", "second", "--allowed-origins", json.dumps([origin])
+    defaults = "--override-generation-config", json.dumps({"top_k": 1, "max_new_tokens": 6})
+    with Server(folder, *shlex.split(MODEL_CARD), *ours, *defaults) as server:
+        yield server
+
+
+def test_start_up_shows_its_stages_and_the_flags_that_it_does_without(from_the_card):
+    log = "".join(from_the_card.log)
+    stages = "note: .*--reasoning-parser, --enable-auto-tool-choice, --tool-call-parser", "Starting Ray"
+    assert re.search(".*".join([*stages, "the ranks", "the weights", "the cache", "Serving first"]), log, re.DOTALL)
+
+
+def test_every_served_name_answers_and_responses_carry_the_first(from_the_card):
+    assert [card.id for card in from_the_card.openai.models.list()] == ["first", "second"]
+    assert from_the_card.openai.models.retrieve("second").id == "second"
+    assert from_the_card.chat([say("user", "a")], model="second", tools=TOOLS)["model"] == "first"
+    refused = from_the_card.http.post("/v1/completions", json={"prompt": "a", "model": "third"})
+    assert refused.status_code == 404 and "'first' or 'second'" in refused.text
+
+
+def test_the_overridden_generation_config_sets_defaults_and_limits_every_reply(from_the_card):
+    greedy = from_the_card.chat([say("user", "a")], max_tokens=6)["choices"][0]["token_ids"]
+    for limit in None, 50:
+        [choice] = from_the_card.chat([say("user", "a")], temperature=None, max_tokens=limit)["choices"]
+        assert (choice["token_ids"], choice["finish_reason"]) == (greedy, "length")
+
+
+def test_only_an_allowed_origin_can_call_from_a_browser(from_the_card, origin, server, browser):
+    with browser.new_context() as context, site() as stranger:
+        page = context.new_page()
+        page.goto(origin)
+        status, rank, events = page.evaluate(CALL, [from_the_card.url, KEY])
+        assert (status, rank) == (200, "0") and events.endswith("data: [DONE]\n\n")
+        status, _, error = page.evaluate(CALL, [from_the_card.url, "wrong"])
+        assert status == 401 and "API key" in error
+        assert page.evaluate(CALL, [server.url, KEY]) is None  # which was started without the flag
+        page.goto(stranger)
+        assert page.evaluate(CALL, [from_the_card.url, KEY]) is None
+
+
+def test_the_long_context_line_turns_yarn_on(model, tmp_path):
+    folder = as_long_as_qwen(model("mtp"), tmp_path / "model")
+    prompt = token_ids(300)
+    with Server(folder, *shlex.split(LONG_CONTEXT)) as server:
+        [choice] = server.complete(prompt, logprobs=0)["choices"]
+    edited = shutil.copytree(folder, tmp_path / "edited")
+    config = json.loads((edited / "config.json").read_text())
+    config.get("text_config", config)["rope_parameters"] = YARN
+    (edited / "config.json").write_text(json.dumps(config))
+    reply = choice["token_ids"], choice["logprobs"]["token_logprobs"]
+    assert greedy_error(edited, prompt, *reply) < 2e-3 < greedy_error(folder, prompt, *reply)
+
+
+def mixed_traffic(server):
+    """Chats with one system prompt, and completions that go on from their replies' ends or from their middles."""
+    system = say("system", words(300))
+    chats = [[words(40) for _ in range(4)] for _ in range(8)]
+    stories = [(token_ids(90), keeps) for keeps in (60, 60, 60, 55, 20)]
+
+    def chat(questions):
+        messages = [system]
+        for question in questions:
+            messages.append(say("user", question))
+            messages.append(server.chat(messages, max_tokens=30, **NO_THINKING)["choices"][0]["message"])
+
+    def story(prompt, keeps):
+        for _ in range(4):
+            reply = server.complete(prompt, max_tokens=60)["choices"][0]["token_ids"]
+            prompt = [*prompt, *reply[:keeps], *random.Random(len(prompt)).choices(range(10, 99), k=7)]
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(chat, chats))
+        list(pool.map(story, *zip(*stories, strict=True)))
+    server.complete(token_ids(200), n=3)
+    assert cached(server.complete(stories[0][0], echo=True, logprobs=0)) == 0
+    return 8 * 4 + 5 * 4 + 3 + 1
+
+
+def test_a_recorded_trace_replays_to_the_reuse_that_the_server_reported(model, tmp_path):
+    trace = tmp_path / "trace.jsonl"
+    with Server(model("moe"), *shlex.split(RECIPE), "--record-trace", trace) as server:
+        sequences = mixed_traffic(server)
+        wait_for(lambda: trace.read_text().count("\n") == sequences)
+        total = server.stats()["total"]
+    flags = "--shape", model("moe"), "-dp", 2, "--cache-memory", "128MiB", "--dtype", "float32", "--json"
+    result = json.loads(CliRunner().invoke(app, ["replay", *map(str, (trace, *flags))]).stdout)
+    assert result["prompt_tokens"] == total["prompt_tokens"]
+    assert 0.5 < result["hit_rate"] == pytest.approx(total["cached_tokens"] / total["prompt_tokens"], abs=0.02)

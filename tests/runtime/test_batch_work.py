@@ -1,0 +1,142 @@
+"""`LLM` as a program uses it: chats, several replies, progress, and what it refuses."""
+
+import json
+
+import jsonschema
+import numpy as np
+import pytest
+
+from support.chat import CODE, TOOLS, WEATHER, call, say
+from warmstate import LLM, RequestError, SamplingParams, StartupError
+from warmstate.runtime.hub import open_model
+from warmstate.runtime.models.overrides import override_generation
+
+NO_THINKING = {"enable_thinking": False}
+GREEDY = SamplingParams(temperature=0, max_tokens=8)
+LONG = SamplingParams(seed=1, max_tokens=400)
+
+
+@pytest.fixture(scope="module")
+def llm(model):
+    return LLM(model(), device="cpu", cache_memory="32MiB", max_model_len=4096)
+
+
+def test_a_chat_has_the_templates_prompt_and_goes_on_from_its_checkpoint(llm):
+    messages = [
+        say("system", "the river " * 30),
+        say("user", [{"type": "text", "text": "the sea"}]),
+        say("assistant", None, reasoning_content="so", tool_calls=[call("lookup", {"code": "abc"})]),
+        say("tool", "rain", tool_call_id="call_1"),
+    ]
+    [reply] = llm.chat(messages, GREEDY, tools=TOOLS)
+    rendered = llm._intake.tokenizer.hf.apply_chat_template(messages, TOOLS, add_generation_prompt=True)
+    assert reply.prompt_token_ids == rendered["input_ids"]
+    assert reply.reasoning and not reply.text
+    [second] = llm.chat([*messages, reply.message, say("user", "and")], GREEDY, tools=TOOLS)
+    assert second.cached_tokens >= 48
+
+
+def test_a_forced_call_fits_its_schema_and_can_be_sent_back(llm):
+    choice = {"type": "function", "function": {"name": "weather"}}
+    question = [say("user", "the sky")]
+    [reply] = llm.chat(question, LONG, tools=TOOLS, tool_choice=choice, chat_template_kwargs=NO_THINKING)
+    [made] = reply.tool_calls
+    assert (reply.finish_reason, made["function"]["name"]) == ("tool_calls", "weather")
+    jsonschema.validate(json.loads(made["function"]["arguments"]), WEATHER)
+    [second] = llm.chat([*question, reply.message, say("tool", "rain", tool_call_id=made["id"])], GREEDY, tools=TOOLS)
+    assert "<function=weather>" in llm._intake.tokenizer.decode(second.prompt_token_ids)
+
+
+def test_each_conversation_gets_n_replies_in_its_schema(llm):
+    chats = [[say("user", "a")], [say("user", "the sea")]]
+    replies = llm.chat(chats, SamplingParams(n=3, max_tokens=99), schema=CODE, chat_template_kwargs=NO_THINKING)
+    assert [reply.prompt_token_ids == replies[0].prompt_token_ids for reply in replies] == [True] * 3 + [False] * 3
+    for reply in replies:
+        jsonschema.validate(json.loads(reply.text), CODE)
+
+
+def test_n_replies_differ_and_the_first_is_the_one_that_its_seed_gives_alone(llm):
+    replies = llm.generate(["a", "the sea"], [SamplingParams(n=3, seed=4), SamplingParams(seed=4)])
+    assert len({tuple(reply.token_ids) for reply in replies}) == 4
+    assert replies[0].token_ids == llm.generate("a", SamplingParams(seed=4))[0].token_ids
+
+
+@pytest.mark.parametrize(("asked", "is_shown"), [(True, True), (False, False), (None, False)])
+def test_the_progress_bar(llm, capsys, asked, is_shown):
+    llm.generate(["a", "b"], GREEDY, use_tqdm=asked)
+    assert ("0/2" in capsys.readouterr().err) == is_shown
+
+
+@pytest.mark.parametrize("bad", ["", [10**9], [1.5], ["a"], None, b"a", {"prompt": "a"}, [5] * 5000])
+def test_an_error_names_the_prompt_and_nothing_runs(llm, bad):
+    before = llm.cache_stats()["prompt_tokens"]
+    with pytest.raises(RequestError, match=r"^prompt 1: "):
+        llm.generate(["a", bad, "b"])
+    assert llm.cache_stats()["prompt_tokens"] == before
+
+
+@pytest.mark.parametrize(
+    "bad", ["a", [], ["a"], [say("robot", "a")], [say("user", 5)], [say("assistant", "", tool_calls=[call("f", "{")])]]
+)
+def test_an_error_names_the_conversation(llm, bad):
+    with pytest.raises(RequestError, match=r"^conversation 1: "):
+        llm.chat([[say("user", "a")], bad], GREEDY)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda llm: llm.generate(None),
+        lambda llm: llm.generate([1, 2]),
+        lambda llm: llm.generate("a", {"max_tokens": 1}),
+        lambda llm: llm.generate("a", "greedy"),
+        lambda llm: llm.generate("a", cache_salt=b"x"),
+        lambda llm: llm.chat("a"),
+        lambda llm: llm.chat([say("user", "a")], tools=[len]),
+        lambda llm: llm.chat([say("user", "a")], tools=TOOLS, tool_choice=True),
+        lambda llm: llm.chat([say("user", "a")], schema={"enum": {1}}),
+        lambda llm: llm.chat([say("user", "a")], schema={"type": "nothing"}),
+    ],
+)
+def test_wrong_arguments_are_request_errors(llm, use):
+    with pytest.raises(RequestError):
+        use(llm)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *[("temperature", "0"), ("max_tokens", 1.5), ("seed", "a"), ("n", 0), ("ignore_eos", "no")],
+        *[("stop", 5), ("stop", [5]), ("stop_token_ids", 5), ("logit_bias", [1]), ("logit_bias", {"1": 1})],
+    ],
+)
+def test_a_sampling_parameter_of_the_wrong_type_is_named(name, value):
+    with pytest.raises(RequestError, match=name) as caught:
+        SamplingParams(**{name: value})
+    assert caught.value.param == name
+
+
+def test_numpys_numbers_and_none_are_taken(llm):
+    params = SamplingParams(temperature=np.float32(0), max_tokens=np.int64(8), top_k=None, stop=None, min_tokens=0.0)
+    assert params == GREEDY
+    assert llm.generate(np.array([[5, 6]]), params)[0].token_ids == llm.generate([[5, 6]], GREEDY)[0].token_ids
+
+
+@pytest.mark.parametrize("name", ["dense", "published", "qwen3_moe"])
+def test_every_spelling_of_yarn_gives_one_model_whose_cache_is_its_own(model, name):
+    yarn = {"factor": 4.0, "original_max_position_embeddings": 32768}
+    spellings = [
+        {"rope_scaling": yarn | {"type": "yarn"}},
+        {"rope_parameters": yarn | {"rope_type": "yarn"}},
+        {"text_config": {"rope_parameters": yarn | {"rope_type": "yarn"}}},
+    ]
+    plain, *others = (open_model(str(model(name)), overrides=overrides) for overrides in [{}, *spellings])
+    [(limit, frequencies)] = {(spec.max_positions, spec.rotary_frequencies) for spec in others}
+    assert limit == 4 * 32768 and frequencies[-1] == pytest.approx(plain.rotary_frequencies[-1] / 4)
+    assert open_model(str(model(name))).identity == plain.identity != others[0].identity
+
+
+@pytest.mark.parametrize("overrides", [{"temprature": 1}, {"temperature": "hot"}, {"max_new_tokens": 0}])
+def test_a_bad_generation_override_is_named(model, overrides):
+    with pytest.raises(StartupError, match=next(iter(overrides))):
+        override_generation(open_model(str(model())), overrides)
