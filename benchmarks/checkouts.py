@@ -1,6 +1,6 @@
 """This checkout's engine against another's, in alternating runs on the same weights.
 
-    python -m benchmarks.checkouts OTHER_CHECKOUT
+    python -m benchmarks.checkouts OTHER_CHECKOUT [--quantization int8]
 
 Both must have their C++ kernels built in place.
 """
@@ -22,7 +22,7 @@ MEASURE = """
 import json, random, sys, time
 from warmstate import LLM, SamplingParams
 
-llm = LLM(sys.argv[1], device="cpu", cache_memory="1GiB", max_model_len=2048)
+llm = LLM(sys.argv[1], device="cpu", cache_memory="1GiB", max_model_len=2048, quantization=sys.argv[2] or None)
 
 def seconds(streams, prompt, reply):
     prompts = [random.choices(range(1000, 50000), k=prompt) for _ in range(streams)]
@@ -39,9 +39,9 @@ print(json.dumps({
 """
 
 
-def measure(checkout: Path, model: Path) -> dict[str, float]:
+def measure(checkout: Path, model: Path, quantization: str) -> dict[str, float]:
     environment = os.environ | {"PYTHONPATH": str(checkout.resolve() / "src")}
-    output = subprocess.check_output([sys.executable, "-c", MEASURE, model], env=environment, cwd=model)
+    output = subprocess.check_output([sys.executable, "-c", MEASURE, model, quantization], env=environment, cwd=model)
     return dict(json.loads(output.splitlines()[-1]))
 
 
@@ -63,8 +63,10 @@ def main() -> None:
     parser.add_argument("other", type=Path)
     parser.add_argument("--shape", default=DEFAULT_SHAPE)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--quantization", default="")
     args = parser.parse_args()
-    compare(args.other, partial(measure, model=model_folder(args.shape)), args.rounds, "tokens/s")
+    one_run = partial(measure, model=model_folder(args.shape), quantization=args.quantization)
+    compare(args.other, one_run, args.rounds, "tokens/s")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
-"""Drafts on against drafts off, over HTTP, in alternating rounds on servers that stay up.
+"""Drafts on against drafts off, over HTTP, in alternating rounds.
 
 python -m benchmarks.drafts head MODEL [--quantization int8]   # a folder with an MTP head
 python -m benchmarks.drafts ngram
 """
 
 import argparse
-import contextlib
 import json
 import shutil
 import statistics
@@ -14,7 +13,6 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-import httpx
 from safetensors.torch import load_file, save_file
 
 from benchmarks.common import GREEDY, WORK, complete, medians, together, token_ids
@@ -49,8 +47,9 @@ Measure = Callable[[Client], dict[str, float]]
 
 
 def head_speeds(client: Client) -> dict[str, float]:
+    prefill = statistics.median(complete(client, token_ids(512), 1).first_token_seconds for _ in range(3))
     return {
-        "prefill, 512 tokens": 512 / complete(client, token_ids(512), 1).first_token_seconds,
+        "prefill, 512 tokens": 512 / prefill,
         "decode, 1 stream": complete(client, token_ids(8), 128).tokens_per_second,
         "decode, 8 streams": 8 * 64 / together(client, [token_ids(1) for _ in range(8)], 64),
     }
@@ -78,24 +77,24 @@ def with_a_wrong_head(model: Path, folder: Path) -> Path:
 
 
 def compare(servers: dict[str, list[object]], measure: Measure, num_rounds: int) -> None:
-    """Prints each server's speeds, and their ratio to those of the first."""
+    """Prints each server's speeds, and their ratio to those of the first.
+
+    Each round starts the servers anew, because a process keeps the luck that it had with its memory's pages.
+    """
     rounds: dict[str, list[dict[str, float]]] = {name: [] for name in servers}
-    accepted = []
-    with contextlib.ExitStack() as stack:
-        urls = {
-            name: stack.enter_context(ChildServer(*flags, "--cache-memory", "1GiB")).url
-            for name, flags in servers.items()
-        }
-        for number in range(num_rounds):
-            for name in list(urls)[:: -1 if number % 2 else 1]:
-                rounds[name].append(measure(Client(urls[name])))
-                print(name, *(f"{figure:.4g}" for figure in rounds[name][-1].values()), file=sys.stderr, flush=True)
-        for url in urls.values():
-            drafts = httpx.get(f"{url}/v1/cache/stats", trust_env=False).json()["total"]["drafts"]
-            accepted.append(f"{drafts['accepted']} of {drafts['proposed']}")
+    accepted = {}
+    for number in range(num_rounds):
+        for name in list(servers)[:: -1 if number % 2 else 1]:
+            with ChildServer(*servers[name], "--cache-memory", "1GiB") as server:
+                client = Client(server.url)
+                together(client, [[1000 + stream] * 32 for stream in range(8)], 4)
+                rounds[name].append(measure(client))
+                drafts = client.http.get("/v1/cache/stats").json()["total"]["drafts"]
+            accepted[name] = f"{drafts['accepted']} of {drafts['proposed']}"
+            print(name, *(f"{figure:.4g}" for figure in rounds[name][-1].values()), file=sys.stderr, flush=True)
     off, *others = map(medians, rounds.values())
     rows = [[key, f"{off[key]:.1f}", *(f"{on[key]:.1f} ({on[key] / off[key]:.2f})" for on in others)] for key in off]
-    print_table(["tokens/s", *servers], [*rows, ["drafts accepted", *accepted]])
+    print_table(["tokens/s", *servers], [*rows, ["drafts accepted in the last round", *accepted.values()]])
 
 
 def main() -> None:
