@@ -27,8 +27,14 @@ class Intake:
         self._identity = spec.identity
         self._block_size = capacity.layout.block_size
 
-    def prompt(self, prompt: str | Sequence[int], cache_salt: str | None = None) -> HashedTokens:
-        ids = self.tokenizer.encode(prompt, self.max_length).ids if isinstance(prompt, str) else prompt
+    def prompt(
+        self, prompt: str | Sequence[int], cache_salt: str | None = None, add_special_tokens: bool = True
+    ) -> HashedTokens:
+        ids = (
+            self.tokenizer.encode(prompt, self.max_length, add_special_tokens).ids
+            if isinstance(prompt, str)
+            else prompt
+        )
         if not len(ids):
             raise RequestError("the prompt is empty", "prompt")
         if len(ids) > self.max_length:

@@ -45,9 +45,7 @@ class CompletionBody(ChoicesBody):
         return prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
 
     def tokens(self, intake: Intake, prompt: str | list[int]) -> HashedTokens:
-        if isinstance(prompt, str):
-            prompt = intake.tokenizer.encode(prompt, intake.max_length, self.add_special_tokens).ids
-        return intake.prompt(prompt, self.cache_salt)
+        return intake.prompt(prompt, self.cache_salt, self.add_special_tokens)
 
     def _sampling(self) -> Json:
         settings = super()._sampling()

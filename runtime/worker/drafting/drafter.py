@@ -15,7 +15,7 @@ from warmstate.kernels.transfers import Event, seconds_between
 from warmstate.runtime.models.decoder import Decoder
 from warmstate.runtime.speculative import SpeculativeConfig
 from warmstate.runtime.step import Row
-from warmstate.runtime.worker.drafting.acceptance import AcceptanceRate, trials
+from warmstate.runtime.worker.drafting.acceptance import AcceptanceRate, score_guesses
 from warmstate.runtime.worker.drafting.ngrams import MAX_MATCH, NgramIndex
 from warmstate.runtime.worker.drafting.planner import DraftPlanner, Offer
 from warmstate.runtime.worker.drafting.proposal import HeadGuesses, Proposal
@@ -81,9 +81,9 @@ class Drafter:
         self._untimed.append((proposal, start, end))
         for row in proposal.rows:
             history, sampled = self._histories[row.session], row.result.token_ids
-            for depth, is_right in enumerate(trials(history.ngram_guesses, sampled)):
+            for depth, is_right in enumerate(score_guesses(history.ngram_guesses, sampled)):
                 self._ngram_rate(history.match_length + depth).record(is_right)
-            for is_right in trials(row.drafts if history.is_head_guessing else (), sampled):
+            for is_right in score_guesses(row.drafts if history.is_head_guessing else (), sampled):
                 history.head_rate.record(is_right)
                 self._head_rate.record(is_right)
 
