@@ -7,14 +7,13 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
 from warmstate.cache.tiers.messages import Rescan, describe_failed_reset
 from warmstate.runtime import arguments
 from warmstate.runtime.chat.dicts import read_messages, read_settings
-from warmstate.runtime.chat.prompts import ChatIntake
 from warmstate.runtime.chat.reply import ReplyReader
 from warmstate.runtime.chat.template import ChatTemplate
 from warmstate.runtime.completion import Collector, Completion
@@ -30,6 +29,9 @@ from warmstate.runtime.request import Grammar, SamplingParams
 from warmstate.runtime.tokenizer import Tokenizer
 from warmstate.runtime.worker.sizing import fit_config
 from warmstate.runtime.worker.startup import start_worker
+
+if TYPE_CHECKING:
+    from warmstate.runtime.chat.prompts import ChatIntake
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +137,9 @@ class LLM:
             raise OSError(describe_failed_reset(caches.clear_error))
 
     @cached_property
-    def _chats(self) -> ChatIntake:
+    def _chats(self) -> "ChatIntake":
+        from warmstate.runtime.chat.prompts import ChatIntake  # it needs cachetools, and `generate` must not
+
         return ChatIntake(self._intake, self._template or ChatTemplate(self._intake.tokenizer))
 
     def _grammar(self, spec: GrammarSpec) -> Grammar:
