@@ -10,39 +10,48 @@ constexpr int STEPS = 8;
 constexpr uint32_t EACH_BYTE = 0x01010101;
 
 // The left vector is in the low halves of the bytes, and the right one in the high halves.
+INLINE Step read_nibbles(const uint32_t* words) {
+    Words both = load_as<Words>(words);
+    return {both & 15 * EACH_BYTE, both >> 4 & 15 * EACH_BYTE};
+}
+
+INLINE void put_nibbles(uint32_t* words, int column, uint32_t four) {
+    words[column % LANES] |= (four & 15 * EACH_BYTE) << column / LANES * 4;
+}
+
 struct Nibbles {
     static constexpr int MOST = 15;
     uint32_t words[STEPS][LANES];
 
-    INLINE Step read(int step) const {
-        Words both = load_as<Words>(words[step]);
-        return {both & 15 * EACH_BYTE, both >> 4 & 15 * EACH_BYTE};
-    }
-    void put(int step, int column, uint32_t four) {
-        words[step][column % LANES] |= (four & 15 * EACH_BYTE) << column / LANES * 4;
-    }
+    INLINE Step read(int step) const { return read_nibbles(words[step]); }
+    void put(int step, int column, uint32_t four) { put_nibbles(words[step], column, four); }
 };
 
-// Nibbles, and HIGH more bits for each.
+// Nibbles, and HIGH more bits for each. They lie in the order in which they are first read.
 template <int HIGH>
 struct LongNibbles {
-    static constexpr int MOST = (16 << HIGH) - 1;
+    static constexpr int MOST = (16 << HIGH) - 1, SHARING = STEPS / HIGH;  // the steps that share words of high bits
     static constexpr uint32_t HIGH_BITS = (MOST - 15) * EACH_BYTE;
-    Nibbles low;
-    uint32_t high[HIGH][PANEL];
+    struct {
+        uint32_t high[PANEL];
+        uint32_t low[SHARING][LANES];
+    } parts[HIGH];
 
     INLINE Step read(int step) const {
-        int bit = step * HIGH % 8;
+        const auto& part = parts[step / SHARING];
+        int bit = step % SHARING * HIGH;
         auto high_bits = [&](int column) {
-            Words all = load_as<Words>(high[step * HIGH / 8] + column);
+            Words all = load_as<Words>(part.high + column);
             return (bit < 4 ? all << (4 - bit) : all >> (bit - 4)) & HIGH_BITS;
         };
-        Step codes = low.read(step);
-        return {codes.left | high_bits(0), codes.right | high_bits(LANES)};
+        Words left = high_bits(0), right = high_bits(LANES);
+        Step low = read_nibbles(part.low[step % SHARING]);
+        return {low.left | left, low.right | right};
     }
     void put(int step, int column, uint32_t four) {
-        low.put(step, column, four);
-        high[step * HIGH / 8][column] |= (four & HIGH_BITS) >> 4 << step * HIGH % 8;
+        auto& part = parts[step / SHARING];
+        put_nibbles(part.low[step % SHARING], column, four);
+        part.high[column] |= (four & HIGH_BITS) >> 4 << step % SHARING * HIGH;
     }
 };
 

@@ -4,7 +4,8 @@
 
 namespace {
 
-constexpr long PREFETCH_BYTES = 8192;
+constexpr long PREFETCH_BYTES = 4096;
+constexpr long PANELS_AT_ONCE = 16;  // taking a task is an atomic operation, which stalls the stream of weights
 constexpr long TILES_TO_DECODE = 3;  // from here on, a panel is decoded once for all of a job's tiles
 
 // Rows [first, first + rows) of a product, all on the matrix with this index.
@@ -122,7 +123,8 @@ void multiply(float* y, const Row& row, const int* starts, long matrices, const 
                 if (job[n / 2].first <= i) job += n / 2;
             product.prepare(*job, i, row(i));
         });
-        parallel(count * panels, [&](long task) { product.multiply(jobs[task / panels], task % panels, y); });
+        auto multiply_panel = [&](long task) { product.multiply(jobs[task / panels], task % panels, y); };
+        parallel<PANELS_AT_ONCE>(count * panels, multiply_panel);
     }
 }
 

@@ -26,9 +26,23 @@ struct Prefetcher {
 
     template <int MOST_BYTES>
     INLINE void advance() {
-        UNROLL for (int i = 0; i < MOST_BYTES; i += 64) __builtin_prefetch(next + i);
-        next += stride;
+        advance_in_parts<MOST_BYTES, 1>(0);
+    }
+
+    // For many cache lines, which come more slowly if they are asked for all at once.
+    template <int MOST_BYTES, int PARTS>
+    INLINE void advance_in_parts(int part) {
+        constexpr int LINES = (MOST_BYTES + 63) / 64;
+        UNROLL for (int line = LINES * part / PARTS; line < LINES * (part + 1) / PARTS; line++)
+            __builtin_prefetch(next + 64 * line);
+        if (part == PARTS - 1) next += stride;
     }
 };
+
+// Reads a byte of each cache line. The CPU's own prefetcher loses a stream whose lines are first read out of order.
+template <class T>
+INLINE void touch(const T& data) {
+    UNROLL for (size_t i = 0; i < sizeof data; i += 64) (void)((const volatile char*)&data)[i];
+}
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -42,12 +43,13 @@ public:
         for (auto& helper : helpers_) helper.join();
     }
 
-    void run(long count, void (*task)(const void*, long), const void* context) {
+    void run(long count, long most_at_once, void (*task)(const void*, long), const void* context) {
         long threads = shares_.size();
         for (long id = 0; id < threads; id++) {
             shares_[id].next.store(count * id / threads, std::memory_order_relaxed);
             shares_[id].end = count * (id + 1) / threads;
         }
+        most_at_once_ = most_at_once;
         task_ = task;
         context_ = context;
         open_job_ = ++jobs_;
@@ -64,9 +66,15 @@ private:
     };
 
     void work(size_t id) {
-        for (size_t i = 0; i < shares_.size(); i++) {
-            Share& share = shares_[(id + i) % shares_.size()];
-            for (long t; (t = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) task_(context_, t);
+        for (size_t i = 0; i < shares_.size(); i++) finish(shares_[(id + i) % shares_.size()]);
+    }
+
+    // Takes fewer tasks at once as the share runs out, so that the threads end together.
+    void finish(Share& share) {
+        for (long left; (left = share.end - share.next.load(std::memory_order_relaxed)) > 0;) {
+            long taken = std::clamp(left / 4, 1L, most_at_once_);
+            long first = share.next.fetch_add(taken, std::memory_order_relaxed);
+            for (long t = first, end = std::min(first + taken, share.end); t < end; t++) task_(context_, t);
         }
     }
 
@@ -106,7 +114,7 @@ private:
     std::vector<std::thread> helpers_;
     void (*task_)(const void*, long) = nullptr;
     const void* context_ = nullptr;
-    long jobs_ = 0;
+    long most_at_once_ = 1, jobs_ = 0;
     alignas(64) std::atomic<long> open_job_ = 0;
     alignas(64) std::atomic<int> joined_ = 0, sleepers_ = 0;
     std::atomic<bool> stopping_ = false;
@@ -123,8 +131,8 @@ void resize(int threads) {
     the_pool = threads > 1 ? new Pool(threads) : nullptr;
 }
 
-void run(long count, void (*task)(const void*, long), const void* context) {
-    if (the_pool && count > 1) return the_pool->run(count, task, context);
+void run(long count, long most_at_once, void (*task)(const void*, long), const void* context) {
+    if (the_pool && count > 1) return the_pool->run(count, most_at_once, task, context);
     for (long i = 0; i < count; i++) task(context, i);
 }
 

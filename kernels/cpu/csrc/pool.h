@@ -7,7 +7,8 @@ namespace pool {
 void resize(int threads);
 
 // Runs task(context, i) for every i in [0, count), on this thread and the pool's. Not re-entrant.
-void run(long count, void (*task)(const void*, long), const void* context);
+// A thread takes up to `most_at_once` consecutive tasks at a time.
+void run(long count, long most_at_once, void (*task)(const void*, long), const void* context);
 
 // One buffer for each purpose and thread, 64-byte aligned. It is good until the next call for it.
 enum Purpose { TASKS, INPUTS, PARTIALS, ROUTES, LOCAL, PURPOSES };

@@ -72,15 +72,18 @@ struct Quantized {
     static INLINE void accumulate(Floats (&sums)[ROWS][2], const Inputs* in, const Weights& weights,
                                   Prefetcher& ahead) {
         constexpr bool DECODED = __is_same(Quantized, Decoded);
+        constexpr int GROUP_BYTES = DECODED ? 8 * PANEL : sizeof(Weights) / PREFETCHES;
+        if constexpr (BLOCK > GROUP) touch(weights.scales);  // most are needed only after some of the codes
         const auto& scales = weights.scales.read();
         NO_UNROLL for (size_t group = 0; group < BLOCK / GROUP; group++, in += ROWS) {
-            ahead.advance<DECODED ? 8 * PANEL : sizeof(Weights) / PREFETCHES>();
             UNROLL for (int first = 0; first < GROUP; first += SPAN) {
                 Ints totals[ROWS][2];
                 UNROLL for (int r = 0; r < ROWS; r++) totals[r][0] = totals[r][1] =
                     Ints{} + (BIAS ? in[r].starts[first / SPAN] : 0);
-                UNROLL for (int k = first; k < first + SPAN; k += 4)
+                UNROLL for (int k = first; k < first + SPAN; k += 4) {
+                    ahead.advance_in_parts<GROUP_BYTES, STEPS>(k / 4);
                     Dot::add(totals, in, k, weights.codes[group].read(k / 4));
+                }
                 add_scaled(sums, totals, in, scales, group * GROUP + first, first + SPAN == GROUP);
             }
         }

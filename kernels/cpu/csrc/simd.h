@@ -210,10 +210,11 @@ INLINE void prefetch(const void* from, long bytes) {
     for (long i = 0; i < bytes; i += 64) __builtin_prefetch((const char*)from + i);
 }
 
-template <class Task>
+// A thread takes up to AT_ONCE tasks at a time. More than one suits only tasks of about equal cost.
+template <long AT_ONCE = 1, class Task>
 void parallel(long count, const Task& task) {
     pool::run(
-        count, [](const void* context, long i) { (*(const Task*)context)(i); }, &task);
+        count, AT_ONCE, [](const void* context, long i) { (*(const Task*)context)(i); }, &task);
 }
 
 // For light work on each row. Few rows stay on this thread, where their data already is.
