@@ -4,11 +4,11 @@ import os
 import random
 import statistics
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import distribution
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from warmstate.api.cli.client import Client, Reply
 from warmstate.runtime.models.shapes import CONFIGS, SHAPES
@@ -20,6 +20,9 @@ DIMS = SHAPES[DEFAULT_SHAPE]
 SMALLEST_VOCAB = min(dims.vocab for dims in SHAPES.values())
 GREEDY = {"temperature": 0, "ignore_eos": True}
 _random = random.Random(0)
+
+Name = TypeVar("Name")
+Measure = Callable[[Client], dict[str, float]]
 
 
 def model_folder(shape: str = DEFAULT_SHAPE) -> Path:
@@ -55,6 +58,28 @@ def together(client: Client, prompts: list[list[int]], tokens: int) -> float:
     with ThreadPoolExecutor(len(prompts)) as pool:
         list(pool.map(lambda prompt: complete(client, prompt, tokens), prompts))
     return time.perf_counter() - started
+
+
+def by_turns(
+    clients: Mapping[Name, Client], measures: Iterable[Measure], turns: int
+) -> dict[Name, list[dict[str, float]]]:
+    """Gives each server's figures for each turn.
+
+    A shared host's speed can halve within minutes, so all servers take one measurement before any takes the next.
+    """
+    figures = {name: [dict[str, float]() for _ in range(turns)] for name in clients}
+    order = list(clients)
+    for measure in measures:
+        for turn in range(turns):
+            for name in order:
+                figures[name][turn] |= measure(clients[name])
+            order.reverse()
+    return figures
+
+
+def paired_ratio(ours: list[dict[str, float]], theirs: list[dict[str, float]], key: str) -> float:
+    """The median of the ratios of figures that were taken in the same turn."""
+    return statistics.median(one[key] / other[key] for one, other in zip(ours, theirs, strict=True))
 
 
 def medians(rounds: Iterable[dict[Any, float]]) -> dict[Any, float]:

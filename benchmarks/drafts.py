@@ -1,21 +1,20 @@
-"""Drafts on against drafts off, over HTTP, in alternating rounds.
+"""Drafts on against drafts off, over HTTP, on servers that take turns.
 
 python -m benchmarks.drafts head MODEL [--quantization int8]   # a folder with an MTP head
 python -m benchmarks.drafts ngram
 """
 
 import argparse
+import contextlib
 import json
 import shutil
-import statistics
 import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
-from benchmarks.common import GREEDY, WORK, complete, medians, together, token_ids
+from benchmarks.common import WORK, Measure, by_turns, complete, medians, paired_ratio, together, token_ids
 from benchmarks.tables import print_table
 from warmstate.api.cli.child import ChildServer
 from warmstate.api.cli.client import Client
@@ -43,27 +42,22 @@ def total(order, prices, discount=0.0):
 EDIT = f"Here is shop.py:\n\n```python\n{FILE}```\n\nThe same, with `total` renamed to `bill`:\n\n```python\nimport"
 STORY = "The lighthouse keeper had not spoken to anyone for a month, and"
 
-Measure = Callable[[Client], dict[str, float]]
+TURNS = 2  # in a round
 
 
-def head_speeds(client: Client) -> dict[str, float]:
-    prefill = statistics.median(complete(client, token_ids(512), 1).first_token_seconds for _ in range(3))
-    return {
-        "prefill, 512 tokens": 512 / prefill,
-        "decode, 1 stream": complete(client, token_ids(8), 128).tokens_per_second,
-        "decode, 8 streams": 8 * 64 / together(client, [token_ids(1) for _ in range(8)], 64),
-    }
+def reply_speed(client: Client, body: dict[str, object]) -> float:
+    return client.stream(body | {"max_tokens": 150, "ignore_eos": True}).tokens_per_second
 
 
-def ngram_speeds(client: Client) -> dict[str, float]:
-    bodies = {
-        "a file with an edit": GREEDY | {"prompt": EDIT},
-        "a story, at temperature 1": {"prompt": STORY, "ignore_eos": True, "temperature": 1, "seed": 0},
-    }
-    return {
-        name: statistics.median(client.stream(body | {"max_tokens": 150}).tokens_per_second for _ in range(3))
-        for name, body in bodies.items()
-    }
+HEAD_SPEEDS: list[Measure] = [
+    lambda client: {"prefill, 512 tokens": 512 / complete(client, token_ids(512), 1).first_token_seconds},
+    lambda client: {"decode, 1 stream": complete(client, token_ids(8), 128).tokens_per_second},
+    lambda client: {"decode, 8 streams": 8 * 64 / together(client, [token_ids(1) for _ in range(8)], 64)},
+]
+NGRAM_SPEEDS: list[Measure] = [
+    lambda client: {"a file with an edit": reply_speed(client, {"prompt": EDIT, "temperature": 0})},
+    lambda client: {"a story, at temperature 1": reply_speed(client, {"prompt": STORY, "temperature": 1, "seed": 0})},
+]
 
 
 def with_a_wrong_head(model: Path, folder: Path) -> Path:
@@ -76,25 +70,26 @@ def with_a_wrong_head(model: Path, folder: Path) -> Path:
     return folder
 
 
-def compare(servers: dict[str, list[object]], measure: Measure, num_rounds: int) -> None:
-    """Prints each server's speeds, and their ratio to those of the first.
-
-    Each round starts the servers anew, because a process keeps the luck that it had with its memory's pages.
-    """
-    rounds: dict[str, list[dict[str, float]]] = {name: [] for name in servers}
-    accepted = {}
+def compare(servers: dict[str, list[object]], measures: list[Measure], num_rounds: int) -> None:
+    """Prints each server's speeds, and their ratio to those of the first. Each round starts the servers anew."""
+    turns: dict[str, list[dict[str, float]]] = {name: [] for name in servers}
     for number in range(num_rounds):
-        for name in list(servers)[:: -1 if number % 2 else 1]:
-            with ChildServer(*servers[name], "--cache-memory", "1GiB") as server:
-                client = Client(server.url)
-                together(client, [[1000 + stream] * 32 for stream in range(8)], 4)
-                rounds[name].append(measure(client))
-                drafts = client.http.get("/v1/cache/stats").json()["total"]["drafts"]
-            accepted[name] = f"{drafts['accepted']} of {drafts['proposed']}"
-            print(name, *(f"{figure:.4g}" for figure in rounds[name][-1].values()), file=sys.stderr, flush=True)
-    off, *others = map(medians, rounds.values())
-    rows = [[key, f"{off[key]:.1f}", *(f"{on[key]:.1f} ({on[key] / off[key]:.2f})" for on in others)] for key in off]
-    print_table(["tokens/s", *servers], [*rows, ["drafts accepted in the last round", *accepted.values()]])
+        with contextlib.ExitStack() as stack:
+            clients = {}
+            for name in list(servers)[:: -1 if number % 2 else 1]:
+                clients[name] = Client(stack.enter_context(ChildServer(*servers[name], "--cache-memory", "1GiB")).url)
+                together(clients[name], [[1000 + stream] * 8 for stream in range(8)], 4)
+            for name, figures in by_turns(clients, measures, TURNS).items():
+                turns[name] += figures
+                print(name, *(f"{turn[key]:.4g}" for key in figures[0] for turn in figures), file=sys.stderr)
+            drafts = [clients[name].http.get("/v1/cache/stats").json()["total"]["drafts"] for name in servers]
+    off, *others = turns.values()
+    rows = [
+        [key, f"{speed:.1f}", *(f"{medians(on)[key]:.1f} ({paired_ratio(on, off, key):.2f})" for on in others)]
+        for key, speed in medians(off).items()
+    ]
+    accepted = [f"{counts['accepted']} of {counts['proposed']}" for counts in drafts]
+    print_table(["tokens/s", *servers], [*rows, ["drafts accepted in the last round", *accepted]])
 
 
 def main() -> None:
@@ -108,11 +103,11 @@ def main() -> None:
     flags = ["--quantization", args.quantization] if args.quantization else []
     servers: dict[str, list[object]] = {"drafts off": [args.model, *flags, *OFF], "drafts": [args.model, *flags]}
     if args.source == "ngram":
-        return compare(servers, ngram_speeds, args.rounds)
+        return compare(servers, NGRAM_SPEEDS, args.rounds)
     WORK.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=WORK) as scratch:
         servers["a head that is always wrong"] = [with_a_wrong_head(Path(args.model), Path(scratch)), *flags]
-        return compare(servers, head_speeds, args.rounds)
+        return compare(servers, HEAD_SPEEDS, args.rounds)
 
 
 if __name__ == "__main__":

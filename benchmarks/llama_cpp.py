@@ -1,4 +1,4 @@
-"""warmstate against llama.cpp on the CPU: the same weights, threads and HTTP client, in alternating runs.
+"""warmstate against llama.cpp on the CPU: the same weights, threads and HTTP client, by turns.
 
 python -m benchmarks.llama_cpp
 python -m benchmarks.llama_cpp --shape lfm2-350m --precisions bf16 --short
@@ -18,15 +18,29 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
 from matplotlib.figure import Figure
 
 from benchmarks import peer
-from benchmarks.common import DEFAULT_SHAPE, GREEDY, WORK, complete, medians, model_folder, text, together, token_ids
+from benchmarks.common import (
+    DEFAULT_SHAPE,
+    GREEDY,
+    WORK,
+    Name,
+    by_turns,
+    complete,
+    medians,
+    model_folder,
+    paired_ratio,
+    text,
+    together,
+    token_ids,
+)
 from benchmarks.tables import print_table
 from warmstate.api.cli.child import ChildServer
 from warmstate.api.cli.client import Client, Reply
@@ -59,6 +73,7 @@ class Setting(NamedTuple):
     short: bool = False  # whether the long context is left out
 
 
+SERVER_BYTES = 2400 << 20  # beside the weights, as a mean over our servers and the peer's
 PERIOD = 4  # of Qwen's layers. One is quantised and then repeated, since many would not fit in memory as bf16
 NO_DRAFTS = """--speculative-config '{"method": "none"}'"""
 PEER_DRAFTS = "--spec-type draft-mtp --spec-draft-n-max"
@@ -85,21 +100,44 @@ def server(name: str, shape: str, precision: str, threads: int, peer_flags: str)
             yield Client(child.url)
 
 
-def speeds(client: Client, short: bool, vocab: int = sys.maxsize, one_stream_tokens: int = 48) -> dict[str, float]:
-    """Tokens a second. Prefill is timed to the first token, and one stream's decode from there on."""
+def speeds(
+    clients: Mapping[Name, Client], long: Collection[Name], vocab: int = sys.maxsize, one_stream_tokens: int = 48
+) -> dict[Name, dict[str, float]]:
+    """Tokens a second, with the long context for those in `long`.
+
+    Prefill is timed to the first token, and one stream's decode from there on.
+    """
 
     def prompt(count: int) -> list[int]:
         return [token % vocab for token in token_ids(count)]
 
-    together(client, [prompt(32) for _ in range(8)], 4)
-    prefill = statistics.median(complete(client, prompt(512), 1).first_token_seconds for _ in range(3))
-    one = statistics.median(complete(client, prompt(8), one_stream_tokens).tokens_per_second for _ in range(3))
-    eight = 8 * 64 / together(client, [prompt(1) for _ in range(8)], 64)
-    figures = [512 / prefill, one, eight]
-    if not short:
-        long = complete(client, prompt(4096), 64)
-        figures += [4096 / long.first_token_seconds, long.tokens_per_second]
-    return dict(zip(SPEEDS, figures, strict=False))
+    def prefill(client: Client) -> dict[str, float]:
+        return {"prefill, 512 tokens": 512 / complete(client, prompt(512), 1).first_token_seconds}
+
+    def one_stream(client: Client) -> dict[str, float]:
+        return {"decode, 1 stream": complete(client, prompt(8), one_stream_tokens).tokens_per_second}
+
+    def eight_streams(client: Client) -> dict[str, float]:
+        return {"decode, 8 streams": 8 * 64 / together(client, [prompt(1) for _ in range(8)], 64)}
+
+    def long_context(client: Client) -> dict[str, float]:
+        reply = complete(client, prompt(4096), 64)
+        return {
+            "prefill, 4,096 tokens": 4096 / reply.first_token_seconds,
+            "decode at 4,096 tokens": reply.tokens_per_second,
+        }
+
+    for client in clients.values():
+        together(client, [prompt(32) for _ in range(8)], 4)
+    figures = {name: dict[str, float]() for name in clients}
+    for turns in (
+        by_turns(clients, [prefill, one_stream], 3),
+        by_turns(clients, [eight_streams], 1),
+        by_turns({name: client for name, client in clients.items() if name in long}, [long_context], 1),
+    ):
+        for name, own in turns.items():
+            figures[name] |= medians(own)
+    return figures
 
 
 def mixed(client: Client) -> dict[str, float]:
@@ -214,29 +252,37 @@ def fastest(results: dict[Setting, dict[str, float]], side: str, drafts: bool, s
     return max(allowed, key=lambda setting: results[setting].get(speed, 0))
 
 
+def batches(file: Path, settings: list[Setting]) -> list[list[Setting]]:
+    """Groups the servers that are up at once: all of them if memory allows, and otherwise one at a time."""
+    needed = len(settings) * (file.stat().st_size + SERVER_BYTES)
+    return [settings] if needed < psutil.virtual_memory().available else [[setting] for setting in settings]
+
+
 def compare_on_file(file: Path, args: argparse.Namespace) -> None:
     """Tries every setting in the first round, and in later ones those that were fastest at something."""
     has_head = any(".nextn." in name for name in read_gguf(file).tensors)
     vocab = open_model(str(file)).dims.vocab
     rounds: dict[Setting, list[dict[str, float]]] = {s: [] for s in SAME_FILE_SETTINGS if has_head or not s.drafts}
     measured = list(SPEEDS)[:3] if args.short else list(SPEEDS)
+    long = [setting for setting in rounds if not (args.short or setting.short)]
     cells = [(drafts, speed) for drafts in sorted({False, has_head}) for speed in measured]
     for number in range(args.rounds):
-        for setting in list(rounds)[:: -1 if number % 2 else 1]:
-            with file_server(file, setting, args.threads, args.peer_flags) as client:
-                figures = speeds(client, args.short or setting.short, vocab, one_stream_tokens=96)
-            print(*setting[:2], *(f"{figure:.4g}" for figure in figures.values()), file=sys.stderr, flush=True)
-            rounds[setting].append(figures)
+        for batch in batches(file, list(rounds)[:: -1 if number % 2 else 1]):
+            with contextlib.ExitStack() as stack:
+                clients = {s: stack.enter_context(file_server(file, s, args.threads, args.peer_flags)) for s in batch}
+                for setting, figures in speeds(clients, long, vocab, one_stream_tokens=96).items():
+                    print(*setting[:2], *(f"{figure:.4g}" for figure in figures.values()), file=sys.stderr)
+                    rounds[setting].append(figures)
         results = {setting: medians(figures) for setting, figures in rounds.items()}
         if number == 0:
             best = {fastest(results, side, *cell) for side in (OURS, PEER) for cell in cells}
             rounds = {setting: figures for setting, figures in rounds.items() if setting in best}
     rows = []
     for drafts, speed in cells:
-        our_setting, their_setting = (fastest(results, side, drafts, speed) for side in (OURS, PEER))
-        ours, theirs = results[our_setting][speed], results[their_setting][speed]
-        cost = f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"
-        rows.append([speed, "allowed" if drafts else "off", *cost, their_setting.flags])
+        ours, theirs = (fastest(results, side, drafts, speed) for side in (OURS, PEER))
+        ratio = paired_ratio(rounds[ours], rounds[theirs], speed)
+        figures_of_both = f"{results[ours][speed]:.1f}", f"{results[theirs][speed]:.1f}"
+        rows.append([speed, "allowed" if drafts else "off", *figures_of_both, f"{ratio:.2f}", theirs.flags])
     print(f"{file.name}, {args.threads} threads, medians of {args.rounds}. {PEER} runs with {args.peer_flags}\n")
     print_table(["tokens/s", "drafts", OURS, PEER, "ratio", "its further flags"], rows)
 
@@ -265,13 +311,16 @@ def main() -> None:
     rounds: dict[tuple[str, str], list[dict[str, float]]] = {}
     for number in range(args.rounds):
         for precision in args.precisions:
-            for name in (OURS, PEER)[:: -1 if number % 2 else 1]:
-                with server(name, args.shape, precision, args.threads, args.peer_flags) as client:
-                    figures = speeds(client, args.short)
+            with contextlib.ExitStack() as stack:
+                clients = {
+                    name: stack.enter_context(server(name, args.shape, precision, args.threads, args.peer_flags))
+                    for name in (OURS, PEER)[:: -1 if number % 2 else 1]
+                }
+                for name, figures in speeds(clients, long=() if args.short else clients).items():
                     if not args.short:
-                        figures |= mixed(client)
-                print(name, precision, *(f"{figure:.4g}" for figure in figures.values()), file=sys.stderr, flush=True)
-                rounds.setdefault((name, precision), []).append(figures)
+                        figures |= mixed(clients[name])
+                    print(name, precision, *(f"{figure:.4g}" for figure in figures.values()), file=sys.stderr)
+                    rounds.setdefault((name, precision), []).append(figures)
     results = {key: medians(figures) for key, figures in rounds.items()}
     for precision in args.precisions:
         report(SHAPES[args.shape], results, precision, limits)

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks.baseline import step_seconds
 from benchmarks.common import DIMS, complete, model_folder, together, token_ids
-from benchmarks.engine import transformers_speeds
 from benchmarks.tables import print_table
 from warmstate.api.cli.child import ChildServer
 from warmstate.api.cli.client import Client
@@ -36,9 +36,9 @@ def against_transformers(client: Client) -> None:
     rounds = []
     for _ in range(ROUNDS):
         reply = complete(client, token_ids(512), 32)
-        rounds.append(
-            (512 / reply.first_token_seconds, reply.tokens_per_second, *transformers_speeds(theirs, 1, 512, 16))
-        )
+        prefill, *decodes = step_seconds(theirs, 1, 512, steps=17)
+        their_speeds = 512 / prefill, 1 / statistics.mean(decodes)
+        rounds.append((512 / reply.first_token_seconds, reply.tokens_per_second, *their_speeds))
         time.sleep(0.5)  # PyTorch's threads spin for a while
     figures = [statistics.median(column) for column in zip(*rounds, strict=True)]
     names = "prefill, 512 tokens", "decode, 1 stream"

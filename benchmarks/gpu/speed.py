@@ -2,10 +2,11 @@
 
 import statistics
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from benchmarks.baseline import step_seconds
 from benchmarks.gpu.models import NO_DRAFTS, Bench, Model
 from benchmarks.gpu.setting import Setting
 from warmstate.kernels.timing import median_seconds
@@ -71,24 +72,13 @@ def transformers(setting: Setting) -> None:
     with torch.device(setting.device):
         model = AutoModelForCausalLM.from_config(make_config(setting.dense.config), dtype=torch.bfloat16).eval()
     for rows in sizes.rows[:2]:
-        step = statistics.median(_transformers_seconds(model, rows, sizes.context, steps=8)[1:])
+        step = statistics.median(step_seconds(model, rows, sizes.context, steps=8)[1:])
         setting.report(
             model=str(setting.dense), case=f"decode x {rows}", ms=_ms(step), tokens_a_second=round(rows / step)
         )
-    prefill = min(_transformers_seconds(model, 1, sizes.prefix, steps=1)[0] for _ in range(2))
+    prefill = min(step_seconds(model, 1, sizes.prefix, steps=1)[0] for _ in range(2))
     case = f"prefill of {sizes.prefix}"
     setting.report(model=str(setting.dense), case=case, ms=_ms(prefill), tokens_a_second=round(sizes.prefix / prefill))
-
-
-def _transformers_seconds(model: Any, rows: int, prompt: int, steps: int) -> list[float]:
-    ids, cache, seconds = torch.randint(model.config.vocab_size, (rows, prompt), device=model.device), None, []
-    for _ in range(steps):
-        started = time.perf_counter()
-        output = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        ids, cache = output.logits.argmax(-1), output.past_key_values
-        ids.tolist()  # a server must see its tokens
-        seconds.append(time.perf_counter() - started)
-    return seconds
 
 
 def _time_engine(setting: Setting, model: Model) -> None:
