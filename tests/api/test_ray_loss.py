@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -100,7 +101,8 @@ def test_a_private_ray_is_lost_during_start_up(model, once_there_is, name, cause
             output, _ = process.communicate(timeout=60)
         finally:
             process.terminate()
-    assert (process.returncode, output) == (1, f"error: {cause}\n")
+    without_stages = re.sub(r"(?m)^\[ *[\d.]+ s\] .*\n", "", output)
+    assert (process.returncode, without_stages) == (1, f"error: {cause}\n")
     assert [process for process in family if process.is_running()] == []
     assert not folder.exists()
 
