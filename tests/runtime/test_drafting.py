@@ -95,3 +95,15 @@ def test_one_slow_step_without_drafts_does_not_make_drafts_seem_to_pay():
 
 def test_a_very_noisy_clock_does_not_make_drafts_lose_much():
     assert efficiency(DraftPlanner(256), 8, 0.8, MACHINES["bound by compute"], 2, jitter=0.3) > 0.96
+
+
+def test_one_slow_step_does_not_make_drafts_look_cheap():
+    planner, offers = DraftPlanner(32), [Offer([0.8, 0.64], needs_head=False)] * 8
+    drafted = 0
+    for step in range(30):
+        drafts = sum(planner.plan(offers))
+        seconds = 0.005 * (8 + drafts) * (5 if step == 0 else 1)  # every token costs the same, so no draft pays
+        planner.record_outcome(8, drafts, round(8 + 0.7 * drafts), seconds)
+        planner.record_model(8, drafts, seconds)
+        drafted += drafts
+    assert drafted <= 16

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 # The numbers of drafts that a step may have: few enough that each has a time of its own.
 TOTALS = (*range(8), 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224)
+TRUSTED_STEPS = 3  # without drafts, before any with them: one slow step would make every plan look good
 MIN_GAIN = 1.05  # over a step with no drafts; anything less is noise
 PROBE_STEPS = 32  # one step in this many tries a neighbour of the best plan, so that no estimate goes stale
 CLEAR_GAIN = 1.3  # a plan that promises less may only seem good because the time without drafts is stale
@@ -34,6 +35,7 @@ class DraftPlanner:
         self._max_tokens = max_tokens  # in a step with drafts
         self._model_seconds: defaultdict[int, dict[int, float]] = defaultdict(dict)  # by rows, then by drafts
         self._head_seconds: dict[int, float] = {}  # of one pass, by the step's rows
+        self._plain_steps = defaultdict[int, int](int)  # by rows: those on which the time without drafts rests
         self._credit = defaultdict[int, float](float)  # by rows
         self._steps = 0
         self._doubtful_steps = 0  # in a row
@@ -44,8 +46,10 @@ class DraftPlanner:
 
     def plan(self, offers: list[Offer]) -> list[int]:
         """Gives each row's number of drafts."""
-        if 0 not in self._model_seconds[len(offers)] or self._credit[len(offers)] < MIN_CREDIT:
-            return [0] * len(offers)
+        rows = len(offers)
+        is_timed = 0 in self._model_seconds[rows] and self._plain_steps[rows] >= TRUSTED_STEPS
+        if not is_timed or self._credit[rows] < MIN_CREDIT:
+            return [0] * rows
         plans = self._plans(offers)
         best = max(range(len(plans)), key=lambda i: plans[i].tokens_per_second)
         gain = plans[best].tokens_per_second / plans[0].tokens_per_second
@@ -68,6 +72,8 @@ class DraftPlanner:
         is_slow = seconds > OUTLIER * average
         if is_slow and self._was_slow:
             del measured[drafts]  # twice in a row is no disturbance
+            if not drafts:
+                self._plain_steps[rows] = 0
         self._was_slow = is_slow
         if OUTLIER * seconds < average:
             # Steps have become quicker, as when a long context has left. Larger ones deserve a new try, and
@@ -75,6 +81,8 @@ class DraftPlanner:
             for total in [total for total in measured if total > drafts or total == 0]:
                 del measured[total]
         _record(measured, drafts, seconds)
+        if not drafts:
+            self._plain_steps[rows] += 1
 
     def record_outcome(self, rows: int, drafts: int, tokens: int, seconds: float) -> None:
         """Takes what a whole step has given and cost, the head's passes included."""
