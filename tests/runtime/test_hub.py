@@ -38,6 +38,8 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(200, json.dumps(listing).encode())
         elif path.endswith("/revision/v1"):
             self.reply(200, json.dumps({"id": NAME, "sha": TAGGED}).encode())
+        elif path.endswith((FIRST, SECOND, TAGGED)):  # older clients ask about a commit too
+            self.reply(200, json.dumps({"id": NAME, "sha": path.rpartition("/")[2]}).encode())
         elif path.endswith("/revision/v9"):
             self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         elif path.startswith("/api/"):
