@@ -22,7 +22,7 @@ MEASURE = """
 import json, random, sys, time
 from warmstate import LLM, SamplingParams
 
-llm = LLM(sys.argv[1], device="cpu", cache_memory="1GiB", max_model_len=2048, quantization=sys.argv[2] or None)
+llm = LLM(sys.argv[1], device="cpu", cache_memory="1GiB", max_model_len=2048, **json.loads(sys.argv[2]))
 
 def seconds(streams, prompt, reply):
     prompts = [random.choices(range(1000, 50000), k=prompt) for _ in range(streams)]
@@ -41,7 +41,11 @@ print(json.dumps({
 
 def measure(checkout: Path, model: Path, quantization: str) -> dict[str, float]:
     environment = os.environ | {"PYTHONPATH": str(checkout.resolve() / "src")}
-    output = subprocess.check_output([sys.executable, "-c", MEASURE, model, quantization], env=environment, cwd=model)
+    options: dict[str, object] = {"quantization": quantization or None}
+    if (checkout / "runtime/speculative.py").exists():  # random weights may repeat, which n-grams would guess
+        options["speculative_config"] = {"method": "none"}
+    command = [sys.executable, "-c", MEASURE, str(model), json.dumps(options)]
+    output = subprocess.check_output(command, env=environment, cwd=model)
     return dict(json.loads(output.splitlines()[-1]))
 
 
