@@ -107,3 +107,16 @@ def test_one_slow_step_does_not_make_drafts_look_cheap():
         planner.record_model(8, drafts, seconds)
         drafted += drafts
     assert drafted <= 16
+
+
+@pytest.mark.parametrize("swing", [1.2, 1.5])
+def test_a_machine_whose_speed_swings_does_not_make_drafts_look_cheap(swing):
+    planner, offers = DraftPlanner(32), [Offer([0.8, 0.64], needs_head=False)] * 8
+    drafted = 0
+    for step in range(200):
+        drafts = sum(planner.plan(offers))
+        seconds = (8 + 0.85 * drafts) * (swing if step // 10 % 2 else 1)  # drafts just fail to pay
+        planner.record_outcome(8, drafts, round(8 + 0.8 * drafts), seconds)
+        planner.record_model(8, drafts, seconds)
+        drafted += drafts
+    assert drafted <= 16  # one try for every row, and the probes

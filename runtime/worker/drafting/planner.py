@@ -39,6 +39,7 @@ class DraftPlanner:
         self._credit = defaultdict[int, float](float)  # by rows
         self._steps = 0
         self._doubtful_steps = 0  # in a row
+        self._last_step = 0, 0  # its rows and drafts
         self._was_slow = False  # the last step
 
     def has_room(self, rows: int) -> bool:
@@ -74,13 +75,15 @@ class DraftPlanner:
             del measured[drafts]  # twice in a row is no disturbance
             if not drafts:
                 self._plain_steps[rows] = 0
-        self._was_slow = is_slow
-        if OUTLIER * seconds < average:
+        _record(measured, drafts, seconds)
+        if not drafts and self._last_step == (rows, 0):
+            self._scale_drafts(rows, measured[0] / average)
+        elif OUTLIER * seconds < average:
             # Steps have become quicker, as when a long context has left. Larger ones deserve a new try, and
             # the one without drafts is measured again.
-            for total in [total for total in measured if total > drafts or total == 0]:
+            for total in [total for total in measured if total > drafts or total == 0 < drafts]:
                 del measured[total]
-        _record(measured, drafts, seconds)
+        self._last_step, self._was_slow = (rows, drafts), is_slow
         if not drafts:
             self._plain_steps[rows] += 1
 
@@ -95,6 +98,13 @@ class DraftPlanner:
 
     def record_head(self, rows: int, seconds_per_pass: float) -> None:
         _record(self._head_seconds, rows, seconds_per_pass)
+
+    def _scale_drafts(self, rows: int, factor: float) -> None:
+        """Lets the times with drafts follow a drift in the time without, or a slow spell would make them look cheap."""
+        measured = self._model_seconds[rows]
+        measured.update({total: factor * seconds for total, seconds in measured.items() if total})
+        if rows in self._head_seconds:
+            self._head_seconds[rows] *= factor
 
     def _plans(self, offers: list[Offer]) -> list[_Plan]:
         """Lists the plan for each total, from none up. The likeliest drafts go in first."""
