@@ -22,6 +22,7 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 _random = random.Random(0)
 
 Name = TypeVar("Name")
+Subject = TypeVar("Subject")
 Measure = Callable[[Client], dict[str, float]]
 
 
@@ -61,7 +62,7 @@ def together(client: Client, prompts: list[list[int]], tokens: int) -> float:
 
 
 def by_turns(
-    clients: Mapping[Name, Client], measures: Iterable[Measure], turns: int
+    clients: Mapping[Name, Subject], measures: Iterable[Callable[[Subject], dict[str, float]]], turns: int
 ) -> dict[Name, list[dict[str, float]]]:
     """Gives each server's figures for each turn.
 
