@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support.drafts import force_drafts
-from support.models import SMOLLM, edit_config, edit_tensors, rename, token_ids
+from support.models import SMOLLM, edit_config, edit_tensors, rename, smollm_commit, token_ids
 from warmstate import LLM, SamplingParams, StartupError
 from warmstate.runtime.worker import memory
 
@@ -129,7 +129,8 @@ def test_a_replys_checkpoint_ends_before_its_last_token_wherever_that_falls_amon
 def test_real_text_that_is_copied_comes_from_ngrams():
     code = "".join(f"def {name}(a, b):\n    return a {sign} b\n\n" for name, sign in [("add", "+"), ("subtract", "-")])
     prompt, params = code * 2 + code[:14], SamplingParams(max_tokens=25, temperature=0, logprobs=2)
-    llm, plain = force_drafts(engine(SMOLLM, dtype="auto")), engine(SMOLLM, dtype="auto", speculative_config=OFF)
+    options = {"revision": smollm_commit(), "dtype": "auto"}
+    llm, plain = force_drafts(engine(SMOLLM, **options)), engine(SMOLLM, **options, speculative_config=OFF)
     assert llm.generate(prompt, params) == plain.generate(prompt, params)
     assert llm.cache_stats()["drafts"]["accepted"] >= 18
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.models import SMOLLM, completion_error, oracle, oracle_logprobs, token_ids
+from support.models import SMOLLM, completion_error, oracle, oracle_logprobs, smollm_commit, token_ids
 from warmstate import LLM, RequestError, SamplingParams
 from warmstate.kernels.cpu.backend import CpuKernels
 from warmstate.kernels.reference import Kernels
@@ -53,7 +53,7 @@ def test_other_settings_change_only_the_rounding(model, options, limit):
 
 def test_int8_stays_close_to_float32_on_real_weights():
     text = "The tide came in over the flats, and the boats that had lain on their sides all day stood up one by one."
-    [scored] = engine(SMOLLM, dtype="auto", quantization="int8").generate(
+    [scored] = engine(SMOLLM, revision=smollm_commit(), dtype="auto", quantization="int8").generate(
         text, SamplingParams(max_tokens=0, prompt_logprobs=0)
     )
     ids = scored.prompt_token_ids
@@ -216,7 +216,7 @@ def test_a_bad_prompt_is_refused_before_anything_runs(model, prompt, cause):
 
 
 def test_smollm2_writes_what_transformers_writes_cold_and_warm():
-    llm = engine(SMOLLM, cache_memory="64MiB", max_model_len=512)
+    llm = engine(SMOLLM, revision=smollm_commit(), cache_memory="64MiB", max_model_len=512)
     hf = llm._intake.tokenizer.hf
     question = {"role": "user", "content": "Why is the sky blue, and why are sunsets red? Keep it short."}
     prompt = hf.apply_chat_template([question], tokenize=False, add_generation_prompt=True)

@@ -5,9 +5,11 @@ import json
 import random
 import sys
 from importlib.metadata import distribution
+from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
 from warmstate.runtime.models.shapes import with_experts
@@ -269,3 +271,9 @@ def greedy_error(folder, prompt, tokens, logprobs):
 def completion_error(folder, completion):
     logprobs = [score.logprob for score in completion.logprobs]
     return greedy_error(folder, completion.prompt_token_ids, completion.token_ids, logprobs)
+
+
+@functools.cache
+def smollm_commit():
+    """The commit that transformers loads. A mirror of the hub may name another in its API than with its files."""
+    return Path(hf_hub_download(SMOLLM, "config.json")).parent.name
