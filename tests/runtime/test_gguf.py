@@ -78,6 +78,12 @@ def test_the_draft_head_has_the_names_and_values_of_a_safetensors_one(tmp_path):
         torch.testing.assert_close(source.tensor(name, *tensor.shape), tensor)
 
 
+def test_a_header_read_without_its_vocabulary_lacks_nothing_else(file):
+    whole, quick = read_gguf(file), read_gguf(file, with_vocabulary=False)
+    assert whole.metadata["tokenizer.ggml.tokens"]
+    assert quick == replace(whole, metadata=whole.metadata | {"tokenizer.ggml.tokens": [], "tokenizer.ggml.merges": []})
+
+
 def test_drafts_from_a_files_head_change_no_token(tmp_path):
     file, prompt = write_gguf(tmp_path, draft_head=True), token_ids(20)
     drafting, plain = load(file), load(file, speculative_config={"method": "none"})
