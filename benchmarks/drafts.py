@@ -42,7 +42,7 @@ def total(order, prices, discount=0.0):
 EDIT = f"Here is shop.py:\n\n```python\n{FILE}```\n\nThe same, with `total` renamed to `bill`:\n\n```python\nimport"
 STORY = "The lighthouse keeper had not spoken to anyone for a month, and"
 
-TURNS = 2  # in a round
+TURNS = 5  # in a round: single turns on a shared host differ by more than the few percent that matter here
 
 
 def reply_speed(client: Client, body: dict[str, object]) -> float:

@@ -1,9 +1,11 @@
 """Host memory for weights, caches and activations."""
 
 import contextlib
+import ctypes
 import mmap
 import weakref
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -21,6 +23,13 @@ def huge_bytes(count: int) -> Tensor:
     data = torch.frombuffer(region, dtype=torch.uint8)
     start = -data.data_ptr() % HUGE_PAGE
     return data[start : start + count]
+
+
+def touch(zeros: Tensor) -> None:
+    """Takes the page faults of fresh bytes now, in several threads. In a virtual machine they cost seconds a GiB."""
+    with ThreadPoolExecutor() as pool:
+        for part in zeros.flatten().split(HUGE_PAGE):
+            pool.submit(ctypes.memset, part.data_ptr(), 0, len(part))
 
 
 class Heap:

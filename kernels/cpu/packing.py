@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warmstate.kernels.cpu.layouts import LAYOUTS, Layout, layout_of
-from warmstate.kernels.cpu.memory import Heap
+from warmstate.kernels.cpu.memory import Heap, touch
 from warmstate.kernels.dims import Activation
 from warmstate.kernels.formats import Format
 from warmstate.kernels.matrix import Matrix, Part
@@ -67,6 +67,7 @@ class Packer:
         runs = _plan(matrix, activation, precision)
         places, size = self._place(runs, inputs)
         data = self._heap.take((experts[0] if experts else 1) * size).view(-1, size)
+        touch(data)  # a slab is smaller than a huge page, so all threads would wait for each fault
         outputs = rows // activation.rows_per_output
         description = [data.data_ptr(), size, outputs, inputs, precision.float_inputs, len(runs)]
         for run, (panels_at, columns_at) in zip(runs, places, strict=True):

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import mmap
 import weakref
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from warmstate.cache.arena import CacheLayout
 from warmstate.cache.ops import LinearStateCacheOp
-from warmstate.kernels.cpu.memory import huge_bytes
+from warmstate.kernels.cpu.memory import huge_bytes, touch
 from warmstate.kernels.interface import BatchRow
 from warmstate.kernels.reference import Kernels
 from warmstate.runtime.models.spec import CacheField, Dims
@@ -22,7 +21,7 @@ PADDING_SLABS = 2  # past the scheduler's ids: a slot and a page that nobody own
 def host_bytes(size: int, pinned: bool = False) -> Tensor:
     """Allocates host memory. Pinning in place spares PyTorch's pinned allocator, which rounds up to a power of two."""
     memory = huge_bytes(size)
-    memory[:: mmap.PAGESIZE] = 0  # take the page faults now, and not in the middle of steps
+    touch(memory)  # and not in the middle of steps
     if pinned:
         torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), size, 0))
         weakref.finalize(memory, torch.cuda.cudart().cudaHostUnregister, memory.data_ptr()).atexit = False

@@ -19,7 +19,7 @@ def open_weights(
         from warmstate.runtime.models.weights.gguf.file import read_gguf
         from warmstate.runtime.models.weights.gguf.source import GgufSource
 
-        return GgufSource(read_gguf(spec.gguf_parts[0]), progress, wide)
+        return GgufSource(read_gguf(spec.gguf_parts[0], with_vocabulary=False), progress, wide)
     if not shard_names(spec.folder):
         missing = f"{spec.folder} has no {WEIGHTS_FILE} and no index of shards"
         raise StartupError(f"{missing}: only safetensors and GGUF are read")

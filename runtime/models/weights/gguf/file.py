@@ -62,10 +62,13 @@ class GgufFile:
         return self.metadata[key]
 
 
-def read_gguf(path: Path) -> GgufFile:
-    """Reads a model's headers, given any of its parts. A part that is missing or truncated is a `StartupError`."""
-    names = part_names(path.name)
-    parts = [_read_part(path.with_name(name)) for name in names]
+def read_gguf(path: Path, with_vocabulary: bool = True) -> GgufFile:
+    """Reads a model's headers, given any of its parts. A part that is missing or truncated is a `StartupError`.
+
+    Lists of strings, which are nearly all of a header, are left empty unless `with_vocabulary`.
+    """
+    reader = _Reader if with_vocabulary else _SkippingReader
+    parts = [_read_part(path.with_name(name), reader) for name in part_names(path.name)]
     first = parts[0]
     count = first.metadata.get("split.count") or len(parts)
     if count != len(parts):
@@ -81,10 +84,10 @@ def is_gguf(path: Path) -> bool:
     return False
 
 
-def _read_part(path: Path) -> GgufFile:
+def _read_part(path: Path, open_reader: type[GGUFReader]) -> GgufFile:
     _check_magic(path)
     try:
-        reader = _Reader(path)
+        reader = open_reader(path)
         metadata = {key: field.contents() for key, field in reader.fields.items()}
     except (ValueError, KeyError, IndexError, OverflowError, struct.error) as error:
         cause = first_line(error)
@@ -143,3 +146,11 @@ class _Reader(GGUFReader):
             offset = start + STRING_HEADER.unpack_from(data, offset)[0]
             strings.append(str(data[start:offset], "utf-8", "replace"))
         return np.array(strings, dtype=object), offset
+
+
+class _SkippingReader(_Reader):
+    def _get_strings(self, offset: int, count: int) -> tuple[Any, int]:
+        data = self.data.data
+        for _ in range(count):
+            offset += STRING_HEADER.size + STRING_HEADER.unpack_from(data, offset)[0]
+        return np.array([], dtype=object), offset
