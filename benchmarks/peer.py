@@ -59,8 +59,15 @@ def build() -> None:
             archive.extractall(HOME, filter="data")
     if not all(tool.exists() for tool in TOOLS):
         print("Building llama.cpp, once", file=sys.stderr)
+        _keep_amx_working()
         run("cmake", "-S", SOURCE, "-B", HOME / "build", *CMAKE)
         run("cmake", "--build", HOME / "build", "--target", *(tool.name for tool in TOOLS), "-j", os.cpu_count())
+
+
+def _keep_amx_working() -> None:
+    """GCC 12 takes `_tile_loadconfig` to read 8 bytes, drops the stores to the other 56, and the server crashes."""
+    path = SOURCE / "ggml/src/ggml-cpu/amx/mmq.cpp"
+    path.write_text(path.read_text().replace("_tile_loadconfig(&tc);", 'asm volatile("ldtilecfg %0" :: "m"(tc));'))
 
 
 def convert(model: Path, kind: str, *flags: str) -> Path:
