@@ -22,8 +22,10 @@ std::vector<Supported> supported() {
 #ifdef __x86_64__
 #define HAS __builtin_cpu_supports
     bool wide = HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni");
-    if (wide && HAS("avx512bf16")) sets.push_back({"avx512_bf16", &avx512_bf16});
-    if (wide) sets.push_back({"avx512", &avx512});
+    bool bf16 = wide && HAS("avx512bf16");
+    if (bf16) sets.push_back({"avx512_bf16", &avx512_bf16});
+    // On Intel's CPUs, AVX-512's products of bf16 are slower than those of float32.
+    if (wide) sets.insert(bf16 && __builtin_cpu_is("intel") ? sets.begin() : sets.end(), {"avx512", &avx512});
     bool narrow = HAS("avx2") && HAS("fma") && HAS("f16c");
     if (narrow && HAS("avxvnni")) sets.push_back({"avx_vnni", &avx_vnni});
     if (narrow) sets.push_back({"avx2", &avx2});
