@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from warmstate.kernels.reference import Kernels
@@ -43,6 +44,8 @@ def score_prompt(model: Decoder, hidden: Tensor, session: Session, start: int) -
     parts = []
     for first in range(0, len(targets), SCORED_AT_ONCE):
         tokens = targets[first : first + SCORED_AT_ONCE]
-        logprobs = model.logits(hidden[first : first + len(tokens)]).log_softmax(-1)
+        logits = model.logits(hidden[first : first + len(tokens)]).contiguous()
+        # In place: between the small results that stay, glibc would not reuse a block of this size.
+        logprobs = torch.log_softmax(logits, -1, out=logits)
         parts.append(Scores(model.kernels, logprobs, tokens, bool(session.params.prompt_logprobs)))
     return parts

@@ -8,6 +8,7 @@ import torch
 
 from warmstate.cache.events import Tier
 from warmstate.kernels.backends import choose_kernels
+from warmstate.kernels.cpu.memory import trim
 from warmstate.kernels.reference import FP8, Kernels
 from warmstate.kernels.selfcheck import check_and_repair
 from warmstate.runtime.config import Capacity, EngineConfig, WorkerInfo
@@ -65,6 +66,7 @@ def start_worker(
         torch.set_num_threads(_threads(config) if missing or faults else 1)
         model = load_model(spec, source, kernels, warnings.append, collectives)
         progress(1)  # skipped tensors are never counted
+        trim()
         worker = assemble(spec, config, model, is_restart)
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise StartupError(f"too little memory on {config.device}: {first_line(error)}") from error

@@ -8,6 +8,7 @@ from warmstate import LLM, RequestError, SamplingParams
 from warmstate.kernels.cpu.backend import CpuKernels
 from warmstate.kernels.reference import Kernels
 from warmstate.runtime.worker import memory, startup
+from warmstate.runtime.worker.logprobs import SCORED_AT_ONCE
 
 GREEDY = SamplingParams(max_tokens=7, temperature=0, logprobs=0, ignore_eos=True)
 EXACT = 2e-4
@@ -180,6 +181,13 @@ def test_prompt_logprobs_take_no_hit_but_still_save(model):
     )
     assert [s.top[0][0] for s in scored.prompt_logprobs] == wanted.argmax(-1).tolist()
     assert llm.generate([prompt], GREEDY)[0].cached_tokens == 128
+
+
+def test_scoring_a_prompt_allocates_nothing_as_wide_as_the_vocabulary(model):
+    llm = engine(model())
+    with torch.profiler.profile(profile_memory=True) as profile:
+        llm.generate([token_ids(130)], SamplingParams(max_tokens=0, prompt_logprobs=2))
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < SCORED_AT_ONCE * 1000 * 4
 
 
 def test_penalties_and_biases_follow_their_definitions(model):
