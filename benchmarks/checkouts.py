@@ -81,19 +81,6 @@ def compare_engines(other: Path, model: Path, quantization: str | None, num_roun
     print_table(["tokens/s", "this checkout", str(other), "ratio"], rows)
 
 
-def compare(other: Path, measure: Callable[[Path], dict[str, float]], num_rounds: int, unit: str) -> None:
-    """Measures this checkout and another by turns, and prints the medians."""
-    checkouts = {"this": THIS, "other": other}
-    rounds: dict[str, list[dict[str, float]]] = {name: [] for name in checkouts}
-    for number in range(num_rounds):
-        for name in list(checkouts)[:: -1 if number % 2 else 1]:
-            rounds[name].append(measure(checkouts[name]))
-            print(name, *(f"{figure:.4g}" for figure in rounds[name][-1].values()), file=sys.stderr, flush=True)
-    ours, theirs = medians(rounds["this"]), medians(rounds["other"])
-    rows = [[name, f"{ours[name]:.3g}", f"{theirs[name]:.3g}", f"{ours[name] / theirs[name]:.3g}"] for name in ours]
-    print_table([unit, "this checkout", str(other), "ratio"], rows)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path)

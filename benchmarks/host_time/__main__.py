@@ -12,10 +12,10 @@ import os
 import subprocess
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 
-from benchmarks.checkouts import compare
+from benchmarks.common import medians
+from benchmarks.tables import print_table
 from warmstate.runtime.models.shapes import qwen3_5_config
 from warmstate.runtime.synthetic import write_model
 
@@ -30,13 +30,26 @@ def measure(checkout: Path, model: Path) -> dict[str, float]:
     return dict(json.loads(subprocess.check_output(command, env=environment, cwd=model).splitlines()[-1]))
 
 
+def compare(other: Path, model: Path, num_rounds: int) -> None:
+    """Measures this checkout and another by turns, and prints the medians."""
+    checkouts = {"this": HERE, "other": other}
+    rounds: dict[str, list[dict[str, float]]] = {name: [] for name in checkouts}
+    for number in range(num_rounds):
+        for name in list(checkouts)[:: -1 if number % 2 else 1]:
+            rounds[name].append(measure(checkouts[name], model))
+            print(name, *(f"{figure:.4g}" for figure in rounds[name][-1].values()), file=sys.stderr, flush=True)
+    ours, theirs = medians(rounds["this"]), medians(rounds["other"])
+    rows = [[name, f"{ours[name]:.3g}", f"{theirs[name]:.3g}", f"{ours[name] / theirs[name]:.3g}"] for name in ours]
+    print_table(["ms in the worker", "this checkout", str(other), "ratio"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        compare(args.other, partial(measure, model=write_model(Path(folder), NARROW)), args.rounds, "ms in the worker")
+        compare(args.other, write_model(Path(folder), NARROW), args.rounds)
 
 
 if __name__ == "__main__":
