@@ -28,9 +28,12 @@ def scripted(model, tmp_path_factory):
     assert not any("Traceback" in line for line in server.log), "".join(server.log)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def four_ranks(model):
-    """Small steps slow the tiny model's prefill down, so that a fetch pays as it does for a real one."""
+    """Small steps slow the tiny model's prefill down, so that a fetch pays as it does for a real one.
+
+    Each test gets a new server, since a rank that has timed a slow fetch rightly declines the next.
+    """
     with Server(model(), "-dp", 4, "--max-num-batched-tokens", 32) as server:
         yield server
 

@@ -19,7 +19,7 @@ def error_of(folder, prompt, answer):
 
 
 def test_a_cold_prefix_is_computed_at_most_twice_for_four_ranks(four_ranks, model):
-    prefix, before = token_ids(2000), four_ranks.stats()["total"]
+    prefix = token_ids(2000)
     prompts = [prefix + token_ids(40) for _ in range(16)]
     with ThreadPoolExecutor(16) as pool:
         answers = list(pool.map(lambda prompt: four_ranks.complete(prompt, logprobs=0), prompts))
@@ -29,7 +29,7 @@ def test_a_cold_prefix_is_computed_at_most_twice_for_four_ranks(four_ranks, mode
     assert all(error_of(model(), *pair) < 2e-4 for pair in last_on_each.values())
     four_ranks.await_idle()
     total = four_ranks.stats()["total"]
-    assert total["moves"]["peer"]["fetches"] - before["moves"]["peer"]["fetches"] >= 2
+    assert total["moves"]["peer"]["fetches"] >= 2
     assert total["moving"] == total["slots"]["pinned"] == 0
 
 
