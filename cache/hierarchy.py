@@ -154,6 +154,10 @@ class CacheHierarchy:
         """Asks another rank how much of a queued sequence it can lend."""
         self._fetcher.ask_donor(seq, donor)
 
+    def pass_over_peer(self) -> None:
+        """Notes that the router named no donor, because this rank's fetches have been too slow."""
+        self._tiers.speeds.pass_over(Tier.PEER)
+
     def fetch_if_quicker(self, seq: CachedSequence, spare_pages: int) -> Decision:
         """Starts or joins the fetch that saves a queued sequence the most time, if any does."""
         return self._fetcher.fetch_if_quicker(seq, spare_pages)

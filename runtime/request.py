@@ -136,6 +136,7 @@ class Route(NamedTuple):
     expected_hit: int = 0
     best_hit_elsewhere: int = 0
     donor: int | None = None  # the rank to fetch that from, once it has been computed
+    peer_passed_over: bool = False  # another rank could lend more, but this one's fetches have been too slow
 
 
 @dataclass(frozen=True)

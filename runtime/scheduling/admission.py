@@ -73,6 +73,8 @@ class Admission:
             seq.seen_length = seq.tokens.floor(seq.prompt_length)
         if route.donor is not None and not first.scores_prompt:
             self._caches.ask_donor(first, route.donor)
+        if route.peer_passed_over:
+            self._caches.pass_over_peer()
         self.waiting.add(sequences)
         self._estimate_hit(first.group)
 

@@ -61,7 +61,7 @@ class Router:
         found = self._directory.search(prompt)
         depths, savings = self._resumable(found)
         if self._routing == "round-robin":
-            chosen, donor = alive[self._routed % len(alive)], None
+            chosen, donor, passed_over = alive[self._routed % len(alive)], None, False
         else:
             seen = self._last_seen(prompt)
             known = max(*depths, seen.length if seen else 0)
@@ -72,15 +72,16 @@ class Router:
             if chosen == offer.rank:
                 waits = {i: self._ranks[i].wait(priority, len(prompt) - depths[chosen]) for i in alive}
                 chosen = self._offload_target(offer, waits, loads, savings)
-            borrows = chosen != offer.rank and self._gain(chosen, offer, savings) > 0
-            donor = offer if borrows else None
+            gain = 0 if chosen == offer.rank else self._gain(chosen, offer, savings)
+            donor = offer if gain > 0 else None
+            passed_over = gain < 0
             self._note_drawn(prompt, known)
             self._note_sent(prompt, chosen, donor)
         expected = max(depths[chosen], donor.length if donor else 0)
         self._charge(chosen, priority, len(prompt) - expected, copies)
         self._predicted_tokens += copies * expected
         elsewhere = max(depths[:chosen] + depths[chosen + 1 :], default=0)
-        return Route(chosen, expected, elsewhere, donor.rank if donor else None)
+        return Route(chosen, expected, elsewhere, donor.rank if donor else None, passed_over)
 
     def update(self, report: RankReport) -> bool:
         """Applies a rank's report. Returns False after a gap or a restart: the rank must then send a snapshot."""

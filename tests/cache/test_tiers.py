@@ -179,6 +179,23 @@ def test_a_request_stays_with_a_busy_rank_if_fetching_is_slower_than_its_queue()
     assert fleet.submit(prompt + fresh(20)).rank == home
 
 
+def test_other_ranks_that_prove_slow_are_passed_over_and_later_tried_again():
+    fleet, hits = Fleet(2, seqs=1), []
+    holder, borrower = fleet.rigs
+    borrower.mover.seconds = 0.1
+    for _ in range(60):
+        holder.run(prompt := fresh(300))
+        holder.add(fresh(5), 50)
+        holder.schedule()
+        fleet.reporters[0].requests_received += 2
+        fleet.report()
+        route = fleet.submit(prompt + fresh(20))
+        fleet.drain()
+        assert route.rank == 1
+        hits.append(borrower.last[str(len(hits))].cached_tokens)
+    assert hits[:4] == [300, 0, 0, 0] and 300 in hits[4:]
+
+
 @pytest.mark.parametrize(("chunk", "head_start"), [(256, 0), (256, 3), (8192, 0), (8192, 1)])
 def test_a_burst_on_a_cold_prefix_computes_it_at_most_twice_and_reaches_every_rank(chunk, head_start):
     fleet, prefix = Fleet(chunk=chunk), fresh(2000)
