@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support.drafts import force_drafts
-from support.models import SMOLLM, edit_config, edit_tensors, rename, smollm_commit, token_ids
+from support.models import SMOLLM, edit_config, edit_tensors, rename, smollm_commit, stoppable_exchange, token_ids
 from warmstate import LLM, SamplingParams, StartupError
 from warmstate.runtime.worker import memory
 
@@ -117,8 +117,7 @@ def test_the_head_draws_the_noise_of_the_position_that_it_guesses(model):
 def test_a_replys_checkpoint_ends_before_its_last_token_wherever_that_falls_among_the_drafts(model, end):
     llm, plain = force_drafts(engine(model("mtp"))), engine(model("mtp"), speculative_config=OFF)
     for length in range(2, 10):
-        prompt = token_ids(5)
-        reply = plain.generate([prompt], GREEDY)[0].token_ids[:length]
+        prompt, reply = stoppable_exchange(plain, length)
         limit = {"max_tokens": length} if end == "length" else {"max_tokens": 24, "stop_token_ids": reply[-1:]}
         [first] = llm.generate([prompt], SamplingParams(temperature=0, ignore_eos=True, **limit))
         assert (first.token_ids, first.finish_reason) == (reply, end)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support.drafts import force_drafts
-from support.models import token_ids
+from support.models import stoppable_exchange, token_ids
 from support.stand_ins import LaggingCpuKernels
 from warmstate import LLM, SamplingParams
 from warmstate.runtime.request import Grammar, ThinkBlock
@@ -64,8 +64,8 @@ def test_a_row_that_was_launched_past_a_stop_leaves_the_replys_checkpoint_whole(
     ahead, plain = start(True, speculative_config=OFF), start(False, enable_prefix_caching=False)
     greedy = {"temperature": 0, "logprobs": 0, "ignore_eos": True}
     for length in (1, 2, 11, 12):  # the last two end on either side of a block's edge
-        prompt, mate = token_ids(5), token_ids(3)
-        reply = plain.generate([prompt], SamplingParams(max_tokens=length, **greedy))[0].token_ids
+        prompt, reply = stoppable_exchange(plain, length, [1, 2])
+        mate = token_ids(3)
         stopping = SamplingParams(max_tokens=30, stop_token_ids=[1, reply[-1], 2], **greedy)
         _, first = ahead.generate([mate, prompt], [SAMPLED, stopping])
         assert (first.token_ids, first.finish_reason) == (reply, "stop")

@@ -12,6 +12,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
+from warmstate import SamplingParams
 from warmstate.runtime.models.shapes import with_experts
 from warmstate.runtime.synthetic import TINY, write_model
 
@@ -242,6 +243,16 @@ _random = random.Random(0)
 
 def token_ids(count):
     return [_random.randrange(10, TINY["vocab_size"]) for _ in range(count)]
+
+
+def stoppable_exchange(llm, length, stop_token_ids=()):
+    """A prompt and its greedy reply, which a stop on the last token, or on these, would end no sooner."""
+    while True:
+        prompt = token_ids(5)
+        [result] = llm.generate([prompt], SamplingParams(max_tokens=length, temperature=0, ignore_eos=True))
+        *body, last = result.token_ids
+        if {last, *stop_token_ids}.isdisjoint(body):
+            return prompt, result.token_ids
 
 
 @functools.cache
