@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.child_server import COMPLETIONS_ROUTE, NO_DRAFTS, ChildServer, Measure, complete, together
 from benchmarks.common import WORK, token_ids
+from benchmarks.speeds import WARM_UP
 from benchmarks.tables import by_turns, medians, paired_ratio, print_table
 from warmstate.api.cli.client import CHAT_ROUTE, Client
 
@@ -79,7 +80,7 @@ def compare(servers: dict[str, list[object]], measures: list[Measure], num_round
             clients = {}
             for name in list(servers)[:: -1 if number % 2 else 1]:
                 clients[name] = Client(stack.enter_context(ChildServer(*servers[name], "--cache-memory", "1GiB")).url)
-                together(clients[name], [[1000 + stream] * 8 for stream in range(8)], 4)
+                together(clients[name], [[1000 + stream] * 8 for stream in range(8)], WARM_UP)
             for name, figures in by_turns(clients, measures, TURNS).items():
                 turns[name] += figures
                 print(name, *(f"{turn[key]:.4g}" for key in figures[0] for turn in figures), file=sys.stderr)

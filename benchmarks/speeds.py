@@ -17,6 +17,7 @@ TURNS = 3
 SUFFIX = 256
 REPLY = 96  # of one stream
 SHARED_REPLY = 64  # of each of several
+WARM_UP = 12  # tokens of each stream: enough that a server has tried its drafts once
 GROWTH = TURNS * (SUFFIX + REPLY + 8) + SHARED_REPLY + 8  # at most, of a long context while it is measured
 
 
@@ -51,7 +52,7 @@ def short_speeds(clients: Mapping[Name, Client], vocab: int = sys.maxsize) -> di
         return {EIGHT_STREAMS: 8 * SHARED_REPLY / together(client, prompts, SHARED_REPLY)}
 
     for client in clients.values():
-        together(client, [_prompt(32, vocab) for _ in range(8)], 4)
+        together(client, [_prompt(32, vocab) for _ in range(8)], WARM_UP)
     alone, batched = by_turns(clients, [prefill, one_stream], TURNS), by_turns(clients, [eight_streams], 1)
     return {name: medians(alone[name]) | medians(batched[name]) for name in clients}
 

@@ -105,6 +105,18 @@ def test_drafts_are_on_by_default_and_can_be_turned_off(model):
     assert "draft_kv" not in off._engine.worker.memory.tensors
 
 
+@pytest.mark.parametrize(("rows", "plans"), [(1, 38), (4, 13), (12, 9)])
+def test_a_batch_that_gains_nothing_from_drafts_is_planned_seldom_and_drafts_again_when_they_pay(model, rows, plans):
+    asked, pays = [], False
+    llm = force_drafts(engine(model("mtp")), lambda most: asked.append(most) or most * pays)
+    prompts, params = [token_ids(3) for _ in range(rows)], SamplingParams(max_tokens=40, temperature=0, ignore_eos=True)
+    plain = llm.generate(prompts, params)
+    assert len(asked) == rows * plans
+    pays = True
+    assert [done.token_ids for done in llm.generate(prompts, params)] == [done.token_ids for done in plain]
+    assert llm.cache_stats()["drafts"]["accepted"] > 0
+
+
 def test_the_head_draws_the_noise_of_the_position_that_it_guesses(model):
     """At this temperature nearly any token may come, so a draft with noise of its own would hardly ever be right."""
     llm = force_drafts(engine(model("mtp"), speculative_config={"method": "mtp", "num_speculative_tokens": 2}))

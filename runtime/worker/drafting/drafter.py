@@ -24,6 +24,11 @@ from warmstate.runtime.worker.drafting.planner import AcceptanceRate, DraftPlann
 from warmstate.runtime.worker.runner import Runner
 from warmstate.runtime.worker.running import ActiveRow, RunningSequence
 
+# Planning costs a look-up for each row, and now and then a probe. So after a few steps without drafts, a batch of n
+# rows is planned only in every nth step, which costs what one row does.
+STEPS_BEFORE_REST, LONGEST_REST = 4, 8
+NO_OFFER = Offer([], needs_head=False)
+
 
 class HeadGuesses(NamedTuple):
     places: dict[tuple[RunningSequence, int], int]  # in `tokens`, by the place among that sequence's drafts
@@ -111,12 +116,12 @@ class Drafter:
         self._head_rate = AcceptanceRate()  # of all sequences
         self._ngram_rates = defaultdict[int, AcceptanceRate](AcceptanceRate)  # by the octave of the match's length
         self._untimed: deque[tuple[Proposal, Event, Event]] = deque()  # steps whose end the planner has yet to learn
-        self._last_plan_had_drafts = True
+        self._plain_steps = 0  # in a row, that were planned without drafts
         self._ahead: HeadGuesses | None = None  # for the step that is being launched
 
     def expects_drafts(self, orders: list[Row]) -> bool:
         """Whether a step should wait for the tokens of the one before it, so that it can have drafts."""
-        return self._last_plan_had_drafts and self._can_draft(orders)
+        return not self._plain_steps and self._can_draft(orders)
 
     def expects_head(self, orders: list[Row]) -> bool:
         return self._model.draft_head is not None and self.expects_drafts(orders)
@@ -159,7 +164,7 @@ class Drafter:
         if not self._has_choice(rows):
             return None
         self._plan(rows)
-        if self._last_plan_had_drafts:
+        if not self._plain_steps:
             self.planner.postpone()
         return Proposal(rows, [])
 
@@ -188,9 +193,14 @@ class Drafter:
         while self._untimed and self._untimed[0][2].query():
             self._record_times(*self._untimed.popleft())
         histories = [self._history(row.seq) for row in rows]
-        offers = [self._offer(history, row.max_drafts) for history, row in zip(histories, rows, strict=True)]
-        counts = self._model.collectives.broadcast(self.planner.plan(offers))  # each worker has its own clock
-        self._last_plan_had_drafts = any(counts)
+        for history in histories:
+            history.ngram_guesses, history.is_head_guessing = [], False
+        if self._plain_steps > STEPS_BEFORE_REST and self._plain_steps % min(len(rows), LONGEST_REST):
+            offers, counts = [NO_OFFER] * len(rows), [0] * len(rows)
+        else:
+            offers = [self._offer(history, row.max_drafts) for history, row in zip(histories, rows, strict=True)]
+            counts = self._model.collectives.broadcast(self.planner.plan(offers))  # each worker has its own clock
+        self._plain_steps = 0 if any(counts) else self._plain_steps + 1
         return histories, offers, counts
 
     def _record_times(self, proposal: Proposal, start: Event, end: Event) -> None:
@@ -211,8 +221,7 @@ class Drafter:
 
     def _offer(self, history: _DraftState, most: int) -> Offer:
         """Looks for a match, and gives the better source's offer."""
-        history.ngram_guesses, history.is_head_guessing = [], False
-        offers = [Offer([], needs_head=False)]
+        offers = [NO_OFFER]
         if history.ngrams and (match := history.ngrams.find()):
             history.match_length = match.length
             history.ngram_guesses = history.ngrams.continuation(match, most)
