@@ -109,6 +109,7 @@ class GatedNormDims:
     width: int
     group_size: int
     gate_first: bool = False
+    sigmoid: bool = False
 
 
 @dataclass(frozen=True)
@@ -162,6 +163,7 @@ class GatedNorm(NamedTuple):
     eps: float
     group_size: int
     gate_first: bool  # Mamba-2 gates and then normalises; Gated DeltaNet does the reverse
+    sigmoid: bool = False  # the gate goes through a sigmoid, and not SiLU
 
 
 class Rotary(NamedTuple):

@@ -175,8 +175,8 @@ class Kernels:
         return _rms_norm(residual, norm).to(residual.dtype)
 
     def gated_rms_norm(self, x: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor:
-        """Normalises each group of columns, and multiplies by silu(gate) before or after."""
-        gate = F.silu(gate.float())
+        """Normalises each group of columns, and multiplies by the gate's SiLU or sigmoid before or after."""
+        gate = gate.float().sigmoid() if norm.sigmoid else F.silu(gate.float())
         y = x * gate if norm.gate_first else x.float()
         groups = y.unflatten(1, (-1, norm.group_size))
         y = F.rms_norm(groups, [norm.group_size], eps=norm.eps).flatten(1) * norm.weight

@@ -268,7 +268,7 @@ def add_rms_norm(inputs: Inputs, width: int) -> Run:
 
 def gated_rms_norm(inputs: Inputs, dims: GatedNormDims) -> Run:
     x, gate = inputs.contiguous(dims.width), inputs.columns(dims.width)
-    norm = GatedNorm(*inputs.norm(dims.width), dims.group_size, dims.gate_first)
+    norm = GatedNorm(*inputs.norm(dims.width), dims.group_size, dims.gate_first, dims.sigmoid)
     return lambda: [inputs.kernels.gated_rms_norm(x, gate, norm)]
 
 

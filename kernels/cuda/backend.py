@@ -220,6 +220,7 @@ class CudaKernels(Kernels):
             (len(x), x.shape[1] // norm.group_size),
             *(y, x, gate, gate.stride(0), norm.weight, norm.eps, norm.group_size),
             GATE_FIRST=norm.gate_first,
+            SIGMOID=norm.sigmoid,
             BLOCK=block,
             num_warps=min(max(block // 256, 1), 8),
         )

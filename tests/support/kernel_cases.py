@@ -37,7 +37,11 @@ def awkward_cases(lanes):
         "concat": [203],
         "rms_norm": [203],
         "add_rms_norm": [203],
-        "gated_rms_norm": [GatedNormDims(80, 40), GatedNormDims(150, 75, gate_first=True)],
+        "gated_rms_norm": [
+            GatedNormDims(80, 40),
+            GatedNormDims(150, 75, gate_first=True),
+            GatedNormDims(150, 50, sigmoid=True),
+        ],
         "rotate_and_store": attention,
         "attention": attention,
         "causal_conv": [

@@ -13,9 +13,11 @@ INLINE void add_row(float* x, const float* delta, float scale, long width) {
     for (long i = 0; i < width; i++) x[i] += scale * delta[i];
 }
 
-INLINE void gate_row(float* y, const float* x, const float* gate, long width) {
-    for (long i = 0; i < width; i += LANES)
-        store_up_to(y + i, load_up_to(x + i, width - i) * silu(load_up_to(gate + i, width - i)), width - i);
+INLINE void gate_row(float* y, const float* x, const float* gate, long width, bool is_sigmoid) {
+    for (long i = 0; i < width; i += LANES) {
+        auto z = load_up_to(gate + i, width - i);
+        store_up_to(y + i, load_up_to(x + i, width - i) * (is_sigmoid ? sigmoid(z) : silu(z)), width - i);
+    }
 }
 
 void add(float* x, const float* delta, float scale, long tokens, long width) {
@@ -36,13 +38,13 @@ void add_rms_norm(float* y, float* residual, const float* delta, float scale, lo
 }
 
 void gated_rms_norm(float* y, const float* x, const float* gate, long gate_stride, long tokens, long width,
-                    const float* weight, float eps, long group_size, bool gate_first) {
+                    const float* weight, float eps, long group_size, bool gate_first, bool is_sigmoid) {
     parallel_rows(tokens, [&](long t) {
         float* row = y + t * width;
-        if (gate_first) gate_row(row, x + t * width, gate + t * gate_stride, width);
+        if (gate_first) gate_row(row, x + t * width, gate + t * gate_stride, width, is_sigmoid);
         const float* input = gate_first ? row : x + t * width;
         for (long i = 0; i < width; i += group_size) normalize(row + i, input + i, weight + i, group_size, eps);
-        if (!gate_first) gate_row(row, row, gate + t * gate_stride, width);
+        if (!gate_first) gate_row(row, row, gate + t * gate_stride, width, is_sigmoid);
     });
 }
 

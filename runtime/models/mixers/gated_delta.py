@@ -34,6 +34,7 @@ class GatedDeltaSpec(MixerSpec):
     conv_kernel: int
     norm_eps: float
     beta_scale: float = 1.0
+    sigmoid_gate: bool = False  # the output's gate goes through a sigmoid, and not SiLU
     norm_name: str = "norm"
     out_name: str = "out_proj"
 
@@ -50,10 +51,11 @@ class GatedDeltaSpec(MixerSpec):
         return recurrent_fields(self.dims, self.conv_kernel)
 
     def kernel_cases(self) -> list[KernelCase]:
+        norm = GatedNormDims(self.dims.value_size, self.dims.value_dim, sigmoid=self.sigmoid_gate)
         return [
             KernelCase("causal_conv", ConvDims(self.dims.qkv_size, self.conv_kernel)),
             KernelCase("recurrence", self.dims),
-            KernelCase("gated_rms_norm", GatedNormDims(self.dims.value_size, self.dims.value_dim)),
+            KernelCase("gated_rms_norm", norm),
             KernelCase("matmul", MatmulDims(self.dims.value_size)),
         ]
 
@@ -64,8 +66,8 @@ class GatedDeltaSpec(MixerSpec):
     def build(self, load: Loader, at: str, index: int) -> RecurrentLayer:
         dims = self.dims
         *qkvz, b, a = self.projections(load, at)
-        head_norm = load.vector(f"{at}.{self.norm_name}.weight", dims.value_dim)
-        norm = GatedNorm(head_norm.repeat(dims.value_heads), self.norm_eps, dims.value_dim, gate_first=False)
+        norm_weight = load.vector(f"{at}.{self.norm_name}.weight", dims.value_dim).repeat(dims.value_heads)
+        norm = GatedNorm(norm_weight, self.norm_eps, dims.value_dim, gate_first=False, sigmoid=self.sigmoid_gate)
         return RecurrentLayer(
             index=index,
             in_proj=load.pack(qkvz),
