@@ -55,6 +55,7 @@ class PromptLabel(NamedTuple):
 
 
 def scope_of(cache_salt: str | None) -> bytes:
+    """Names a tenant, under any weights or adapter. Images, tokenised messages and precedents are kept by it."""
     return root_hash("", cache_salt)
 
 

@@ -1,6 +1,5 @@
 """Turns a prompt and its parameters into a request, or refuses them."""
 
-import copy
 import random
 import uuid
 from collections.abc import Collection, Sequence
@@ -11,7 +10,6 @@ from xxhash import xxh3_64_intdigest
 from warmstate.cache.hashing import HashedTokens, ImageMark, PrefixHash, root_hash
 from warmstate.cache.ops import SaveKind
 from warmstate.runtime.models.spec import ModelSpec
-from warmstate.runtime.protocol.adapters import Adapter
 from warmstate.runtime.protocol.config import Capacity
 from warmstate.runtime.protocol.errors import ContextLengthError, RequestError, StartupError
 from warmstate.runtime.protocol.grammar import Grammar, Vocabulary
@@ -39,13 +37,6 @@ class Intake:
         self._max_logprobs = min(capacity.max_logprobs, spec.dims.vocab)
         self.tag = capacity.tag
         self._block_size = capacity.layout.block_size
-        self.adapter: Adapter | None = None
-
-    def with_adapter(self, adapter: Adapter | None) -> "Intake":
-        """Gives an intake whose prompts are named for this adapter, and whose requests run with it."""
-        own = copy.copy(self)
-        own.adapter = adapter
-        return own
 
     def prompt(
         self,
@@ -53,7 +44,9 @@ class Intake:
         cache_salt: str | None = None,
         add_special_tokens: bool = True,
         images: Sequence[PromptImage] = (),
+        adapter: str | None = None,
     ) -> HashedTokens:
+        """Names a prompt's tokens by all that will compute them. `adapter` is a digest."""
         ids = (
             self.tokenizer.encode(prompt, self.max_length, add_special_tokens).ids
             if isinstance(prompt, str)
@@ -65,10 +58,10 @@ class Intake:
             raise ContextLengthError.of(self.max_length, f"the prompt has {len(ids)}")
         self.check_ids(ids, "prompt")
         marks = tuple(ImageMark(image.start, image.digest) for image in images)
-        return HashedTokens(self.root(cache_salt), self._block_size, ids, marks)
+        return HashedTokens(self.root(cache_salt, adapter), self._block_size, ids, marks)
 
-    def root(self, cache_salt: str | None) -> PrefixHash:
-        return root_hash(self.spec.identity.config, cache_salt, self.tag, self._adapter_digest)
+    def root(self, cache_salt: str | None, adapter: str | None = None) -> PrefixHash:
+        return root_hash(self.spec.identity.config, cache_salt, self.tag, adapter)
 
     def check_ids(self, ids: Collection[int], param: str) -> None:
         vocab = self.spec.dims.vocab
@@ -89,6 +82,8 @@ class Intake:
         think_block: ThinkBlock | None = None,
         priority: int = 0,
         end_ids: frozenset[int] = frozenset(),
+        images: tuple[PromptImage, ...] = (),
+        adapter: str | None = None,
     ) -> list[Request]:
         """Makes a request for each of the `n` continuations of a prompt. `end_ids` add to the model's end tokens."""
         params = self._fit(params, prompt)
@@ -109,13 +104,9 @@ class Intake:
         seeds = [xxh3_64_intdigest(b"%d/%d" % (seed, choice)) for choice in range(params.n)]
         shared = stop_ids, grammar, hints, think_block, priority
         return [
-            Request(uuid.uuid4().hex, prompt, params, max_tokens, seed, *shared, adapter=self._adapter_digest)
+            Request(uuid.uuid4().hex, prompt, params, max_tokens, seed, *shared, images=images, adapter=adapter)
             for seed in seeds
         ]
-
-    @property
-    def _adapter_digest(self) -> str | None:
-        return self.adapter.digest if self.adapter else None
 
     def _fit(self, params: SamplingParams, prompt: HashedTokens) -> SamplingParams:
         """Lowers `max_tokens` to the server's limit, and to what the context has room for if that is anything."""

@@ -10,14 +10,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from warmstate.cache.hashing import HashedTokens, root_hash
+from warmstate.cache.hashing import HashedTokens
 from warmstate.cache.ops import SaveKind
 from warmstate.runtime.protocol.adapters import Adapter
 from warmstate.runtime.protocol.errors import RequestError
 from warmstate.runtime.protocol.grammar import Grammar
 from warmstate.runtime.protocol.image_config import ImageConfig
 from warmstate.runtime.protocol.images import PromptImage
-from warmstate.runtime.protocol.misses import ChatStructure
+from warmstate.runtime.protocol.misses import ChatStructure, scope_of
 from warmstate.runtime.protocol.reply_format import ReplyStart, ThinkBlock, TokenTag
 from warmstate.runtime.protocol.request import SamplingParams
 from warmstate.runtime.protocol.values import Json
@@ -46,6 +46,7 @@ class Prompt:
     tokens: HashedTokens
     hints: tuple[tuple[int, SaveKind], ...]
     grammar: GrammarSpec | None
+    adapter: str | None  # its digest
     # Only a chat has these.
     syntax: ReplySyntax | None = None
     think_block: ThinkBlock | None = None  # for the worker, which follows it only for a budget or a grammar
@@ -67,9 +68,9 @@ class Prompt:
             think_block=self.think_block,
             priority=priority,
             end_ids=self.turn_end_ids,
+            images=self.images,
+            adapter=self.adapter,
         )
-        if self.images:
-            requests = [replace(request, images=self.images) for request in requests]
         return [ReplyReader(self.intake.tokenizer, request, self.syntax) for request in requests]
 
 
@@ -88,26 +89,27 @@ class Preparer:
     ) -> list[Prompt]:
         """A chat has one prompt. Those of one request all have the same grammar."""
         if isinstance(request, TextRequest):
-            return [self._plain_prompt(request, text, cache_salt, adapter) for text in request.prompts]
+            digest = adapter.digest if adapter else None
+            return [self._plain_prompt(request, text, cache_salt, digest) for text in request.prompts]
         return [self.chat_prompt(request, cache_salt, adapter)]
 
     def token_ids(self, chat: ChatRequest, limit: int, cache_salt: str | None = None) -> list[int]:
         """Only tokenises, so the prompt may be longer than the context."""
-        root, options = self._intake.root(cache_salt), self._template.options(chat)
-        chat, images, _ = self._read_images(chat, cache_salt, limit, options)
+        scope, options = scope_of(cache_salt), self._template.options(chat)
+        chat, images, _ = self._read_images(chat, scope, limit, options)
         rendered = self._template.render(chat, options)
-        return self._encoder.encode(rendered, root, limit, chat.add_special_tokens, images).ids.tolist()
+        return self._encoder.encode(rendered, scope, limit, chat.add_special_tokens, images).ids.tolist()
 
     def chat_prompt(self, chat: ChatRequest, cache_salt: str | None = None, adapter: Adapter | None = None) -> Prompt:
-        intake, template = self._intake.with_adapter(adapter), self._template
-        root, tools, options = self._intake.root(cache_salt), chat.callable_tools(), template.options(chat)
-        chat, images, image_bytes = self._read_images(chat, cache_salt, intake.max_length, options)
+        intake, template, digest = self._intake, self._template, adapter.digest if adapter else None
+        scope, tools, options = scope_of(cache_salt), chat.callable_tools(), template.options(chat)
+        chat, images, image_bytes = self._read_images(chat, scope, intake.max_length, options)
         if images and adapter and adapter.tower_tensor:
             cause = f"it changes the vision tower, with {adapter.tower_tensor}, and that is not supported"
             raise RequestError(f"the adapter {adapter.name!r} takes no images: {cause}", "model")
         rendered = template.render(chat, options)
-        encoded = self._encoder.encode(rendered, root, intake.max_length, chat.add_special_tokens, images)
-        tokens = intake.prompt(encoded.ids, cache_salt, images=encoded.images)
+        encoded = self._encoder.encode(rendered, scope, intake.max_length, chat.add_special_tokens, images)
+        tokens = intake.prompt(encoded.ids, cache_salt, images=encoded.images, adapter=digest)
         hints = tuple((image.end + 1, SaveKind.IMAGE) for image in encoded.images[-1:]) + tuple(
             (encoded.tokens_within(offset) - 1, kind)  # the last token may merge with what follows
             for offset, kind in save_hints(chat, rendered.text, template, options)
@@ -131,29 +133,37 @@ class Preparer:
             is_constrained=grammar is not None,
             think_block=think_block,
         )
-        # With tool_choice "none" the tools stay in the prompt, to keep its cached prefix, so ban the call instead.
-        banned_token = self._call_token if chat.tools and not tools else None
-        structure = structure_of(chat, options, rendered.text, encoded, self._format.think.close, images)
-        prompt = Prompt(intake, tokens, hints, grammar, syntax, enforced_block, banned_token, template.turn_end_ids)
-        return replace(prompt, images=tuple(encoded.images), image_bytes=image_bytes, structure=structure)
+        return Prompt(
+            intake,
+            tokens,
+            hints,
+            grammar,
+            digest,
+            syntax,
+            think_block=enforced_block,
+            # With tool_choice "none" the tools stay in the prompt, to keep its cached prefix, so ban the call instead.
+            banned_token=self._call_token if chat.tools and not tools else None,
+            turn_end_ids=template.turn_end_ids,
+            images=tuple(encoded.images),
+            image_bytes=image_bytes,
+            structure=structure_of(chat, options, rendered.text, encoded, self._format.think.close, images),
+        )
 
-    def _read_images(self, chat: ChatRequest, cache_salt: str | None, limit: int, options: Json) -> Illustrated:
+    def _read_images(self, chat: ChatRequest, scope: bytes, limit: int, options: Json) -> Illustrated:
         """Refuses what is new and cannot be read. It blocks while images are fetched and decoded."""
         asked = before_reply(chat) if self.can_see else chat.messages  # without a tower, a begun reply gets a note
         refuse_new_attachments(asked, self.can_see)
         if self.can_see and any(part.image or part.attachment for each in chat.messages for part in each.parts):
-            scope = root_hash("images", cache_salt)  # an image keeps its digest under any weights or adapter
             return self._image_reader.read(chat, scope, limit, bool(options.get("add_vision_id")))
         return Illustrated(chat, {}, 0)
 
     def _plain_prompt(
-        self, request: TextRequest, text: str | Sequence[int], cache_salt: str | None, adapter: Adapter | None
+        self, request: TextRequest, text: str | Sequence[int], cache_salt: str | None, adapter: str | None
     ) -> Prompt:
-        intake = self._intake.with_adapter(adapter)
-        tokens = intake.prompt(text, cache_salt, request.add_special_tokens)
+        tokens = self._intake.prompt(text, cache_salt, request.add_special_tokens, adapter=adapter)
         hints = _breakpoint_hints(request.breakpoints, tokens)
         grammar = GrammarSpec(request.output_format) if request.output_format else None
-        return Prompt(intake, tokens, hints, grammar)
+        return Prompt(self._intake, tokens, hints, grammar, adapter)
 
     def _grammar(self, chat: ChatRequest, tools: Collection[Tool], start: ReplyStart) -> GrammarSpec | None:
         is_forced = chat.tool_choice.mode == "required"
