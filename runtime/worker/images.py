@@ -4,7 +4,6 @@ An image that begins at position p gives its cell (y, x) the triple (p, p + y, p
 p + max(rows, columns). So each image shifts all that follows it, even one that lies inside the hit.
 """
 
-from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,11 +30,6 @@ class SequenceImages:
         self._ends = [image.end for image in images]
         shifts = (max(image.rows, image.columns) - image.rows * image.columns for image in images)
         self._shifts = list(accumulate(shifts, initial=0))  # after each number of images
-
-    def fill_placeholders(self, token_ids: "array[int]", image_token_id: int) -> None:
-        """The scheduler's ids there name the image. Penalties, drafts and scores need the model's own."""
-        for image in self.all:
-            token_ids[image.start : image.end] = array("i", [image_token_id]) * (image.end - image.start)
 
     def pass_image(self, index: int) -> None:
         """Frees an image's pixels, and its features unless another sequence is still at it."""

@@ -20,9 +20,7 @@ LAST_RESORT = -1e6  # a bias after which a token is drawn only if a grammar leav
 
 
 class RunningSequence:
-    def __init__(
-        self, join: Join, grammars: GrammarCompiler, adapter: LoadedAdapter | None = None, image_token_id: int = 0
-    ) -> None:
+    def __init__(self, join: Join, grammars: GrammarCompiler, adapter: LoadedAdapter | None = None) -> None:
         self._adapter = adapter  # which keeps it loaded
         self.adapter_place = adapter.place if adapter else NO_ADAPTER
         self.params = p = join.params
@@ -30,8 +28,6 @@ class RunningSequence:
         self.token_ids = array("i", join.token_ids[: join.prompt_length])
         self.scored_length, self.scored_hidden = join.scored_length, join.scored_hidden
         self.images = SequenceImages(join.images) if join.images else None
-        if self.images:
-            self.images.fill_placeholders(self.token_ids, image_token_id)
         self.pages = array("i")
         self.num_computed = 0  # after the last row that was launched
         self.halted = False  # rows that are already on their way are skipped

@@ -155,12 +155,12 @@ class Worker:
 
     def _join(self, joins: list[Join]) -> dict[int, RowResult]:
         """Returns a failed result for each sequence that could not join. Its first row is in this step."""
-        refusals, image_token_id = {}, self.model.tower.spec.image_token_id if self.model.tower else 0
+        refusals = {}
         for join in joins:
             try:
                 assert self.adapters or not join.adapter, "adapters are not enabled"
                 adapter = self.adapters[join.adapter] if self.adapters and join.adapter else None
-                self._sequences[join.seq_id] = RunningSequence(join, self.grammars, adapter, image_token_id)
+                self._sequences[join.seq_id] = RunningSequence(join, self.grammars, adapter)
             except Exception as error:
                 log.exception("sequence %d could not join", join.seq_id)
                 refusals[join.seq_id] = RowResult(RowStatus.FAILED, error=first_line(error))

@@ -66,11 +66,10 @@ def spell(prompt):
 
 
 def request_for(llm, prompt, params=GREEDY, salt=None):
-    """Its placeholders are not the model's, since the worker must not rely on them."""
     ids, images = spell(prompt)
     marks = tuple(ImageMark(image.start, image.digest) for image in images)
     block_size = llm._engine.worker.info.capacity.layout.block_size
-    tokens = HashedTokens(llm._intake.root(salt), block_size, [-7 if id == PAD else id for id in ids], marks)
+    tokens = HashedTokens(llm._intake.root(salt), block_size, ids, marks)
     return Request(uuid.uuid4().hex, tokens, params, params.max_tokens, images=images)
 
 
