@@ -160,11 +160,7 @@ class RankActor:
     async def match(
         self, prompt: HashedTokens, alternatives: int | None = None
     ) -> tuple[dict[Tier, int], Counter[MissCause]]:
-        """How deep each tier could resume a prompt, and why the rest would be computed."""
-        caches = self._scheduler.caches
-        depths = caches.tiers.depths(caches.device.scores.resumable_part(prompt, alternatives))
-        held = max(caches.tiers.depths(prompt).values())
-        return depths, caches.planner.foresee(prompt, max(depths.values()), held)
+        return self._scheduler.caches.foresee(prompt, alternatives)
 
     async def reset(self) -> str | None:
         """Empties every tier. Returns the cause if entries are left on disk; this rank will not use them."""

@@ -1,5 +1,6 @@
 """Puts a rank's caches together."""
 
+from collections import Counter
 from dataclasses import replace
 
 from warmstate.cache.checkpoints import Tier
@@ -8,7 +9,7 @@ from warmstate.cache.linear_state import LinearStatePrefixCache
 from warmstate.cache.ops import SavePoint, Traits
 from warmstate.cache.planner import SavePlanner
 from warmstate.cache.policies import CachePolicy
-from warmstate.cache.stats import CacheReport, SlotCounts
+from warmstate.cache.stats import CacheReport, MissCause, SlotCounts
 from warmstate.cache.tiers.fetching import Fetcher
 from warmstate.cache.tiers.messages import Answer, DiskNews, MoveResult, Notice
 from warmstate.cache.tiers.storing import Storer
@@ -69,6 +70,12 @@ class CacheHierarchy:
             moves={tier.value: counts.copy() for tier, counts in tiers.move_counts.items()},
             tiers=tiers.sizes(),
         )
+
+    def foresee(self, prompt: HashedTokens, alternatives: int | None) -> tuple[dict[Tier, int], Counter[MissCause]]:
+        """How deep each tier could resume a prompt, and why the rest would be computed. It changes nothing."""
+        depths = self.tiers.depths(self.device.scores.resumable_part(prompt, alternatives))
+        held = max(self.tiers.depths(prompt).values())
+        return depths, self.planner.foresee(prompt, max(depths.values()), held)
 
     def on_notice(self, notice: Notice) -> None:
         match notice:
