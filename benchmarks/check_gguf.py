@@ -1,6 +1,7 @@
 """Checks files made by llama.cpp's own tools against transformers, and our tokenizers against its vectors.
 
 python -m benchmarks.check_gguf
+python -m benchmarks.check_gguf --folders MODEL --kinds f32 Q4_K_M
 
 transformers gets the file's widened weights. To learn where each belongs without our reader, the
 converter is also given a model in which every weight is its own number.
@@ -58,30 +59,30 @@ VARIANTS += [("qwen35", ("--older-layout",)), ("qwen35", FUSED), ("qwen35moe", F
 VOCABULARIES = ("qwen35", "qwen2", "llama-bpe", "llama-spm", "gpt-2")
 
 
-def source_folders(name: str) -> tuple[Path, Path]:
-    """Gives a random model, and one whose weights are numbered in the order of its tensors' names."""
-    folder, numbered = WORK / f"check-{name}", WORK / f"check-{name}-numbered"
+def numbered_copy(folder: Path) -> Path:
+    """Gives a model whose weights are numbered in the order of its tensors' names."""
+    numbered = WORK / f"{folder.name}-numbered"
     if not numbered.exists():
-        tensors = load_file(write_model(folder, CONFIGS[name]) / "model.safetensors")
+        tensors = _float_tensors(folder)
         numbers = torch.arange(sum(tensor.numel() for tensor in tensors.values()))
         assert len(numbers) < 1 << 24, "float32 must hold every number"
-        shutil.copytree(folder, numbered)
-        save_file(_cut_like(tensors, numbers.float()), numbered / "model.safetensors")
-    return folder, numbered
+        _copy_with(folder, _cut_like(tensors, numbers.float()), numbered)
+    return numbered
 
 
-def oracle(folder: Path, file: Path, numbered_file: Path) -> Any:
-    """Loads the source model in transformers, with the file's values for every quantised weight."""
-    tensors = load_file(folder / "model.safetensors")
+def oracle(folder: Path, kind: str, flags: tuple[str, ...]) -> Any:
+    """Loads the source model in transformers, with a file's values for every quantised weight."""
+    if kind == "f32":
+        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    tensors = _float_tensors(folder)
     weights = torch.cat([tensors[name].float().flatten() for name in sorted(tensors)])
-    numbers = {tensor.name: tensor.data for tensor in gguf.GGUFReader(numbered_file).tensors}
-    for tensor in gguf.GGUFReader(file).tensors:
+    numbered = gguf.GGUFReader(peer.convert(numbered_copy(folder), "f32", *flags))
+    numbers = {tensor.name: tensor.data for tensor in numbered.tensors}
+    for tensor in gguf.GGUFReader(peer.convert(folder, kind, *flags)).tensors:
         if tensor.tensor_type != gguf.GGMLQuantizationType.F32:
             places = torch.tensor(numbers[tensor.name]).long()
             weights[places] = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
-    assert not model.load_state_dict(_cut_like(tensors, weights), strict=False).unexpected_keys
-    return model
+    return oracle(_copy_with(folder, _cut_like(tensors, weights), WORK / f"{folder.name}-widened"), "f32", flags)
 
 
 @torch.no_grad()
@@ -91,7 +92,7 @@ def logprob_errors(file: Path, model: Any) -> tuple[float, float]:
     params = SamplingParams(max_tokens=12, temperature=0, logprobs=5, ignore_eos=True)
     rng, prompt, errors = random.Random(0), list[int](), []
     for is_warm in (False, True):
-        prompt += rng.choices(range(10, SMALL["vocab_size"]), k=70)
+        prompt += rng.choices(range(10, model.config.get_text_config().vocab_size), k=70)
         [reply] = llm.generate([prompt], params)
         assert bool(reply.cached_tokens) == is_warm
         errors.append(_largest_error(model(torch.tensor([prompt + reply.token_ids[:-1]])).logits, reply))
@@ -99,16 +100,14 @@ def logprob_errors(file: Path, model: Any) -> tuple[float, float]:
     return errors[0], errors[1]
 
 
-def check_models(names: list[str]) -> bool:
+def check_models(variants: list[tuple[Path, tuple[str, ...]]], kinds: list[str]) -> bool:
     rows, worst = [], 0.0
-    for name, flags in (variant for variant in VARIANTS if variant[0] in names):
-        folder, numbered = source_folders(name)
-        for kind in KINDS:
-            file = peer.convert(folder, kind, *flags)
-            errors = logprob_errors(file, oracle(folder, file, peer.convert(numbered, "f32", *flags)))
-            rows.append([name, " ".join(flags), kind, *(f"{error:.1e}" for error in errors)])
+    for folder, flags in variants:
+        for kind in kinds:
+            errors = logprob_errors(peer.convert(folder, kind, *flags), oracle(folder, kind, flags))
+            rows.append([folder.name, " ".join(flags), kind, *(f"{error:.1e}" for error in errors)])
             worst = max(worst, *errors)
-    print_table(["architecture", "converted with", "type", "logprob error, cold", "warm"], rows)
+    print_table(["model", "converted with", "type", "logprob error, cold", "warm"], rows)
     return worst <= TOLERANCE
 
 
@@ -163,6 +162,16 @@ def _largest_error(logits: torch.Tensor, reply: Completion) -> float:
     return max(abs(float(row[token]) - value) for row, score in scored for token, value in score.top)
 
 
+def _float_tensors(folder: Path) -> dict[str, torch.Tensor]:
+    return {name: t for name, t in load_file(folder / "model.safetensors").items() if t.is_floating_point()}
+
+
+def _copy_with(folder: Path, changed: dict[str, torch.Tensor], copy: Path) -> Path:
+    shutil.copytree(folder, copy, dirs_exist_ok=True)
+    save_file(load_file(folder / "model.safetensors") | changed, copy / "model.safetensors", {"format": "pt"})
+    return copy
+
+
 def _cut_like(tensors: dict[str, torch.Tensor], flat: torch.Tensor) -> dict[str, torch.Tensor]:
     names = sorted(tensors)
     runs = flat.split([tensors[name].numel() for name in names])
@@ -172,9 +181,16 @@ def _cut_like(tensors: dict[str, torch.Tensor], flat: torch.Tensor) -> dict[str,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--architectures", nargs="+", choices=CONFIGS, default=list(CONFIGS))
-    names = parser.parse_args().architectures
+    parser.add_argument("--folders", nargs="+", type=Path, help="check only these models, each one safetensors file")
+    parser.add_argument("--kinds", nargs="+", default=KINDS, help="types of the converter or of llama-quantize")
+    args = parser.parse_args()
     peer.build()
-    sys.exit(not all([check_vocabularies(), check_models(names), check_towers(names)]))
+    if args.folders:
+        sys.exit(not check_models([(folder.resolve(), ()) for folder in args.folders], args.kinds))
+    names = args.architectures
+    folders = {name: write_model(WORK / f"check-{name}", CONFIGS[name]) for name in names}
+    variants = [(folders[name], flags) for name, flags in VARIANTS if name in names]
+    sys.exit(not all([check_vocabularies(), check_models(variants, args.kinds), check_towers(names)]))
 
 
 if __name__ == "__main__":

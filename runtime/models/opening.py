@@ -10,6 +10,7 @@ import torch
 from warmstate.runtime.models import draft_head
 from warmstate.runtime.models.configs import GENERATION_FILE, read_optional, read_spec
 from warmstate.runtime.models.decoder import HEAD
+from warmstate.runtime.models.families import GGUF_ARCHITECTURES
 from warmstate.runtime.models.overrides import (
     SAMPLING_DEFAULTS,
     check_sampling,
@@ -125,9 +126,11 @@ def open_weights(
 def _open_text_weights(spec: ModelSpec, progress: Progress, wide: torch.dtype, is_sliced: bool) -> WeightSource:
     if spec.gguf_parts:
         from warmstate.runtime.weights.gguf.file import read_gguf
+        from warmstate.runtime.weights.gguf.names import locate_tensors
         from warmstate.runtime.weights.gguf.source import GgufSource
 
-        return GgufSource(read_gguf(spec.gguf_parts[0], with_vocabulary=False), progress, wide)
+        file = read_gguf(spec.gguf_parts[0], with_vocabulary=False)
+        return GgufSource(file, locate_tensors(file, GGUF_ARCHITECTURES), progress, wide)
     renames, has_centred_norms = spec.dims.renames, bool(spec.dims.norm_offset)
     return SafetensorsSource(spec.weights_folder, spec.scheme, renames, has_centred_norms, progress, wide, is_sliced)
 
@@ -160,11 +163,12 @@ def weight_files(spec: ModelSpec) -> list[Path]:
 
 
 def _read_gguf_spec(path: Path, name: str, overrides: Json | None = None) -> ModelSpec:
-    from warmstate.runtime.weights.gguf.config import write_folder
+    from warmstate.runtime.weights.gguf.config import architecture_of, write_folder
     from warmstate.runtime.weights.gguf.file import read_gguf
 
     file = read_gguf(path)
-    return replace(read_spec(write_folder(file) / "config.json", name, overrides, path), gguf_parts=file.parts)
+    folder = write_folder(file, architecture_of(file, GGUF_ARCHITECTURES))
+    return replace(read_spec(folder / "config.json", name, overrides, path), gguf_parts=file.parts)
 
 
 def _open_tower(spec: ModelSpec, mmproj: Path | None) -> VisionSpec | None:

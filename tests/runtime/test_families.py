@@ -14,7 +14,7 @@ from support.chat import CODE, NOTE, WEATHER, python_call
 from support.families import LFM, LFM_THINK, OLMO, OLMO_THINK, QUESTION, Model, chatml, is_allowed, lfm, olmo
 from support.models import qwen_template
 from warmstate import LLM, SamplingParams
-from warmstate.runtime.models.families import FAMILIES
+from warmstate.runtime.models.families import FAMILIES, GGUF_ARCHITECTURES
 from warmstate.runtime.protocol.errors import RequestError
 from warmstate.runtime.protocol.reply_format import ReplyStart
 from warmstate.runtime.protocol.request import Output
@@ -31,7 +31,6 @@ from warmstate.runtime.text.conversation import (
 from warmstate.runtime.text.prompts.template import ChatTemplate
 from warmstate.runtime.text.replies.events import ArgumentText, CallBegun, CallEnded, Finished, Reasoning, Text
 from warmstate.runtime.text.tokenizer import Tokenizer
-from warmstate.runtime.weights.gguf.config import MODEL_TYPES
 
 TOOLS = [Tool("note", parameters=NOTE), Tool("ping")]
 TEA = {"title": "it's\n\\tea", "body": "oolong"}
@@ -282,7 +281,8 @@ def test_the_table_of_models_is_true(model, lfms):
     chat = ChatRequest(messages=[QUESTION], thinking=Thinking(enabled=True))
     tokenizers = Tokenizer(model()), Tokenizer(lfms)
     for row in rows:
-        gguf = {name for name, kind in MODEL_TYPES.items() if f"`{kind.removesuffix('_text')}`" in row["`model_type`"]}
+        kinds = {name: one.model_type.removesuffix("_text") for name, one in GGUF_ARCHITECTURES.items()}
+        gguf = {name for name, kind in kinds.items() if f"`{kind}`" in row["`model_type`"]}
         assert set(row["GGUF"].replace("`", "").split(", ")) == (gguf or {"no"}), row
         sources = [name if "{" in name else qwen_template(name) for name in TEMPLATES[row["models"]]]
         templates = [ChatTemplate(tokenizers["LFM" in row["models"]], source) for source in sources]

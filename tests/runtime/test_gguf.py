@@ -17,9 +17,11 @@ from support.models import completion_error, token_ids, zero_tail
 from warmstate import LLM, SamplingParams, StartupError
 from warmstate.api.cli.doctor import read_shape
 from warmstate.kernels.formats import Format
+from warmstate.runtime.models.families import GGUF_ARCHITECTURES
 from warmstate.runtime.models.opening import on_this_host, open_model
 from warmstate.runtime.text.tokenizer import Tokenizer
 from warmstate.runtime.weights.gguf.file import GgufFile, read_gguf
+from warmstate.runtime.weights.gguf.names import locate_tensors
 from warmstate.runtime.weights.gguf.source import GgufSource
 from warmstate.runtime.weights.gguf.tokenizer import build_tokenizer
 from warmstate.runtime.weights.hub import choose_quantization, quantizations
@@ -41,6 +43,10 @@ def file(tmp_path_factory):
 
 def load(model, **options):
     return LLM(model, device="cpu", dtype="float32", cache_memory="4MiB", max_model_len=256, **options)
+
+
+def source_of(file):
+    return GgufSource(file, locate_tensors(file, GGUF_ARCHITECTURES))
 
 
 def complaint(model):
@@ -73,7 +79,7 @@ def test_a_file_matches_transformers_on_its_widened_weights_cold_and_warm(tmp_pa
 
 
 def test_the_draft_head_has_the_names_and_values_of_a_safetensors_one(tmp_path):
-    source = GgufSource(read_gguf(write_gguf(tmp_path, draft_head=True)))
+    source = source_of(read_gguf(write_gguf(tmp_path, draft_head=True)))
     wanted = {name: tensor for name, tensor in load_file(tmp_path / "model.safetensors").items() if "mtp" in name}
     assert {name for name in source.inventory() if name.startswith("mtp.")} == wanted.keys()
     for name, tensor in wanted.items():
@@ -94,7 +100,7 @@ def test_drafts_from_a_files_head_change_no_token(tmp_path):
 
 
 def test_blocks_are_served_as_they_are_stored(file):
-    matrix = GgufSource(read_gguf(file)).matrix("model.layers.0.linear_attn.out_proj.weight", 96, 192)
+    matrix = source_of(read_gguf(file)).matrix("model.layers.0.linear_attn.out_proj.weight", 96, 192)
     assert [part.format for part in matrix.parts] == [Format.Q8_0] and stored_bytes(matrix) == 96 * 6 * 34
 
 
@@ -113,7 +119,7 @@ def test_a_matrix_is_multiplied_by_a_scale_that_is_stored_with_it(tmp_path, file
     stored, blocks = read_gguf(file), gguf.quantize(np.ones((1000, 96), np.float32), Type.Q4_0)
     tensors = {"token_embd.weight": blocks, "token_embd.scale": np.float32([3])}
     scaled = read_gguf(write_file(tmp_path / "scaled.gguf", "qwen35", {}, tensors, Type.Q4_0))
-    source = GgufSource(replace(stored, tensors=scaled.tensors))
+    source = source_of(replace(stored, tensors=scaled.tensors))
     assert source.matrix("model.embed_tokens.weight", 1000, 96).widened().unique().tolist() == [3]
 
 
@@ -124,7 +130,7 @@ def test_each_expert_is_multiplied_by_its_own_scale(tmp_path, file):
     }
     scaled = read_gguf(write_file(tmp_path / "scaled.gguf", "qwen35", {}, tensors))
     stored = read_gguf(file)
-    source = GgufSource(replace(stored, tensors=stored.tensors | scaled.tensors))
+    source = source_of(replace(stored, tensors=stored.tensors | scaled.tensors))
     experts = source.matrix("model.layers.0.mlp.experts.up_proj", 2, 5, 32).widened()
     assert [expert.unique().tolist() for expert in experts] == [[3], [7]]
 
@@ -133,7 +139,7 @@ def test_a_scale_for_each_row_is_not_taken_for_the_matrixs(tmp_path, file):
     tensors = {"token_embd.weight": np.ones((1000, 96), np.float32), "token_embd.scale": np.ones(1000, np.float32)}
     scaled = read_gguf(write_file(tmp_path / "scaled.gguf", "qwen35", {}, tensors))
     with pytest.raises(StartupError, match=r"token_embd.scale has shape \[1000\]"):
-        GgufSource(replace(read_gguf(file), tensors=scaled.tensors)).matrix("model.embed_tokens.weight", 1000, 96)
+        source_of(replace(read_gguf(file), tensors=scaled.tensors)).matrix("model.embed_tokens.weight", 1000, 96)
 
 
 def test_the_tokenizer_template_and_defaults_come_from_the_file(file):
@@ -232,7 +238,6 @@ def test_a_file_of_something_else_is_named(tmp_path, content):
         ("clip", {}, "is an mmproj file"),
         ("gemma3", {}, "unknown GGUF architecture 'gemma3'"),
         ("llama", {"general.type": "adapter"}, "of the type 'adapter'"),
-        ("llama", {"llama.expert_count": 8}, "a llama model with experts"),
         ("qwen35", {"prism.hadamard.version": 1}, "Hadamard"),
         ("qwen35", {}, "lacks the tensor token_embd.weight"),
     ],
@@ -249,6 +254,7 @@ def test_a_file_that_we_cannot_run_is_refused_by_name(tmp_path, architecture, ke
         ({"general.sampling.top_p": 7.0}, "model.gguf, top_p must be between 0 and 1"),
         ({"tokenizer.ggml.eos_token_id": 1000}, "model.gguf, eos_token_id 1000 is outside"),
         ({"qwen35.ssm.state_size": None}, "lacks the key qwen35.ssm.state_size"),
+        ({"general.architecture": "llama", "llama.expert_count": 8}, "a llama model with experts"),
         ({"qwen35.ssm.state_size": 32}, "but the metadata implies"),
         ({"qwen35.ssm.group_count": 4}, "sharing 6 value heads among 4 groups"),
         ({"qwen35.feed_forward_length": 128}, "but the metadata implies [128, 96]"),

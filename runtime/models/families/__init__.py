@@ -19,3 +19,12 @@ FAMILIES: dict[str, Callable[[Any], Dims]] = {
     "qwen3_5_moe": qwen3_5.describe_moe,
     "qwen3_next": qwen3_next.describe,
 }
+GGUF_ARCHITECTURES = {
+    architecture.name: architecture
+    for architecture in (
+        *llama.GGUF,
+        *qwen3.GGUF,
+        *qwen3_5.GGUF,
+        *qwen3_next.GGUF,
+    )
+}

@@ -3,8 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from warmstate.runtime.models.draft_head import DraftHeadSpec
+from warmstate.runtime.models.families import gguf
 from warmstate.runtime.models.families.config import (
+    ATTENTION,
     LINEAR,
     attention_dims,
     gated_delta_dims,
@@ -12,13 +16,24 @@ from warmstate.runtime.models.families.config import (
     pre_norm_layer,
     require,
 )
-from warmstate.runtime.models.families.qwen3 import dense_mlp
+from warmstate.runtime.models.families.qwen3 import dense_mlp, gguf_moe_config
 from warmstate.runtime.models.mixers.attention import AttentionSpec
 from warmstate.runtime.models.mixers.gated_delta import GatedDeltaSpec
 from warmstate.runtime.models.mixers.interface import MixerSpec
 from warmstate.runtime.models.mixers.mlp import MlpSpec
 from warmstate.runtime.models.mixers.moe import MoeSpec
 from warmstate.runtime.models.spec import Dims
+from warmstate.runtime.protocol.values import Json
+from warmstate.runtime.weights.gguf.architecture import Architecture, Keys, Names, Order, Piece, stacked
+
+GGUF_INPUTS = {  # the projections that each of a linear layer's stored matrices holds
+    "attn_qkv": ["qkv"],
+    "attn_gate": ["z"],
+    "attn_qkv_gate": ["qkv", "z"],
+    "ssm_beta": ["b"],
+    "ssm_alpha": ["a"],
+    "ssm_beta_alpha": ["b", "a"],
+}
 
 
 def describe(config: Any) -> Dims:
@@ -57,3 +72,67 @@ def describe_hybrid(config: Any, linear_spec: type[GatedDeltaSpec], mlp_at: Call
             blocks += pre_norm_layer(depth, attention, "self_attn", mlp_at(depth))
     head = DraftHeadSpec.like(attention, mlp=blocks[-1].mixer)
     return Dims(config.vocab_size, hidden, tuple(blocks), eps, norm_offset=1.0, possible_head=head)
+
+
+def gguf_config(keys: Keys) -> Json:
+    interval, value_heads = keys.get("full_attention_interval", 4), keys["ssm.time_step_rank"]
+    recurrent = keys.get("attention.recurrent_layers") or [(depth + 1) % interval for depth in range(keys.layers)]
+    return (gguf_moe_config(keys) if keys.get("expert_count") else gguf.dense_config(keys)) | {
+        "layer_types": [LINEAR if is_recurrent else ATTENTION for is_recurrent in recurrent[: keys.layers]],
+        "linear_conv_kernel_dim": keys["ssm.conv_kernel"],
+        "linear_num_key_heads": keys["ssm.group_count"],
+        "linear_key_head_dim": keys["ssm.state_size"],
+        "linear_num_value_heads": value_heads,
+        "linear_value_head_dim": keys["ssm.inner_size"] // value_heads,
+        "mtp_num_hidden_layers": keys.get("nextn_predict_layers", 0),
+    }
+
+
+def gguf_linear(config: Json, tiled: bool = True) -> Names:
+    """transformers keeps a key head's value heads together. A `tiled` file has every key head's first, and so on."""
+
+    def value_order(width: int) -> Order:
+        places = np.arange(config["linear_num_value_heads"] * width)
+        return places.reshape(-1, key_heads, width).swapaxes(0, 1).flatten() if tiled else places
+
+    at, key_heads = "linear_attn", config["linear_num_key_heads"]
+    heads, values = value_order(1), value_order(config["linear_value_head_dim"])
+    qk_size = 2 * key_heads * config["linear_key_head_dim"]
+    rows = {"qkv": np.concatenate([np.arange(qk_size), qk_size + values]), "z": values, "b": heads, "a": heads}
+    return {
+        **{key: stacked({f"{at}.in_proj_{part}": rows[part] for part in parts}) for key, parts in GGUF_INPUTS.items()},
+        "ssm_conv1d": Piece(f"{at}.conv1d", rows["qkv"]),
+        "ssm_a": gguf.a_log(f"{at}.A_log", heads),
+        "ssm_dt.bias": Piece(f"{at}.dt_bias", columns=heads),
+        "ssm_norm": f"{at}.norm",
+        "ssm_out": Piece(f"{at}.out_proj", columns=values),
+    }
+
+
+def gguf_layer(config: Json, depth: int, linear: Callable[[Json], Names] = gguf_linear) -> Names:
+    is_linear = depth < config["num_hidden_layers"] and config["layer_types"][depth] == LINEAR
+    return {
+        **gguf.centred(gguf.NORMS | gguf.QK_NORMS),
+        **(linear(config) if is_linear else gguf.attention(config, gated=True)),
+        **gguf.mlp(),
+        **gguf.experts(),
+        **gguf.mlp("mlp.shared_expert", "_shexp"),
+        "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    }
+
+
+def gguf_draft_head(config: Json) -> Names:
+    norms = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "shared_head_norm": "norm"}
+    return {
+        **gguf.centred({f"nextn.{key}": f"mtp.{name}" for key, name in norms.items()}),
+        "nextn.eh_proj": "mtp.fc",
+        "nextn.embed_tokens": [],  # these two are copies of the model's own
+        "nextn.shared_head_head": [],
+    }
+
+
+GGUF_OUTSIDE = {**gguf.OUTSIDE, **gguf.centred({"output_norm": "model.norm"})}
+GGUF = [
+    Architecture("qwen35", "qwen3_5_text", gguf_config, gguf_layer, GGUF_OUTSIDE, gguf_draft_head),
+    Architecture("qwen35moe", "qwen3_5_moe_text", gguf_config, gguf_layer, GGUF_OUTSIDE, gguf_draft_head),
+]

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from warmstate.runtime.models.families import qwen3_5
 from warmstate.runtime.models.families.qwen3 import dense_mlp, has_experts
-from warmstate.runtime.models.families.qwen3_5 import describe_hybrid, experts
 from warmstate.runtime.models.mixers.gated_delta import GatedDeltaSpec
 from warmstate.runtime.models.mixers.interface import MixerSpec
 from warmstate.runtime.models.spec import Dims
+from warmstate.runtime.protocol.values import Json
+from warmstate.runtime.weights.gguf.architecture import Names, Piece, interleaved
 
 if TYPE_CHECKING:
     from warmstate.kernels.formats.matrix import Matrix
@@ -28,6 +34,22 @@ class GroupedDeltaSpec(GatedDeltaSpec):
 
 def describe(config: Any) -> Dims:
     def mlp_at(depth: int) -> MixerSpec:
-        return experts(config) if has_experts(config, depth) else dense_mlp(config)
+        return qwen3_5.experts(config) if has_experts(config, depth) else dense_mlp(config)
 
-    return describe_hybrid(config, GroupedDeltaSpec, mlp_at)
+    return qwen3_5.describe_hybrid(config, GroupedDeltaSpec, mlp_at)
+
+
+def _gguf_linear(config: Json) -> Names:
+    at, key_heads, key_dim = "linear_attn.in_proj", config["linear_num_key_heads"], config["linear_key_head_dim"]
+    group = config["linear_num_value_heads"] // key_heads
+    b, a = interleaved(key_heads, [group] * 2)
+    *qkv, z = interleaved(key_heads, [key_dim] * 2 + [group * config["linear_value_head_dim"]] * 2)
+    return {
+        **qwen3_5.gguf_linear(config, tiled=False),
+        "ssm_ba": [Piece(f"{at}_b", b), Piece(f"{at}_a", a)],
+        "ssm_in": [Piece(f"{at}_qkv", np.concatenate(qkv)), Piece(f"{at}_z", z)],  # in the earliest files
+    }
+
+
+_gguf_layer = partial(qwen3_5.gguf_layer, linear=_gguf_linear)
+GGUF = [replace(qwen3_5.GGUF[0], name="qwen3next", model_type="qwen3_next", layer=_gguf_layer)]

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from warmstate.runtime.protocol.errors import StartupError
+from warmstate.runtime.weights.gguf.architecture import Piece
 from warmstate.runtime.weights.gguf.file import GgufFile, GgufTensor
-from warmstate.runtime.weights.gguf.source import GgufSource, TensorPiece
+from warmstate.runtime.weights.gguf.names import Located
+from warmstate.runtime.weights.gguf.source import GgufSource
 from warmstate.runtime.weights.source import PATCH_EMBEDDING, TOWER
 
 FRAMES = {"v.patch_embd.weight": f"{PATCH_EMBEDDING}.0", "v.patch_embd.weight.1": f"{PATCH_EMBEDDING}.1"}
@@ -30,15 +32,15 @@ OUTSIDE_BLOCKS = {
 
 
 class MmprojSource(GgufSource):
+    def __init__(self, file: GgufFile, wide: torch.dtype) -> None:
+        named = {_plain_name(stored): stored for stored in file.tensors.values()}
+        super().__init__(file, {name: [Located(stored, Piece(name))] for name, stored in named.items()}, wide=wide)
+
     def tensor(self, name: str, *shape: int) -> Tensor:
         if name != PATCH_EMBEDDING:
             return super().tensor(name, *shape)
         outputs, channels, _, *patch = shape  # the file has a tensor for each frame
         return torch.stack([self.tensor(frame, outputs, channels, *patch) for frame in FRAMES.values()], dim=2)
-
-    def _pieces(self, file: GgufFile) -> dict[str, TensorPiece]:
-        tensors = file.tensors.values()
-        return {_plain_name(stored): TensorPiece(stored, stored.shape, range(stored.rows)) for stored in tensors}
 
 
 def _plain_name(stored: GgufTensor) -> str:
