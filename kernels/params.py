@@ -59,6 +59,35 @@ class AttentionDims:
 
 
 @dataclass(frozen=True)
+class IndexerDims:
+    heads: int  # of queries, which share one key
+    head_dim: int
+    budget: int  # tokens that a query picks
+    group_size: int  # tokens that share an index key
+
+
+OPEN_GROUP_ROOM = 16  # floats after an open group's sum: its RoPE shifts, and zeros up to a cache line
+
+
+class Groups(NamedTuple):
+    """How sparse attention groups a sequence's tokens, and how many groups a query picks."""
+
+    size: int
+    top_k: int
+    first: int  # the position at which they start: 1 with `skips_first_key`, else 0
+
+
+class SparseDims(NamedTuple):
+    attention: AttentionDims
+    indexer: IndexerDims
+
+    @property
+    def groups(self) -> Groups:
+        size = self.indexer.group_size
+        return Groups(size, self.indexer.budget // size, int(self.attention.skips_first_key))
+
+
+@dataclass(frozen=True)
 class PatchDims:
     heads: int
     head_dim: int

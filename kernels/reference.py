@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from warmstate.kernels import sparse
 from warmstate.kernels.formats import Format, Quantization
 from warmstate.kernels.formats.matrix import Matrix
 from warmstate.kernels.formats.quants import INT4_GROUP, round_to_int4
@@ -24,6 +25,7 @@ from warmstate.kernels.params import (
     Experts,
     GatedNorm,
     Gelu,
+    Groups,
     KernelCase,
     KvScales,
     LayerNorm,
@@ -276,21 +278,55 @@ class Kernels:
 
         With `skips_first_key`, only the query at position 0 sees the key there.
         """
-        block_size, width = kv.shape[-2:]
-        out = torch.empty_like(q)
-        rows = zip(_spans(batch), batch.context_lengths.tolist(), batch.page_starts.tolist(), strict=True)
-        for span, length, first in rows:
-            if span.start == span.stop:
-                continue
-            held = kv[batch.pages[first : first - (-length // block_size)].long()]
-            k, v = held.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None, :, :length].to(q.dtype)
-            visible = torch.arange(length, device=q.device) <= batch.positions[span, None]
-            if skips_first_key:
-                visible[:, 0] = batch.positions[span] == 0
-            queries = q[span].unflatten(1, (-1, width)).transpose(0, 1)[None]
-            mixed = F.scaled_dot_product_attention(queries, k, v, visible, scale=scale * kv_scales.k, enable_gqa=True)
-            out[span] = mixed[0].transpose(0, 1).flatten(1) * kv_scales.v
-        return out if gate is None else out * gate.sigmoid()
+        return _attention(q, gate, scale, kv, batch, skips_first_key, kv_scales)
+
+    def pool_and_store(
+        self,
+        qk: Tensor,
+        norms: tuple[Norm, Norm],
+        rotary: Rotary | None,
+        groups: Groups,
+        keys: Tensor,
+        open_groups: Tensor,
+        batch: Batch,
+        advances: bool = True,
+    ) -> Tensor:
+        """Norms and rotates an indexer's q, and returns it. Each group that closes gets its mean k, treated alike.
+
+        That goes to `keys` [pages, block / group size, width]. If the call `advances`, it updates
+        `open_groups` [slots, width + OPEN_GROUP_ROOM] and its snapshots.
+        """
+        _, entries, width = keys.shape
+        tokens, k, positions = sparse.pool(qk[:, -width:].float(), groups, open_groups, batch, advances)
+        q, k = _rms_norm(qk[:, :-width].unflatten(1, (-1, width)), norms[0]), _rms_norm(k[:, None], norms[1])
+        if rotary:
+            q, k = _rotate(q, rotary, batch.rotary_positions), _rotate(k, rotary, positions)
+        if keys.dtype == FP8:
+            k = k.clamp(torch.finfo(FP8).min, torch.finfo(FP8).max)
+        places = batch.kv_places[tokens].long() // groups.size
+        keys[places // entries, places % entries] = k[:, 0].to(keys.dtype)
+        return q.flatten(1).to(qk.dtype)
+
+    def pick_groups(self, q: Tensor, groups: Groups, keys: Tensor, batch: Batch) -> Tensor:
+        """Gives each token's best whole groups in ascending order, and then `NO_GROUP`: int32 [tokens, top_k].
+
+        A score is the sum over heads of relu(q . key). Of equal scores, the earlier group's wins.
+        """
+        return sparse.pick(q, groups, keys, batch)
+
+    def sparse_attention(
+        self,
+        q: Tensor,
+        gate: Tensor | None,
+        scale: float,
+        kv: Tensor,
+        picks: Tensor,
+        groups: Groups,
+        batch: Batch,
+        kv_scales: KvScales = UNSCALED,
+    ) -> Tensor:
+        """Runs `attention` over each token's picked groups, and the tokens after its last whole group."""
+        return _attention(q, gate, scale, kv, batch, bool(groups.first), kv_scales, (picks, groups))
 
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
         """`x` is contiguous."""
@@ -374,6 +410,36 @@ def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     if routing.renormalize:
         shares = shares / (shares.sum(-1, keepdim=True) + routing.eps)
     return shares * routing.scale, chosen
+
+
+def _attention(
+    q: Tensor,
+    gate: Tensor | None,
+    scale: float,
+    kv: Tensor,
+    batch: Batch,
+    skips_first_key: bool,
+    kv_scales: KvScales,
+    picked: tuple[Tensor, Groups] | None = None,
+) -> Tensor:
+    block_size, width = kv.shape[-2:]
+    out = torch.empty_like(q)
+    rows = zip(_spans(batch), batch.context_lengths.tolist(), batch.page_starts.tolist(), strict=True)
+    for span, length, first in rows:
+        if span.start == span.stop:
+            continue
+        held = kv[batch.pages[first : first - (-length // block_size)].long()]
+        k, v = held.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None, :, :length].to(q.dtype)
+        visible = torch.arange(length, device=q.device) <= batch.positions[span, None]
+        if picked:
+            picks, groups = picked
+            visible &= sparse.visible(picks[span], groups, batch.positions[span], length)
+        if skips_first_key:
+            visible[:, 0] = batch.positions[span] == 0
+        queries = q[span].unflatten(1, (-1, width)).transpose(0, 1)[None]
+        mixed = F.scaled_dot_product_attention(queries, k, v, visible, scale=scale * kv_scales.k, enable_gqa=True)
+        out[span] = mixed[0].transpose(0, 1).flatten(1) * kv_scales.v
+    return out if gate is None else out * gate.sigmoid()
 
 
 def _rotate(x: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:

@@ -117,7 +117,7 @@ def _carve(units: Tensor, fields: dict[CacheField, int], dtype: torch.dtype, blo
         assert field.name not in views, f"layers disagree on the shape of {field.name}"
         shape = field.shape
         if field.scope == "token":
-            shape = *shape[:-1], block_size, shape[-1]
+            shape = *shape[:-1], block_size // field.group_size, shape[-1]
         own_dtype = torch.float32 if field.float32 else dtype
         end = start + layers * math.prod(shape) * own_dtype.itemsize
         views[field.name] = units[:, start:end].view(own_dtype).unflatten(1, (layers, *shape)).transpose(0, 1)

@@ -38,9 +38,10 @@ class CacheField:
     scope: Scope
     shape: tuple[int, ...]
     float32: bool = False  # otherwise it has the model's dtype
+    group_size: int = 1  # a token field has one entry for so many tokens
 
     def nbytes(self, itemsize: int) -> int:
-        return math.prod(self.shape) * (4 if self.float32 else itemsize)
+        return math.prod(self.shape) * (4 if self.float32 else itemsize) // self.group_size
 
 
 class MixerSpec(ABC):

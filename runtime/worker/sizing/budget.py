@@ -29,6 +29,12 @@ def cache_layout(config: EngineConfig, dims: Dims, budget: int) -> CacheLayout:
     """The geometry of a rank's cache. Workers that outnumber the KV heads repeat them."""
     shards = config.tensor_parallel_size
     own = _one_shard(dims, shards)
+    for field in own.cache_fields("token"):
+        if config.block_size % field.group_size:
+            raise StartupError(
+                f"block_size {config.block_size} must be a multiple of {field.group_size}: "
+                "this model's indexer keeps one key for that many tokens"
+            )
     state, kv = own.state_bytes(config.itemsize), own.kv_bytes_per_token(config.kv_itemsize)
     return CacheLayout(budget, shards * state, shards * kv, config.block_size, shards)
 
