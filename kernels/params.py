@@ -88,6 +88,29 @@ class SparseDims(NamedTuple):
 
 
 @dataclass(frozen=True)
+class LatentDims:
+    """A token's page entry is its latent, which is every head's key and value, and then a part of the key alone."""
+
+    heads: int
+    rank: int  # the latent's width: kv_lora_rank
+    shared_dim: int  # that part's width: qk_rope_head_dim
+    rope: bool = False  # of that part, whose pairs are neighbours in the files
+    output_gate: bool = False  # one for each head
+
+    @property
+    def width(self) -> int:
+        return self.rank + self.shared_dim
+
+
+@dataclass(frozen=True)
+class HeadMatmulDims:
+    heads: int
+    outputs: int
+    inputs: int
+    adapted: bool = False
+
+
+@dataclass(frozen=True)
 class PatchDims:
     heads: int
     head_dim: int

@@ -143,6 +143,11 @@ class Kernels:
         """Multiplies by the weight, adds each row's delta, and applies the weight's activation."""
         return _matmul(x, weight)
 
+    def matmul_by_head(self, x: Tensor, weight: Weight) -> Tensor:
+        """Multiplies each head's columns by its own matrix. A weight holds heads as it would hold experts."""
+        heads = x.split_with_sizes([weight.inputs] * len(weight.data), dim=1)
+        return torch.cat([_matmul(own, weight, head) for head, own in enumerate(heads)], dim=1)
+
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
         """Mixes each token's top experts, and adds `shared`. A router logit past the experts' own gates that."""
         up, down, routing = experts
@@ -258,9 +263,7 @@ class Kernels:
             q, k = _rotate(q, rotary, batch.rotary_positions), _rotate(k, rotary, batch.rotary_positions)
         places = batch.kv_places.long()
         stored = torch.stack([k * (1 / kv_scales.k), v * (1 / kv_scales.v)], dim=1)
-        if kv.dtype == FP8:
-            stored = stored.clamp(torch.finfo(FP8).min, torch.finfo(FP8).max)
-        kv[places // block_size, :, :, places % block_size] = stored.to(kv.dtype)
+        kv[places // block_size, :, :, places % block_size] = _saturated(stored, kv.dtype)
         queries: Tensor = q.flatten(1)
         return queries.to(qkv.dtype)
 
@@ -351,6 +354,54 @@ class Kernels:
     def attend_patches(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Lets every query see every key. All three are parts of a `by_head`, whose patches are a multiple of four."""
         return F.scaled_dot_product_attention(q[None], k[None], v[None])[0].transpose(0, 1).flatten(1)
+
+    def store_latents(
+        self,
+        compressed: Tensor,
+        q_shared: Tensor,
+        norm: Norm,
+        rotary: Rotary | None,
+        kv: Tensor,
+        batch: Batch,
+        kv_scale: float = 1.0,
+    ) -> None:
+        """Writes each token's latent, normed, and its shared key, rotated, to `kv` [pages, block, width].
+
+        Each head's query for the shared key is rotated in place.
+        """
+        latent, shared = compressed.float().tensor_split([len(norm.weight)], dim=1)
+        if rotary:
+            heads = torch.cat([shared, q_shared], dim=1).unflatten(1, (-1, shared.shape[1]))
+            heads = _rotate(heads, rotary, batch.rotary_positions)
+            shared, q_shared[:] = heads[:, 0], heads[:, 1:].flatten(1)
+        stored, places = torch.cat([_rms_norm(latent, norm), shared], dim=1) * (1 / kv_scale), batch.kv_places.long()
+        kv[places // kv.shape[1], places % kv.shape[1]] = _saturated(stored, kv.dtype)
+
+    def latent_attention(
+        self,
+        q: Tensor,
+        q_shared: Tensor,
+        gate: Tensor | None,
+        scale: float,
+        kv: Tensor,
+        batch: Batch,
+        kv_scale: float = 1.0,
+    ) -> Tensor:
+        """Gives each head's causal mix of the latents, times the sigmoid of its one gate.
+
+        The contiguous `q` has the queries for the latents. What lies past a row's end may be NaN.
+        """
+        _, block_size, width = kv.shape
+        heads = (q.shape[1] + q_shared.shape[1]) // width
+        queries = torch.cat([part.unflatten(1, (heads, -1)) for part in (q, q_shared)], dim=2).float()
+        out = q.new_empty(len(q), heads, q.shape[1] // heads)
+        for span, length, first in _paged_rows(batch):
+            keys = kv[batch.pages[first : first - (-length // block_size)].long()].flatten(0, 1)[:length]
+            keys = keys.float() * kv_scale
+            is_later = torch.arange(length, device=q.device) > batch.positions[span, None, None]
+            scores = (queries[span] @ keys.T * scale).masked_fill(is_later, -torch.inf)
+            out[span] = scores.softmax(-1) @ keys[:, : out.shape[2]]
+        return (out if gate is None else out * gate.sigmoid()[:, :, None]).flatten(1)
 
     def copy_slots(self, state: Tensor, pairs: Sequence[tuple[int, int]]) -> None:
         """Copies each (source, target) slot in every layer of `state` [layers, slots, ...]."""
@@ -468,6 +519,16 @@ def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
 
 def _spans(batch: Batch) -> list[slice]:
     return [slice(*ends) for ends in pairwise(batch.query_starts.tolist())]
+
+
+def _saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return (x.clamp(torch.finfo(FP8).min, torch.finfo(FP8).max) if dtype == FP8 else x).to(dtype)
+
+
+def _paged_rows(batch: Batch) -> list[tuple[slice, int, int]]:
+    """Gives the span, context length and first place in `pages` of each row that has tokens."""
+    rows = zip(_spans(batch), batch.context_lengths.tolist(), batch.page_starts.tolist(), strict=True)
+    return [row for row in rows if row[0].start < row[0].stop]
 
 
 def _state_rows(batch: Batch) -> list[tuple[slice, int, int, int]]:

@@ -25,8 +25,10 @@ from warmstate.kernels.params import (
     GatedNorm,
     GatedNormDims,
     Gelu,
+    HeadMatmulDims,
     KernelCase,
     KvScales,
+    LatentDims,
     LayerNorm,
     MatmulDims,
     Norm,
@@ -135,6 +137,15 @@ class Inputs:
     def norm(self, width: int) -> Norm:
         return Norm(1 + self.parameter(width) / 8, 1e-6)
 
+    def rotation(self, width: int) -> tuple[Rotary | None, Batch]:
+        """Gives RoPE for so many dimensions, if any, and the batch with positions as inside an image."""
+        device, positions = self.kernels.device, self.batch.rotary_positions
+        frequencies = torch.logspace(0, -5, width // 2).to(device)
+        axes = (torch.arange(len(frequencies), dtype=torch.int32) % AXES).to(device)
+        shifts = (torch.arange(len(positions), dtype=torch.int32) % 5).to(device)
+        rotary = Rotary(frequencies, axes, 1.1) if width else None
+        return rotary, replace(self.batch, rotary_positions=positions + shifts)
+
     def weight(self, *shape: int, activation: Activation = Activation.NONE) -> Weight:
         *experts, outputs, inputs = shape
         stored = *experts, outputs * activation.rows_per_output, inputs
@@ -212,6 +223,13 @@ def matmul(inputs: Inputs, dims: MatmulDims) -> Run:
     return lambda: [inputs.kernels.matmul(x, weight)]
 
 
+def matmul_by_head(inputs: Inputs, dims: HeadMatmulDims) -> Run:
+    x, weight = inputs.columns(dims.heads * dims.inputs), inputs.weight(dims.heads, dims.outputs, dims.inputs)
+    if dims.adapted:
+        weight = inputs.adapted(weight, dims.heads)
+    return lambda: [inputs.kernels.matmul_by_head(x, weight)]
+
+
 def embed(inputs: Inputs, width: int) -> Run:
     table = inputs.weight(inputs.outputs, width)
     return lambda: [inputs.kernels.embed(inputs.batch.token_ids, table, 1.5)]
@@ -276,11 +294,7 @@ def rotate_and_store(inputs: Inputs, dims: AttentionDims) -> Run:
     qkv = inputs.columns((dims.heads + 2 * dims.kv_heads) * dims.head_dim)
     kv = inputs.pages(dims.kv_heads, dims.head_dim)
     norms = (inputs.norm(dims.head_dim), inputs.norm(dims.head_dim)) if dims.qk_norm else None
-    frequencies = torch.logspace(0, -5, dims.rotary_dim // 2).to(inputs.kernels.device)
-    axes = (torch.arange(len(frequencies), dtype=torch.int32) % AXES).to(inputs.kernels.device)
-    rotary = Rotary(frequencies, axes, 1.1) if dims.rotary_dim else None
-    shifts = (torch.arange(AXES * len(qkv), dtype=torch.int32) % 5).to(inputs.kernels.device)  # as inside an image
-    batch = replace(inputs.batch, rotary_positions=inputs.batch.rotary_positions + shifts)
+    rotary, batch = inputs.rotation(dims.rotary_dim)
     return lambda: [inputs.kernels.rotate_and_store(qkv, norms, rotary, kv, batch, KV_SCALES), kv]
 
 
@@ -347,6 +361,25 @@ def attend_patches(inputs: Inputs, dims: PatchDims) -> Run:
     return lambda: [inputs.kernels.attend_patches(q[:, 4 : 4 + queries], k, v)]
 
 
+def store_latents(inputs: Inputs, dims: LatentDims) -> Run:
+    compressed, q_shared = inputs.columns(dims.width), inputs.columns(dims.heads * dims.shared_dim)
+    kv, norm = inputs.pages(1, dims.width)[:, 0, 0], inputs.norm(dims.rank)
+    rotary, batch = inputs.rotation(dims.shared_dim if dims.rope else 0)
+
+    def run() -> list[Tensor]:
+        inputs.kernels.store_latents(compressed, q_shared, norm, rotary, kv, batch, KV_SCALES.k)
+        return [q_shared, kv]
+
+    return run
+
+
+def latent_attention(inputs: Inputs, dims: LatentDims) -> Run:
+    q, q_shared = inputs.contiguous(dims.heads * dims.rank), inputs.columns(dims.heads * dims.shared_dim)
+    gate = inputs.columns(dims.heads) if dims.output_gate else None
+    kv, scale = inputs.pages(1, dims.width)[:, 0, 0], 0.8 * dims.width**-0.5
+    return lambda: [inputs.kernels.latent_attention(q, q_shared, gate, scale, kv, inputs.batch, KV_SCALES.k)]
+
+
 def copy_slots(inputs: Inputs, shape: tuple[int, ...]) -> Run:
     dtypes = torch.float32, inputs.kernels.dtype
     states = [inputs.parameter(4, 2, *shape).to(dtype).transpose(0, 1) for dtype in dtypes]
@@ -385,6 +418,7 @@ def sample(inputs: Inputs, vocab: int) -> Run:
 
 CASES: dict[str, Callable[[Inputs, Any], Run]] = {
     "matmul": matmul,
+    "matmul_by_head": matmul_by_head,
     "embed": embed,
     "experts": experts,
     "add": add,
@@ -400,6 +434,8 @@ CASES: dict[str, Callable[[Inputs, Any], Run]] = {
     "add_bias": add_bias,
     "rotate_patches": rotate_patches,
     "attend_patches": attend_patches,
+    "store_latents": store_latents,
+    "latent_attention": latent_attention,
     "copy_slots": copy_slots,
     "edit_logits": edit_logits,
     "sample": sample,

@@ -19,9 +19,11 @@ from warmstate.kernels.reference import FP8, CaptureError, Kernels
 
 log = logging.getLogger(__name__)
 
+PRODUCTS = ("matmul", "matmul_by_head", "experts")
 # These share a weight layout, so they stand or fall together.
-WEIGHT_KERNELS = ("pack", "pack_unrounded", "pack_coarse", "refine_logits", "embed", "matmul", "experts")
+WEIGHT_KERNELS = ("pack", "pack_unrounded", "pack_coarse", "refine_logits", "embed", *PRODUCTS)
 STATE_KERNELS = ("causal_conv", "recurrence")
+ATTENTION_KERNELS = ("attention", "latent_attention")
 TOWER_KERNELS = ("layer_norm", "add_bias", "rotate_patches", "attend_patches")
 KERNELS_OUTSIDE_GRAPHS = ("copy_slots", "edit_logits", "sample", *TOWER_KERNELS)
 FP8_INPUT_TOLERANCE = 0.1  # three bits of mantissa leave about 0.04, and a gated product has two such factors
@@ -143,9 +145,9 @@ def batches_for(kernels: Kernels, name: str) -> list[dict[str, Any]]:
     if name in KERNELS_OUTSIDE_GRAPHS:
         return [{}]
     batches: list[dict[str, Any]] = [{"rows": MIXED, "snapshots": name in STATE_KERNELS}, {"rows": DECODES}]
-    if name in (*STATE_KERNELS, "attention"):
+    if name in (*STATE_KERNELS, *ATTENTION_KERNELS):
         batches.append({"rows": DRAFTS, "rejects": True})
-    if kernels.varies_by_size and name in ("matmul", "experts", "attention"):
+    if kernels.varies_by_size and name in (*PRODUCTS, *ATTENTION_KERNELS):
         batches.append({"rows": LONG})
     return batches
 

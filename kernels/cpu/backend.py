@@ -148,6 +148,13 @@ class CpuKernels(Kernels):
             self._call("matmul", *arguments)
         return y
 
+    def matmul_by_head(self, x: Tensor, weight: Weight) -> Tensor:
+        heads, deltas = len(weight.data), weight.active_deltas
+        y = self._activations.empty(len(x), heads * weight.outputs)
+        adapting = (deltas.table, *self._selection(deltas)) if deltas else (None, 0, None, False)
+        self._call("matmul_by_head", y, x, x.stride(0), len(x), heads, _description(weight), *adapting)
+        return y
+
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
         y = self._activations.empty(*x.shape)
         up, down, routing = experts
@@ -227,9 +234,8 @@ class CpuKernels(Kernels):
         heads = qkv.shape[1] // head_dim - 2 * kv_heads
         q = self._activations.empty(len(qkv), heads * head_dim)
         norming = (norms[0].weight, *norms[1]) if norms else (None, None, 0.0)
-        rotation = (*rotary, len(rotary.frequencies)) if rotary else (None, None, 1.0, 0)
         storing = *_pages(kv), batch.rotary_positions, batch.kv_places, 1 / kv_scales.k, 1 / kv_scales.v
-        self._call("rotate_into_pages", q, qkv, qkv.stride(0), len(q), heads, *norming, *rotation, *storing)
+        self._call("rotate_into_pages", q, qkv, qkv.stride(0), len(q), heads, *norming, *_rotation(rotary), *storing)
         return q
 
     def attention(
@@ -247,7 +253,8 @@ class CpuKernels(Kernels):
         heads = q.shape[1] // kv.shape[4]
         rows = batch.num_rows, batch.query_starts, batch.context_lengths, batch.pages, batch.page_starts
         scale *= kv_scales.k
-        self._call("attention", y, q, *gating, scale, skips_first_key, heads, *_pages(kv), *rows, kv_scales.v)
+        arguments = y, q, *gating, scale, skips_first_key, heads, *_pages(kv), *rows, kv_scales.v
+        self._call("attention", *arguments, False, None, 0, 0)
         return y
 
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
@@ -266,6 +273,42 @@ class CpuKernels(Kernels):
         heads, queries, width = q.shape
         y = self._activations.empty(queries, heads * width)
         self._call("attend_patches", y, q, k, v, k.stride(0), heads, queries, k.shape[1], width)
+        return y
+
+    def store_latents(
+        self,
+        compressed: Tensor,
+        q_shared: Tensor,
+        norm: Norm,
+        rotary: Rotary | None,
+        kv: Tensor,
+        batch: Batch,
+        kv_scale: float = 1.0,
+    ) -> None:
+        (tokens, width), rank = compressed.shape, len(norm.weight)
+        _require_whole_vectors("a latent with its shared key", width)
+        inputs = compressed, compressed.stride(0), tokens, q_shared, q_shared.stride(0)
+        storing = kv, kv.itemsize, kv.stride(0), *kv.shape[1:], batch.rotary_positions, batch.kv_places, 1 / kv_scale
+        heads = q_shared.shape[1] // (width - rank)
+        self._call("store_latents", *inputs, heads, *norm, rank, *_rotation(rotary), *storing)
+
+    def latent_attention(
+        self,
+        q: Tensor,
+        q_shared: Tensor,
+        gate: Tensor | None,
+        scale: float,
+        kv: Tensor,
+        batch: Batch,
+        kv_scale: float = 1.0,
+    ) -> Tensor:
+        y, heads = self._activations.empty(*q.shape), (q.shape[1] + q_shared.shape[1]) // kv.shape[2]
+        rank, shared_dim = q.shape[1] // heads, q_shared.shape[1] // heads
+        _require_whole_vectors("a shared key", shared_dim)
+        gating, pages = (gate, 0 if gate is None else gate.stride(0)), _pages(kv[:, None, None, :, :rank])
+        rows = batch.num_rows, batch.query_starts, batch.context_lengths, batch.pages, batch.page_starts
+        arguments = y, q, *gating, scale * kv_scale, False, heads, *pages, *rows, kv_scale
+        self._call("attention", *arguments, True, q_shared, q_shared.stride(0), shared_dim)
         return y
 
     def copy_slots(self, state: Tensor, pairs: Sequence[tuple[int, int]]) -> None:
@@ -312,6 +355,10 @@ def _require_whole_vectors(what: str, size: int) -> None:
 
 def _state_rows(batch: Batch) -> tuple[Tensor | int, ...]:
     return batch.num_rows, batch.query_starts, batch.slots, batch.has_initial_state, batch.kept_lengths
+
+
+def _rotation(rotary: Rotary | None) -> tuple[Tensor | float | None, ...]:
+    return (*rotary, len(rotary.frequencies)) if rotary else (None, None, 1.0, 0)
 
 
 def _pages(kv: Tensor) -> tuple[Tensor | int, ...]:

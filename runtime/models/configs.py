@@ -9,7 +9,6 @@ import torch
 
 from warmstate.runtime.models.families import FAMILIES, olmo_hybrid
 from warmstate.runtime.models.families.config import UnsupportedConfig, require_causal, rotary_dim
-from warmstate.runtime.models.mixers.attention import AttentionSpec
 from warmstate.runtime.models.overrides import (
     GENERATION_KEYS,
     SAMPLING_DEFAULTS,
@@ -122,7 +121,7 @@ def _decode_float(fields: dict[str, Any]) -> object:
 
 
 def _has_rope(dims: Dims) -> bool:
-    return any(isinstance(block.mixer, AttentionSpec) and block.mixer.dims.rotary_dim for block in dims.blocks)
+    return any(block.mixer.has_rope for block in dims.blocks)
 
 
 def _eos_token_ids(config: dict[str, Any], source: object, vocab: int | None = None) -> frozenset[int]:

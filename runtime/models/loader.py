@@ -97,6 +97,11 @@ class Loader:
     def pack_unrounded(self, parts: Sequence[Matrix]) -> Weight:
         return self._kernels.pack_unrounded(self._formats.usable(Matrix.join(parts), Activation.NONE))
 
+    def pack_by_head(self, matrix: Matrix, rows: int, transposed: bool = False) -> Weight:
+        """Packs each run of so many rows as one head's matrix. It is widened, since its scales do not transpose."""
+        heads = matrix.widened().unflatten(0, (-1, rows))
+        return self.pack([Matrix(heads.mT.contiguous() if transposed else heads)], sensitive=True)
+
     def pack_coarse(self, matrix: Matrix) -> Weight | None:
         return self._kernels.pack_coarse(matrix)
 

@@ -99,7 +99,7 @@ class Dims:
         fields = [*self.cache_fields("slot"), *self.cache_fields("token")]
         cases += [KernelCase("copy_slots", field.shape) for field in fields]
         if adapted:
-            products = [case for case in cases if case.kernel in ("matmul", "experts")]
+            products = [case for case in cases if case.kernel in ("matmul", "matmul_by_head", "experts")]
             cases += [KernelCase(kernel, replace(dims, adapted=True)) for kernel, dims in products]
         return list(dict.fromkeys(cases))
 

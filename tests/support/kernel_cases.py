@@ -9,7 +9,9 @@ from warmstate.kernels.params import (
     ConvDims,
     ExpertDims,
     GatedNormDims,
+    HeadMatmulDims,
     KernelCase,
+    LatentDims,
     MatmulDims,
     PatchDims,
     RecurrenceDims,
@@ -24,9 +26,11 @@ def awkward_cases(lanes):
         AttentionDims(2, 2, 3 * lanes, 3 * lanes, skips_first_key=True),
         AttentionDims(5, 1, 2 * lanes, 0),
     ]
+    latent = [LatentDims(3, 6 * lanes, 2 * lanes, rope=True, output_gate=True), LatentDims(2, 3 * lanes, lanes)]
     dims = {
         "matmul": [MatmulDims(203, activation) for activation in Activation]
         + [MatmulDims(203, activation, adapted=True) for activation in (Activation.NONE, Activation.SWIGLU)],
+        "matmul_by_head": [HeadMatmulDims(3, 45, 70), HeadMatmulDims(2, 40, 20, adapted=True)],
         "embed": [203],
         "experts": [
             ExpertDims(5, 3, 150, 45, renormalize=False, shared=True, shared_gate=True),
@@ -54,6 +58,8 @@ def awkward_cases(lanes):
         "add_bias": [203],
         "rotate_patches": [PatchDims(3, 20)],
         "attend_patches": [PatchDims(3, 20), PatchDims(1, 72)],
+        "store_latents": latent,
+        "latent_attention": latent,
         "copy_slots": [(3, 50)],
         "edit_logits": [1003],
         "sample": [1003],

@@ -36,7 +36,7 @@ struct Attention<bf16> {
     static constexpr long WEIGHTS = SPLIT / 2 + LANES;  // the pitch of a query's weights
     static_assert(STEP == STAGED<bf16>);
 
-    long queries, width;
+    long queries, width, value_width;
     float* scratch;
 
     long pitch() const { return width + LANES; }
@@ -66,7 +66,7 @@ struct Attention<bf16> {
 
         configure<16, 64>();
         RowsAhead<bf16> ahead = {rows + 2 * pairs + STEP, width};
-        for (long d = 0; d < width; d += STEP) {
+        for (long d = 0; d < value_width; d += STEP) {
             fetch_step(ahead);
             for (long i = 0; i < queries; i += STEP) {
                 bool is_tall = i + 16 < queries;
@@ -78,7 +78,7 @@ struct Attention<bf16> {
             }
         }
         for (long i = 0; i < queries; i++, out += pitch, sums += pitch)
-            for (long d = 0; d < width; d += LANES) store(out + d, load(out + d) + load(sums + d));
+            for (long d = 0; d < value_width; d += LANES) store(out + d, load(out + d) + load(sums + d));
     }
 
     static INLINE void fetch_step(RowsAhead<bf16>& ahead) {
@@ -122,7 +122,7 @@ struct Attention<bf16> {
 
     void interleave(float* to, const bf16* const* rows) const {
         long pitch = this->pitch();
-        RowsAhead<bf16> ahead = {rows + STEP, width};
+        RowsAhead<bf16> ahead = {rows + STEP, value_width};
         for (long j = 0; j < STEP; j += 2, to += pitch) {
             const bf16* pair[] = {rows[j], rows[j + 1]};
             for (long d = 0; d < ahead.width; d += STEP) {

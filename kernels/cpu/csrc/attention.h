@@ -2,6 +2,8 @@
 //
 // Keys are taken in splits that start at fixed positions, and a query's splits are merged from the
 // first to the last. So its result has the same bits whichever queries and threads it runs with.
+//
+// In latent attention a key is its own value followed by a shared part, for which the queries lie apart.
 #pragma once
 #include "amx_attention.h"
 #include "attention_plan.h"
@@ -21,17 +23,22 @@ struct Head {
     const Token* tokens;
     float scale;  // of the scores
     float v_scale;
-    bool skips_first_key;
+    bool skips_first_key, gates_whole_heads;
+    const float* q_shared;
+    long shared_stride, shared_width;
 
+    long key_width() const { return width + shared_width; }
     // The pitch of every scratch row: off a power of two, to spread over the cache's sets.
-    long pitch() const { return width + LANES; }
+    long pitch() const { return key_width() + LANES; }
     long position(long query) const { return tokens[query / group].position; }
-    long offset(long query, long by) const { return tokens[query / group].index * by + query % group * width; }
+    long offset(long query, long by, long each) const {
+        return tokens[query / group].index * by + query % group * each;
+    }
 
     // Where the keys of tokens [first, first + count) lie. Those from `end` on repeat the last.
     void locate(const T** rows, long first, long count, long end) const {
         for (long i = 0, page = first / block_size, offset = first % block_size; i < count; i++) {
-            rows[i] = first + i < end ? keys + pages[page] * page_stride + offset * width : rows[i - 1];
+            rows[i] = first + i < end ? keys + pages[page] * page_stride + offset * key_width() : rows[i - 1];
             if (++offset == block_size) page++, offset = 0;
         }
     }
@@ -94,9 +101,13 @@ struct Block {
         amx_scratch = partials[1] + count * pitch;
         // Four lanes of each query in turn, and then their next four. AMX takes one lane of each.
         for (long i = 0; i < padded; i++) {
-            const float* query = head.q + head.offset(first + least(i, count - 1), head.stride);
+            long index = first + least(i, count - 1),
+                 shared = head.offset(index, head.shared_stride, head.shared_width);
+            const float* query = head.q + head.offset(index, head.stride, head.width);
             for (long d = 0; d < head.width; d += LANES) store((E*)staged + d, load(query + d) * head.scale);
-            for (long lane = 0; lane < head.width / PER_LANE<E>; lane += 4)
+            for (long d = 0; d < head.shared_width; d += LANES)
+                store((E*)staged + head.width + d, load(head.q_shared + shared + d) * head.scale);
+            for (long lane = 0; lane < head.key_width() / PER_LANE<E>; lane += 4)
                 if (!is_on_amx) memcpy(q + lane * padded + 4 * i, staged + lane, 16);
                 else UNROLL for (long own = lane; own < lane + 4; own++) memcpy(q + own * padded + i, staged + own, 4);
         }
@@ -106,8 +117,8 @@ struct Block {
 
     // Calls `body` with the products on AMX, if those are the ones to use. Their scratch memory comes last.
     INLINE bool on_amx(const auto& body) const {
-        if (!amx::attends<T>(head.width)) return false;
-        if constexpr (amx::ATTENDS<T>) body(amx::Attention<T>{count, head.width, amx_scratch});
+        if (!amx::attends<T>(head.width) || !amx::attends<T>(head.key_width())) return false;
+        if constexpr (amx::ATTENDS<T>) body(amx::Attention<T>{count, head.key_width(), head.width, amx_scratch});
         return true;
     }
 
@@ -135,10 +146,10 @@ struct Block {
     }
 
     // Gives STAGED rows as operands: where they lie, or converted in scratch memory.
-    const E* const* stage(const T* const* rows, const E* (&converted)[STAGED]) const {
+    const E* const* stage(const T* const* rows, long width, const E* (&converted)[STAGED]) const {
         if constexpr (__is_same(T, E)) return rows;
         else {
-            for (long j = 0, width = head.width; j < STAGED; j++) {
+            for (long j = 0; j < STAGED; j++) {
                 E* to = (E*)staged + j * head.pitch();
                 const T* from = rows[j];
                 for (long d = 0; d < width; d += LANES) store(to + d, load(from + d));
@@ -149,15 +160,15 @@ struct Block {
     }
 
     void score(const T* const* rows, long from, long present) const {
-        const E *converted[STAGED], *const *keys = stage(rows, converted);
+        const E *converted[STAGED], *const *keys = stage(rows, head.key_width(), converted);
         for_tiles(bundles, [&]<int BUNDLES>(long b) {
             score_tile<BUNDLES>(scores + b * BUNDLE * SCORES + from, (const Floats*)q + b, bundles, keys, present,
-                                RowsAhead<T>{rows + STAGED, head.width});
+                                RowsAhead<T>{rows + STAGED, head.key_width()});
         });
     }
 
     void mix(float* out, const T* const* rows, long from, long present) const {
-        const E *converted[STAGED], *const *values = stage(rows, converted);
+        const E *converted[STAGED], *const *values = stage(rows, head.width, converted);
         long pitch = head.pitch(), lanes = ceil_div(present, PER_LANE<E>);
         with_divisor<4>(head.width / LANES, [&]<int VECTORS>() {
             for_tiles(count, [&]<int ROWS>(long i) {
@@ -171,8 +182,11 @@ struct Block {
 // Writes a query's output, once all its splits have been merged.
 template <class T>
 __attribute__((noinline)) void finish_query(const Head<T>& head, long query, float* merged) {
-    float *y = head.y + head.offset(query, head.stride), share = head.v_scale / tail(merged, head.width).total;
-    const float* gate = head.gate ? head.gate + head.offset(query, head.gate_stride) : nullptr;
+    float *y = head.y + head.offset(query, head.stride, head.width),
+          share = head.v_scale / tail(merged, head.width).total;
+    long gate_width = head.gates_whole_heads ? 1 : head.width;
+    const float* gate = head.gate ? head.gate + head.offset(query, head.gate_stride, gate_width) : nullptr;
+    if (gate && head.gates_whole_heads) share *= sigmoid(*gate), gate = nullptr;
     for (long d = 0; d < head.width; d += LANES) {
         Floats out = load(merged + d) * share;
         store(y + d, gate ? out * sigmoid(load(gate + d)) : out);
@@ -205,8 +219,9 @@ void merge_splits(const Head<T>& head, long query, float* partials, const long* 
 void attention(float* y, const float* q, const float* gate, long gate_stride, float scale, bool skips_first_key,
                long heads, void* kv, long kv_itemsize, long page_stride, long kv_heads, long block_size, long width,
                long rows, const int32_t* starts, const int32_t* lengths, const int32_t* page_ids,
-               const int32_t* page_starts, float v_scale) {
-    long group = heads / kv_heads, pitch = width + LANES;
+               const int32_t* page_starts, float v_scale, bool gates_whole_heads, const float* q_shared,
+               long shared_stride, long shared_width) {
+    long group = heads / kv_heads, pitch = width + shared_width + LANES;
     AttentionPlan plan(rows, starts, lengths, page_ids, page_starts, block_size, group, kv_heads);
     float* partials = scratch<float>(pool::PARTIALS, kv_heads * plan.partials * pitch);
     auto partial = [&](long kv_head, long place) { return partials + (kv_head * plan.partials + place) * pitch; };
@@ -215,7 +230,7 @@ void attention(float* y, const float* q, const float* gate, long gate_stride, fl
         auto head_of = [&](long kv_head, const Token* tokens, const int32_t* own_pages) -> Head<T> {
             long column = kv_head * group * width;
             return {.q = q + column,
-                    .gate = gate ? gate + column : nullptr,
+                    .gate = gate ? gate + (gates_whole_heads ? kv_head * group : column) : nullptr,
                     .y = y + column,
                     .stride = heads * width,
                     .gate_stride = gate_stride,
@@ -225,11 +240,15 @@ void attention(float* y, const float* q, const float* gate, long gate_stride, fl
                     .pages = own_pages,
                     .page_stride = page_stride,
                     .block_size = block_size,
-                    .to_values = kv_heads * block_size * width,
+                    .to_values = q_shared ? 0 : kv_heads * block_size * width,
                     .tokens = tokens,
                     .scale = scale,
                     .v_scale = v_scale,
-                    .skips_first_key = skips_first_key};
+                    .skips_first_key = skips_first_key,
+                    .gates_whole_heads = gates_whole_heads,
+                    .q_shared = q_shared,
+                    .shared_stride = shared_stride,
+                    .shared_width = shared_width};
         };
         parallel(kv_heads * plan.count, [&](long i) {
             long kv_head = i / plan.count;

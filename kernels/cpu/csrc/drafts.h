@@ -35,7 +35,7 @@ void refine_logits(float* logits, const float* x, long x_stride, long rows, cons
             Product product(*weight, *run, 1);
             Job job = {0, 0, 1};
             product.prepare(job, 0, x);
-            parallel(chosen.count, [&](long i) { product.multiply(job, chosen.tokens[i], logits, nullptr); });
+            parallel(chosen.count, [&](long i) { product.multiply(job, chosen.tokens[i], logits, 0, nullptr); });
         }
 }
 

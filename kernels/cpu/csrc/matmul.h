@@ -62,7 +62,8 @@ public:
         used_.prepare(to, height * used_.group_bytes, x, weight_.inputs);
     }
 
-    void multiply(const Job& job, long panel_index, float* y, const float* const* deltas) const {
+    // `y` is the job's first row.
+    void multiply(const Job& job, long panel_index, float* y, long y_stride, const float* const* deltas) const {
         const char* panel = weight_.panel(run_, job.matrix, panel_index);
         long tile = tile_rows(job.rows), tiles = ceil_div(job.rows, tile), bytes = blocks_ * stored_.block_bytes;
         // One tile reads a little behind the prefetcher. Several fetch the next panel between them.
@@ -72,14 +73,14 @@ public:
         Panel ready = make_ready(panel, job.rows);
         if (&used_ != &stored_) ahead.stride = 0;
         long output = panel_index * run_.panel_outputs();
-        y += job.first * weight_.outputs + run_.first_output + output;
+        y += run_.first_output + output;
         for (long top = job.first, end = top + job.rows; top < end; top += tile) {
             Wide results[MOST_ROWS];
             long rows = least(tile, end - top);
             ready.multiply(results, rows, prepared_ + top * row_bytes_, ready.data, ready.blocks, ahead);
             for (long r = 0; deltas && r < rows; r++)
                 if (deltas[top + r]) add_delta(results[r], deltas[top + r], output);
-            for (long r = 0; r < rows; r++, y += weight_.outputs)
+            for (long r = 0; r < rows; r++, y += y_stride)
                 finish_row(y, results[r], run_.finish, run_.outputs - output);
         }
     }
@@ -133,10 +134,11 @@ private:
 };
 
 // y[i] = row(i) times matrix m, for every i in [starts[m], starts[m + 1]). `deltas` may be null.
+// With `side_by_side`, all matrices have as many rows, and row j of `y` has the j-th result of each.
 template <class Row>
 void multiply(float* y, const Row& row, const int* starts, long matrices, const Weight& weight,
-              const float* const* deltas) {
-    long rows = starts[matrices];
+              const float* const* deltas, bool side_by_side = false) {
+    long rows = starts[matrices], y_stride = (side_by_side ? matrices : 1) * weight.outputs;
     for (const Run* run = weight.runs; run < weight.runs + weight.count; run++) {
         Product product(weight, *run, rows);
         Job *jobs = scratch<Job>(pool::TASKS, rows), *end = jobs;
@@ -148,8 +150,11 @@ void multiply(float* y, const Row& row, const int* starts, long matrices, const 
                 if (job[n / 2].first <= i) job += n / 2;
             product.prepare(*job, i, row(i));
         });
-        auto multiply_panel = [&](long task) { product.multiply(jobs[task / panels], task % panels, y, deltas); };
-        parallel<PANELS_AT_ONCE>(count * panels, multiply_panel);
+        parallel<PANELS_AT_ONCE>(count * panels, [&](long task) {
+            const Job& job = jobs[task / panels];
+            long place = side_by_side ? (job.first - starts[job.matrix]) * matrices + job.matrix : job.first;
+            product.multiply(job, task % panels, y + place * weight.outputs, y_stride, deltas);
+        });
     }
 }
 
@@ -165,6 +170,18 @@ void adapted_matmul(float* y, const float* x, long x_stride, long rows, const We
 
 void matmul(float* y, const float* x, long x_stride, long rows, const Weight* weight) {
     adapted_matmul(y, x, x_stride, rows, weight, nullptr, 0, nullptr, false, 0);
+}
+
+// Multiplies each head's columns by its own matrix. The last arguments are those of `Deltas`, and `table` may be null.
+void matmul_by_head(float* y, const float* x, long x_stride, long tokens, long heads, const Weight* weight,
+                    const long* table, long table_stride, const int32_t* places, bool is_bf16) {
+    int* starts = scratch<int>(pool::ROUTES, heads + 1);
+    for (long head = 0; head <= heads; head++) starts[head] = head * tokens;
+    auto row = [=](long i) { return x + i % tokens * x_stride + i / tokens * weight->inputs; };
+    auto token = [=](long i) { return i % tokens; };
+    Deltas deltas = {table, table_stride, places, is_bf16, weight->outputs};
+    auto own = table ? deltas_for(deltas, row, token, starts, heads, weight->inputs) : nullptr;
+    multiply(y, row, starts, heads, *weight, own, true);
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "attention.h"
 #include "drafts.h"
 #include "experts.h"
+#include "latents.h"
 #include "linear_state.h"
 #include "matmul.h"
 #include "norms.h"
@@ -49,6 +50,7 @@ constexpr Op OPS[] = {
     OP(embed),
     OP(matmul),
     OP(adapted_matmul),
+    OP(matmul_by_head),
     OP(experts),
     OP(adapted_experts),
     OP(refine_logits),
@@ -61,6 +63,7 @@ constexpr Op OPS[] = {
     OP(advance_states),
     OP(rotate_into_pages),
     OP(attention),
+    OP(store_latents),
     OP(concat),
     OP(copy_rows),
     OP(sample),

@@ -8,12 +8,11 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 from warmstate.kernels.deltas import ENTRY_WORDS, RANK_STEP, Deltas, Factors, Piece, Selection, upload
 from warmstate.kernels.interface import NO_ADAPTER
 from warmstate.kernels.params import Weight
-from warmstate.runtime.models.adapters.layout import Layout
+from warmstate.runtime.models.adapters.layout import LabelledWeight, Layout
 from warmstate.runtime.models.adapters.matching import Match, Part, Update, kind_of
 from warmstate.runtime.models.decoder import Decoder
 from warmstate.runtime.models.spec import Dims
@@ -51,7 +50,7 @@ class AdapterBank:
         self._selection = Selection(most_rows, kernels.device)
         self._loaded: dict[str, LoadedAdapter] = {}  # by digest
         self._taken: set[int] = set()  # places
-        self._sites: list[tuple[Tensor, Deltas]] = []  # each weight's labels and deltas
+        self._sites: list[tuple[LabelledWeight, Deltas]] = []  # each weight's labels and deltas
         shape = 1 + PROBE_PLACE + config.max_loras + SPARE_PLACES, len(self._layout.projections), ENTRY_WORDS
         self._tables = torch.zeros(shape, dtype=torch.int64, device=kernels.device)
         self.attach(model)
@@ -60,15 +59,15 @@ class AdapterBank:
         """Gives a model's weights the deltas. That of a later version of the weights takes the same ones."""
         numbers = itertools.count()
 
-        def adapted(weight: Weight, labelled: Weight) -> Weight:
+        def adapted(weight: Weight, labelled: LabelledWeight) -> Weight:
             if (number := next(numbers)) == len(self._sites):
                 most_rank = MOST_JOINED * self._max_rank + RANK_STEP
-                self._sites.append((labelled.data, Deltas(self._selection, self._tables[:, number], most_rank)))
+                self._sites.append((labelled, Deltas(self._selection, self._tables[:, number], most_rank)))
             return replace(weight, deltas=self._sites[number][1])
 
         for index, (block, labelled) in enumerate(zip(model.blocks, self._layout.mixers, strict=True)):
             model.blocks[index] = block._replace(mixer=_map_weights(adapted, block.mixer, labelled))
-        model.head = adapted(model.head, self._layout.head)
+        model.head = _map_weights(adapted, model.head, self._layout.head)
         model.selection = self._selection
 
     def __getitem__(self, digest: str) -> LoadedAdapter:
@@ -124,9 +123,9 @@ class AdapterBank:
         weakref.finalize(loaded, _free, place, self._sites, self._taken).atexit = False
         return loaded
 
-    def _factors(self, labels: Tensor, updates: Updates) -> Factors | None:
+    def _factors(self, labels: LabelledWeight, updates: Updates) -> Factors | None:
         """Packs this shard of what an adapter does to one weight."""
-        owners, rows, is_sliced = labels.long().T
+        owners, rows, is_sliced = labels.data.long().T
         pieces = []
         for owner in owners.unique().tolist():
             projection = self._layout.projections[owner]
@@ -134,17 +133,19 @@ class AdapterBank:
             for (_, first, count), a, b, scale in updates.get(projection.name, ()):
                 [own] = torch.where((owners == owner) & (rows >= first) & (rows < first + count))
                 if len(own):
-                    pieces.append(Piece(own, a[..., inputs], b[:, rows[own] - first].float() * scale))
-        return Factors.pack(pieces, len(labels), self._kernels.dtype) if pieces else None
+                    pieces.append(labels.arranged(Piece(own, a[..., inputs], b[:, rows[own] - first].float() * scale)))
+        if not pieces:
+            return None
+        return Factors.pack(pieces, len(pieces[0].rows if labels.head_rows else owners), self._kernels.dtype)
 
 
-def _free(place: int, sites: list[tuple[Tensor, Deltas]], taken: set[int]) -> None:
+def _free(place: int, sites: list[tuple[LabelledWeight, Deltas]], taken: set[int]) -> None:
     for _, deltas in sites:
         deltas.factors.pop(place, None)
     taken.remove(place)
 
 
-def _map_weights(change: Callable[[Weight, Weight], Weight], node: T, twin: Any) -> T:
+def _map_weights(change: Callable[[Weight, Any], Weight], node: T, twin: Any) -> T:
     """Copies a mixer, with each of its weights changed. `twin` has the same structure, and gives `change` its own."""
     own: Any = node
     if isinstance(own, Weight):

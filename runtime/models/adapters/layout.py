@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from warmstate.kernels.deltas import Piece
 from warmstate.kernels.formats import Quantization
 from warmstate.kernels.formats.matrix import Matrix
 from warmstate.kernels.params import Activation, Weight
@@ -37,6 +38,18 @@ class Projection(NamedTuple):
 @dataclass(frozen=True)
 class LabelledWeight(Weight):
     """Each row of its `data` is: an index into `Layout.projections`, a row there, and whether the inputs are sliced."""
+
+    head_rows: int = 0  # if not 0, each run of so many rows is one head's matrix
+    transposed: bool = False  # each of those
+
+    def arranged(self, piece: Piece) -> Piece:
+        """Turns what an adapter adds to the labelled rows into what it adds to the packed weight."""
+        if not self.head_rows:
+            return piece
+        b = piece.b[0].unflatten(0, (-1, self.head_rows))
+        a = piece.a.expand(len(b), -1, -1)
+        a, b = (b.mT, a.mT) if self.transposed else (a, b)
+        return Piece(torch.arange(b.shape[1]), a, b)
 
 
 class Layout:
@@ -94,6 +107,9 @@ class _LabelLoader(Loader):
 
     def pack_gates(self, parts: Sequence[Matrix]) -> Weight:
         return self.pack(parts)
+
+    def pack_by_head(self, matrix: Matrix, rows: int, transposed: bool = False) -> Weight:
+        return LabelledWeight(_labels([matrix]), 0, 0, Activation.NONE, rows, transposed)
 
 
 def _labels(matrices: Sequence[Matrix]) -> Tensor:

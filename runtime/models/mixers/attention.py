@@ -36,6 +36,10 @@ class AttentionSpec(MixerSpec):
     def kv_size(self) -> int:
         return self.dims.kv_heads * self.dims.head_dim
 
+    @property
+    def has_rope(self) -> bool:
+        return self.dims.rotary_dim > 0
+
     def sliced(self, shard: Shard) -> Self:
         heads, kv_heads = self.dims.heads, self.dims.kv_heads
         dims = replace(self.dims, heads=shard.size(heads), kv_heads=shard.among(kv_heads).size(kv_heads))

@@ -74,3 +74,7 @@ class MixerSpec(ABC):
     def query_size(self) -> int:
         """The width of the queries that attend to cached keys."""
         return 0
+
+    @property
+    def has_rope(self) -> bool:
+        return False
