@@ -2,10 +2,13 @@
 
 import contextlib
 import json
+import shutil
 
 import pytest
+import torch
 from playwright.sync_api import expect
 
+from support.adapters import write_adapter
 from support.chat import say, words
 from support.images import (
     SHOOT,
@@ -20,7 +23,7 @@ from support.images import (
     tool_round,
     url_of,
 )
-from support.models import retrained
+from support.models import retrained, without_fla
 from support.mortal import MortalServer
 from support.server import GREEDY, KEY, cached
 from support.tower import END, PAD, START
@@ -29,8 +32,21 @@ SAMPLING = {"temperature": 0, "ignore_eos": True, "logit_bias": {str(PAD): -100}
 
 
 @pytest.fixture(scope="module")
-def server(model, tmp_path_factory):
-    flags = "-dp", 2, "--max-model-len", 8192, "--max-body-size", "32MiB"
+def tuned(model, tmp_path_factory):
+    """The folders of an adapter, and of the model with it merged in."""
+    from transformers import AutoModelForImageTextToText
+
+    with without_fla():
+        whole = AutoModelForImageTextToText.from_pretrained(model("vision"), dtype=torch.float32)
+    adapter = write_adapter(tmp_path_factory.mktemp("adapter"), whole, target_modules=["q_proj", "down_proj"])
+    adapter.merged.save_pretrained(merged := tmp_path_factory.mktemp("merged"))
+    shutil.copy(model("vision") / "preprocessor_config.json", merged)
+    return adapter.folder, merged
+
+
+@pytest.fixture(scope="module")
+def server(model, tuned, tmp_path_factory):
+    flags = "-dp", 2, "--max-model-len", 8192, "--max-body-size", "32MiB", "--lora-modules", f"tuned={tuned[0]}"
     flags += "--enable-weight-updates", "--updates-dir", tmp_path_factory.mktemp("copies")
     with MortalServer(tmp_path_factory.mktemp("cues"), model("vision"), *flags) as server:
         yield server
@@ -41,17 +57,17 @@ def tower_runs(server):
     return server.stats()["total"]["tower_runs"]
 
 
-def error_of(model, answer, seeds):
+def error_of(folder, answer, seeds):
     [choice] = answer["choices"]
     logprobs = [token["logprob"] for token in choice["logprobs"]["content"]]
-    return oracle_error(model("vision"), answer["prompt_token_ids"], seeds, choice["token_ids"], logprobs)
+    return oracle_error(folder, answer["prompt_token_ids"], seeds, choice["token_ids"], logprobs)
 
 
 def test_the_dialects_share_one_prompt_and_count_its_image(model, server):
     image, question, before = noise(100), words(40), tower_runs(server)
     chat = server.chat(asking(image, question), logprobs=True, **SAMPLING)
     count, text = chat["usage"]["prompt_tokens"], chat["choices"][0]["message"]["content"]
-    assert chat["prompt_token_ids"].count(PAD) == 40 and error_of(model, chat, [100]) < 2e-3
+    assert chat["prompt_token_ids"].count(PAD) == 40 and error_of(model("vision"), chat, [100]) < 2e-3
     assert server.post("/tokenize", messages=asking(image, question), **SAMPLING)["tokens"] == chat["prompt_token_ids"]
 
     blocks = [say("user", [image_block(image), text_part(question)])]
@@ -65,6 +81,25 @@ def test_the_dialects_share_one_prompt_and_count_its_image(model, server):
     assert response["usage"]["input_tokens"] == count and response["output"][0]["content"][0]["text"] == text
     later = server.post("/v1/responses", input="And?", previous_response_id=response["id"], max_output_tokens=1)
     assert later["usage"]["input_tokens_details"]["cached_tokens"] > 60 and tower_runs(server) == before + 1
+
+
+def test_an_image_and_an_adapter_go_together_in_every_dialect(model, tuned, server):
+    image, question, fields = noise(101), "What is it?", SAMPLING | {"model": "tuned"}
+    base = server.chat(asking(image, question), logprobs=True, **SAMPLING)
+    chat = server.chat(asking(image, question), logprobs=True, **fields)
+    assert (chat["model"], cached(chat), chat["prompt_token_ids"]) == ("tuned", 0, base["prompt_token_ids"])
+    assert error_of(tuned[1], chat, [101]) < 2e-3 < error_of(model("vision"), chat, [101])
+    text, reusable = chat["choices"][0]["message"]["content"], chat["usage"]["prompt_tokens"] - 16
+    assert text != base["choices"][0]["message"]["content"]
+
+    blocks = [say("user", [image_block(image), text_part(question)])]
+    message = server.post("/v1/messages", messages=blocks, max_tokens=4, **fields)
+    assert message["usage"]["cache_read_input_tokens"] >= reusable and message["content"][0]["text"] == text
+
+    parts = [{"type": "input_image", "image_url": url_of(image)}, {"type": "input_text", "text": question}]
+    response = server.post("/v1/responses", input=[say("user", parts)], max_output_tokens=4, **fields)
+    assert response["usage"]["input_tokens_details"]["cached_tokens"] >= reusable
+    assert response["output"][0]["content"][0]["text"] == text
 
 
 def test_the_router_and_match_tell_images_apart(server):
@@ -87,7 +122,7 @@ def test_an_agent_that_carries_its_screenshots_in_user_messages_pays_for_each_on
         answer = server.chat(messages, tools=[SHOOT], logprobs=True, **SAMPLING | {"enable_thinking": True})
         assert cached(answer) >= previous - 16
         previous = answer["usage"]["prompt_tokens"]
-    assert tower_runs(server) == before + 20 and error_of(model, answer, range(20)) < 2e-3
+    assert tower_runs(server) == before + 20 and error_of(model("vision"), answer, range(20)) < 2e-3
 
 
 def test_images_may_fill_a_body_up_to_the_flags_limit(server):
