@@ -111,6 +111,13 @@ class HeadMatmulDims:
 
 
 @dataclass(frozen=True)
+class StreamDims:
+    count: int
+    hidden: int
+    rank: int  # of the gates with which a block reads them
+
+
+@dataclass(frozen=True)
 class PatchDims:
     heads: int
     head_dim: int

@@ -181,6 +181,33 @@ class Kernels:
             residual.add_(delta, alpha=scale)
         return _rms_norm(residual, norm).to(residual.dtype)
 
+    def spread_streams(self, x: Tensor, count: int) -> Tensor:
+        """Puts `count` copies of a contiguous `x` side by side."""
+        return x.repeat(1, count)
+
+    def write_streams(
+        self, streams: Tensor, count: int, write: tuple[Tensor, Tensor] | None, norm: Norm | None
+    ) -> Tensor:
+        """Adds `2 * sigmoid(gate) * delta` to each stream in place, for a `write` of (delta, gates [tokens, count]).
+
+        Returns the streams, each normalised by itself if there is a `norm`. That is as wide as all of them.
+        """
+        each = streams.view(len(streams), count, -1)
+        if write:
+            delta, gates = write
+            each += 2 * gates.float().sigmoid()[:, :, None] * delta[:, None]
+        if not norm:
+            return streams
+        return (F.rms_norm(each.float(), each.shape[2:], eps=norm.eps).flatten(1) * norm.weight).to(streams.dtype)
+
+    def mix_streams(self, streams: Tensor, logits: Tensor, count: int) -> Tensor:
+        """Adds up the streams, each value times the sigmoid of its logit. Both are contiguous."""
+        return (streams * logits.float().sigmoid()).view(len(streams), count, -1).sum(1).to(streams.dtype)
+
+    def silu(self, x: Tensor) -> None:
+        """Applies SiLU in place."""
+        F.silu(x, inplace=True)
+
     def gated_rms_norm(self, x: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor:
         """Normalises each group of columns, and multiplies by the gate's SiLU or sigmoid before or after."""
         gate = gate.float().sigmoid() if norm.sigmoid else F.silu(gate.float())

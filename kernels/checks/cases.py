@@ -37,6 +37,7 @@ from warmstate.kernels.params import (
     RecurrenceDims,
     Rotary,
     Routing,
+    StreamDims,
     Weight,
 )
 from warmstate.kernels.reference import Kernels
@@ -284,6 +285,33 @@ def add_rms_norm(inputs: Inputs, width: int) -> Run:
     return lambda: [kernel(residual, None, norm), kernel(residual, delta, norm, 0.7), residual]
 
 
+def spread_streams(inputs: Inputs, dims: StreamDims) -> Run:
+    x = inputs.contiguous(dims.hidden)
+    return lambda: [inputs.kernels.spread_streams(x, dims.count)]
+
+
+def write_streams(inputs: Inputs, dims: StreamDims) -> Run:
+    streams, norm = inputs.contiguous(dims.count * dims.hidden), inputs.norm(dims.count * dims.hidden)
+    write = inputs.contiguous(dims.hidden), inputs.columns(dims.rank + dims.count)[:, dims.rank :]
+    variants = (None, norm), (write, norm), (write, None)
+    return lambda: [inputs.kernels.write_streams(streams, dims.count, *variant) for variant in variants]
+
+
+def mix_streams(inputs: Inputs, dims: StreamDims) -> Run:
+    streams, logits = inputs.contiguous(dims.count * dims.hidden), inputs.contiguous(dims.count * dims.hidden)
+    return lambda: [inputs.kernels.mix_streams(streams, logits, dims.count)]
+
+
+def silu(inputs: Inputs, width: int) -> Run:
+    x = inputs.contiguous(width + 4)
+
+    def run() -> list[Tensor]:
+        inputs.kernels.silu(x[:, :width])
+        return [x]
+
+    return run
+
+
 def gated_rms_norm(inputs: Inputs, dims: GatedNormDims) -> Run:
     x, gate = inputs.contiguous(dims.width), inputs.columns(dims.width)
     norm = GatedNorm(*inputs.norm(dims.width), dims.group_size, dims.gate_first, dims.sigmoid)
@@ -425,6 +453,10 @@ CASES: dict[str, Callable[[Inputs, Any], Run]] = {
     "concat": concat,
     "rms_norm": rms_norm,
     "add_rms_norm": add_rms_norm,
+    "spread_streams": spread_streams,
+    "write_streams": write_streams,
+    "mix_streams": mix_streams,
+    "silu": silu,
     "gated_rms_norm": gated_rms_norm,
     "rotate_and_store": rotate_and_store,
     "attention": attention,

@@ -183,6 +183,27 @@ class CpuKernels(Kernels):
         self._call("add_rms_norm", y, residual, delta, scale, *y.shape, *norm)
         return y
 
+    def spread_streams(self, x: Tensor, count: int) -> Tensor:
+        streams = self._activations.empty(len(x), count * x.shape[1])
+        self._call("spread_streams", streams, x, len(x), count, x.shape[1])
+        return streams
+
+    def write_streams(
+        self, streams: Tensor, count: int, write: tuple[Tensor, Tensor] | None, norm: Norm | None
+    ) -> Tensor:
+        y = self._activations.empty(*streams.shape) if norm else streams
+        writing = (*write, write[1].stride(0)) if write else (None, None, 0)
+        self._call("write_streams", y, streams, *writing, len(y), count, y.shape[1] // count, *(norm or (None, 0.0)))
+        return y
+
+    def mix_streams(self, streams: Tensor, logits: Tensor, count: int) -> Tensor:
+        y = self._activations.empty(len(streams), streams.shape[1] // count)
+        self._call("mix_streams", y, streams, logits, len(y), count, y.shape[1])
+        return y
+
+    def silu(self, x: Tensor) -> None:
+        self._call("silu_rows", x, x.stride(0), *x.shape)
+
     def gated_rms_norm(self, x: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor:
         y = self._activations.empty(*x.shape)
         self._call("gated_rms_norm", y, x, gate, gate.stride(0), *y.shape, *norm)

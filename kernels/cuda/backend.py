@@ -17,7 +17,17 @@ from torch import Tensor
 from triton import cdiv
 from triton import next_power_of_2 as padded
 
-from warmstate.kernels.cuda import attention, chunks, deltas, linear_state, matmul, norms, sampling, tiles
+from warmstate.kernels.cuda import (
+    attention,
+    chunks,
+    deltas,
+    gated_streams,
+    linear_state,
+    matmul,
+    norms,
+    sampling,
+    tiles,
+)
 from warmstate.kernels.cuda.choice import Chooser
 from warmstate.kernels.cuda.chunked import MIN_CHUNKED_TOKENS, ChunkedPrefill, load_chunked_rule
 from warmstate.kernels.cuda.contests import Means, contests
@@ -54,7 +64,17 @@ class CudaKernels(Kernels):
     name = "cuda"
     graph_sizes: tuple[int, ...] = (1, 2, 4, 8, *range(16, 129, 16), *range(160, 257, 32))
     mixed_graph_sizes: tuple[int, ...] = (16, *range(32, 129, 32), *range(192, 513, 64), *range(640, 1025, 128))
-    capturable_references = ("embed", "matmul", "add", "rms_norm", "add_rms_norm", "gated_rms_norm", "rotate_and_store")
+    capturable_references = (
+        "embed",
+        "matmul",
+        "add",
+        "rms_norm",
+        "add_rms_norm",
+        "gated_rms_norm",
+        "rotate_and_store",
+        "write_streams",
+        "mix_streams",
+    )
     is_asynchronous = varies_by_size = True
 
     def __init__(
@@ -211,6 +231,24 @@ class CudaKernels(Kernels):
         y, width = torch.empty_like(residual), residual.shape[1]
         inputs = residual, _or(delta, residual), float(scale), *norm, width
         self.launch(norms.add_rms_norm, (len(y),), y, *inputs, ADD=delta is not None, BLOCK=padded(width), num_warps=8)
+        return y
+
+    def write_streams(
+        self, streams: Tensor, count: int, write: tuple[Tensor, Tensor] | None, norm: Norm | None
+    ) -> Tensor:
+        y, width = torch.empty_like(streams) if norm else streams, streams.shape[1] // count
+        delta, gates = write or (streams, streams)
+        arguments = y, streams, delta, gates, gates.stride(0), *(norm or (streams, 0.0)), width
+        constants = {"ADD": bool(write), "NORM": bool(norm), "BLOCK": padded(width)}
+        self.launch(gated_streams.write_streams, (len(y), count), *arguments, **constants)
+        return y
+
+    def mix_streams(self, streams: Tensor, logits: Tensor, count: int) -> Tensor:
+        width, block = streams.shape[1] // count, gated_streams.MIXED_COLUMNS
+        y = streams.new_empty(len(streams), width)
+        self.launch(
+            gated_streams.mix_streams, (len(y), cdiv(width, block)), y, streams, logits, width, COUNT=count, BLOCK=block
+        )
         return y
 
     def gated_rms_norm(self, x: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor:

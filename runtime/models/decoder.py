@@ -1,4 +1,4 @@
-"""A model and how it is loaded. The forward pass is the same for every family: embeddings, blocks, a norm.
+"""A model and how it is loaded. The forward pass is the same for every family: embeddings, blocks, a last read.
 
 A forward may use only kernels, views and collectives. The CPU back end refuses to capture anything else.
 """
@@ -20,7 +20,8 @@ from warmstate.runtime.models.draft_head import PREFIX, DraftHead
 from warmstate.runtime.models.loader import Loader
 from warmstate.runtime.models.mixers.interface import CacheField, CacheTensors, Mixer
 from warmstate.runtime.models.parallel.collectives import Collectives, VocabShard
-from warmstate.runtime.models.spec import ModelSpec
+from warmstate.runtime.models.residual import Reader, ResidualSpec
+from warmstate.runtime.models.spec import Dims, ModelSpec
 from warmstate.runtime.models.vision.spec import WITHOUT_TOWER
 from warmstate.runtime.models.vision.tower import Tower, load_tower
 from warmstate.runtime.protocol.errors import StartupError
@@ -30,7 +31,7 @@ HEAD = "lm_head"
 
 
 class DecoderBlock(NamedTuple):
-    pre_norm: Norm | None
+    read: Reader
     mixer: Mixer
     post_norm: Norm | None
 
@@ -42,10 +43,10 @@ class Decoder:
     vocab: VocabShard
     embedding: Weight
     head: Weight
+    residual: ResidualSpec
     blocks: list[DecoderBlock]
-    norm: Norm
+    read_out: Reader
     embedding_scale: float
-    residual_scale: float
     draft_head: DraftHead | None = None
     coarse_head: Weight | None = None  # for drafting
     selection: Selection | None = None  # if its weights take adapters: that of each token in the next forward
@@ -54,14 +55,13 @@ class Decoder:
     def forward(self, cache: CacheTensors, batch: Batch) -> Tensor:
         """Gives every token's final hidden state. Overwrites the rows' slots and appends to their pages."""
         kernels = self.kernels
-        residual = self._embed(batch)
-        delta = None
+        residual = self.residual.start(kernels, self._embed(batch))
         for block in self.blocks:
-            x = self._add_and_norm(residual, delta, block.pre_norm)
-            delta = self.collectives.all_reduce(kernels, block.mixer(kernels, x, cache, batch))
+            x = block.read(kernels, residual)
+            residual.delta = self.collectives.all_reduce(kernels, block.mixer(kernels, x, cache, batch))
             if block.post_norm:
-                kernels.rms_norm(delta, block.post_norm)
-        hidden = self._add_and_norm(residual, delta, self.norm)
+                kernels.rms_norm(residual.delta, block.post_norm)
+        hidden = self.read_out(kernels, residual)
         if self.draft_head:
             self.draft_head.follow(kernels, self._embed(batch), hidden, cache, batch)
         return hidden
@@ -92,13 +92,6 @@ class Decoder:
             self.kernels.call_torch(_place_features, x, batch.features, batch.is_image)
         return x
 
-    def _add_and_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm | None) -> Tensor:
-        if norm:
-            return self.kernels.add_rms_norm(residual, delta, norm, self.residual_scale)
-        if delta is not None:
-            self.kernels.add(residual, delta, self.residual_scale)
-        return residual
-
 
 def _place_features(x: Tensor, features: Tensor, is_image: Tensor) -> None:
     torch.where(is_image[:, None] != 0, features, x, out=x)
@@ -120,24 +113,28 @@ def load_model(
     draft_head = _draft_head(load, spec, warn)
     # The largest tensors go first, while there is most room for their second copy.
     embedding, head, coarse_head = _embedding_and_heads(load, spec, vocab, has_drafts=draft_head is not None)
-    blocks, layers = [], Counter[tuple[CacheField, ...]]()
-    for block in dims.blocks:
-        fields = tuple(block.mixer.cache_fields())
-        pre_norm = load.norm(block.pre_norm, dims.hidden) if block.pre_norm else None
-        post_norm = load.norm(block.post_norm, dims.hidden) if block.post_norm else None
-        blocks.append(DecoderBlock(pre_norm, block.mixer.build(load, block.at, layers[fields]), post_norm))
-        layers[fields] += 1
-    norm = load.norm(dims.final_norm, dims.hidden)
-    norm.weight.mul_(dims.logit_scale)  # the head is linear, and may share its weights with the embedding
+    blocks, read_out = build_blocks(load, dims)
     source.finish()
-    scales = dims.embedding_scale, dims.residual_scale
-    model = Decoder(kernels, collectives, vocab, embedding, head, blocks, norm, *scales, draft_head, coarse_head)
+    body = dims.residual, blocks, read_out
+    model = Decoder(kernels, collectives, vocab, embedding, head, *body, dims.embedding_scale, draft_head, coarse_head)
     if spec.vision and source.tower:
         try:
             model.tower = load_tower(Loader(source.tower, kernels, warn), kernels, spec.vision)
         except StartupError as error:
             raise StartupError(f"in the vision tower, {error}; {WITHOUT_TOWER}") from error
     return model
+
+
+def build_blocks(load: Loader, dims: Dims) -> tuple[list[DecoderBlock], Reader]:
+    """Reads all that lies between the embedding and the output head."""
+    blocks, layers = [], Counter[tuple[CacheField, ...]]()
+    for block in dims.blocks:
+        fields = tuple(block.mixer.cache_fields())
+        read = dims.residual.reader(load, block.pre_norm)
+        post_norm = load.norm(block.post_norm, dims.hidden) if block.post_norm else None
+        blocks.append(DecoderBlock(read, block.mixer.build(load, block.at, layers[fields]), post_norm))
+        layers[fields] += 1
+    return blocks, dims.residual.last_reader(load, dims.final_norm)
 
 
 def _draft_head(load: Loader, spec: ModelSpec, warn: Callable[[str], object]) -> DraftHead | None:

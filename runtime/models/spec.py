@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from warmstate.kernels.params import KernelCase, MatmulDims
 from warmstate.runtime.models.parallel import WHOLE, Shard
+from warmstate.runtime.models.residual import PlainSpec, ResidualSpec, StreamsSpec
 from warmstate.runtime.models.vision.spec import VisionSpec
 from warmstate.runtime.protocol.config import EngineConfig
 from warmstate.runtime.protocol.image_config import ImageConfig
@@ -29,7 +30,7 @@ class BlockSpec:
 
     mixer: MixerSpec
     at: str
-    pre_norm: str | None = None
+    pre_norm: str | None = None  # or what mixes the streams. Without it the mixer reads and adds to the whole residual
     post_norm: str | None = None
 
 
@@ -47,9 +48,14 @@ class Dims:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    streams: StreamsSpec | None = None  # in place of a plain residual
     renames: tuple[tuple[str, str], ...] = ()  # (part of a published tensor name, what it is called here)
     possible_head: DraftHeadSpec | None = None  # the MTP head that the family's checkpoints may have
     draft_head: DraftHeadSpec | None = None  # the same, if it is to be loaded
+
+    @property
+    def residual(self) -> ResidualSpec:
+        return self.streams or PlainSpec(self.hidden, self.residual_scale, self.logit_scale)
 
     def sliced(self, shard: Shard) -> Dims:
         """Gives the sizes of the layers that one worker runs. Raises ValueError if they do not divide."""
@@ -72,7 +78,8 @@ class Dims:
 
     def body_parameters(self, active: bool) -> int:
         """Counts the weights of the blocks: those that one token uses, or all."""
-        return sum(block.mixer.parameters(active) for block in self.blocks)
+        readers = 1 + sum(block.pre_norm is not None for block in self.blocks)
+        return sum(block.mixer.parameters(active) for block in self.blocks) + readers * self.residual.reader_parameters
 
     @property
     def query_size(self) -> int:
@@ -83,15 +90,14 @@ class Dims:
         """Lists every kernel that the model runs, once for each shape. If `adapted`, products come with deltas too."""
         cases = [
             KernelCase("embed", self.hidden),
-            KernelCase("add_rms_norm", self.hidden),
+            *self.residual.kernel_cases(is_read_whole=False),
             KernelCase("matmul", MatmulDims(self.hidden)),
             KernelCase("edit_logits", self.vocab),
             KernelCase("sample", self.vocab),
         ]
         for block in self.blocks:
             cases += block.mixer.kernel_cases()
-            if not block.pre_norm:
-                cases.append(KernelCase("add", self.hidden))
+            cases += self.residual.kernel_cases(is_read_whole=not block.pre_norm)
             if block.post_norm:
                 cases.append(KernelCase("rms_norm", self.hidden))
         if self.draft_head:

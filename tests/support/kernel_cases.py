@@ -15,6 +15,7 @@ from warmstate.kernels.params import (
     MatmulDims,
     PatchDims,
     RecurrenceDims,
+    StreamDims,
 )
 from warmstate.kernels.reference import FP8
 
@@ -41,6 +42,8 @@ def awkward_cases(lanes):
         "concat": [203],
         "rms_norm": [203],
         "add_rms_norm": [203],
+        **{f"{verb}_streams": [StreamDims(3, 203, 11)] for verb in ("spread", "write", "mix")},
+        "silu": [203],
         "gated_rms_norm": [
             GatedNormDims(80, 40),
             GatedNormDims(150, 75, gate_first=True),

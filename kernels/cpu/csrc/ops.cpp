@@ -14,6 +14,7 @@
 #include "norms.h"
 #include "rotary.h"
 #include "sampling.h"
+#include "streams.h"
 #include "vision.h"
 
 namespace {
@@ -57,6 +58,10 @@ constexpr Op OPS[] = {
     OP(add),
     OP(rms_norm),
     OP(add_rms_norm),
+    OP(spread_streams),
+    OP(write_streams),
+    OP(mix_streams),
+    OP(silu_rows),
     OP(gated_rms_norm),
     OP(causal_conv),
     OP(recurrence),

@@ -65,8 +65,9 @@ class AdapterBank:
                 self._sites.append((labelled, Deltas(self._selection, self._tables[:, number], most_rank)))
             return replace(weight, deltas=self._sites[number][1])
 
-        for index, (block, labelled) in enumerate(zip(model.blocks, self._layout.mixers, strict=True)):
-            model.blocks[index] = block._replace(mixer=_map_weights(adapted, block.mixer, labelled))
+        pairs = zip(model.blocks, self._layout.blocks, strict=True)
+        model.blocks = [_map_weights(adapted, block, labelled) for block, labelled in pairs]
+        model.read_out = _map_weights(adapted, model.read_out, self._layout.read_out)
         model.head = _map_weights(adapted, model.head, self._layout.head)
         model.selection = self._selection
 
@@ -146,7 +147,7 @@ def _free(place: int, sites: list[tuple[LabelledWeight, Deltas]], taken: set[int
 
 
 def _map_weights(change: Callable[[Weight, Any], Weight], node: T, twin: Any) -> T:
-    """Copies a mixer, with each of its weights changed. `twin` has the same structure, and gives `change` its own."""
+    """Copies a block, with each of its weights changed. `twin` has the same structure, and gives `change` its own."""
     own: Any = node
     if isinstance(own, Weight):
         own = change(own, twin)

@@ -16,9 +16,8 @@ from warmstate.kernels.formats import Quantization
 from warmstate.kernels.formats.matrix import Matrix
 from warmstate.kernels.params import Activation, Weight
 from warmstate.kernels.reference import Kernels
-from warmstate.runtime.models.decoder import HEAD
+from warmstate.runtime.models.decoder import HEAD, build_blocks
 from warmstate.runtime.models.loader import Loader
-from warmstate.runtime.models.mixers.interface import Mixer
 from warmstate.runtime.models.parallel import WHOLE, Shard
 from warmstate.runtime.models.parallel.collectives import Collectives, VocabShard
 from warmstate.runtime.models.spec import Dims
@@ -53,13 +52,13 @@ class LabelledWeight(Weight):
 
 
 class Layout:
-    """`mixers` and `head` have the structure of a loaded model's, with a `LabelledWeight` for each weight."""
+    """`blocks`, `read_out` and `head` are as a loaded model's, with a `LabelledWeight` for each weight."""
 
     def __init__(self, dims: Dims, shard: Shard = WHOLE, quantization: Quantization | None = None) -> None:
         source, collectives = _Labels(), Collectives(shard)
         kernels = Kernels(torch.device("cpu"), torch.float32, quantization)
         load = _LabelLoader(source, kernels, lambda warning: None, collectives)
-        self.mixers: list[Mixer] = [block.mixer.build(load, block.at, 0) for block in dims.blocks]
+        self.blocks, self.read_out = build_blocks(load, dims)
         self.head = load.pack(
             [VocabShard(dims.vocab, collectives).own_rows(load.matrix(HEAD, dims.vocab, dims.hidden))]
         )

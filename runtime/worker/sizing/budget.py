@@ -22,6 +22,7 @@ SPARE_BYTES = 1 << 30  # left free on a GPU that other processes use too
 
 # For the estimate alone.
 ACTIVATION_WIDTHS = 20  # at its peak, a forward holds this many hidden states for each token
+STREAM_COPIES = 3  # and beside them any streams: as they are, normed, and their gates
 SAMPLING_BYTES_PER_LOGIT = 10
 
 
@@ -72,7 +73,8 @@ def estimate_gpu_budget(config: EngineConfig, dims: Dims, total: int, weights: W
     """Estimates the cache of a rank whose GPUs have `total` bytes each. Raises StartupError if there is none."""
     shards = config.tensor_parallel_size
     tokens = config.max_num_batched_tokens or GPU_STEP_TOKENS
-    activations = ACTIVATION_WIDTHS * tokens * dims.hidden * config.itemsize
+    width = ACTIVATION_WIDTHS * dims.hidden + (STREAM_COPIES * dims.streams.width if dims.streams else 0)
+    activations = width * tokens * config.itemsize
     sampling = SAMPLING_BYTES_PER_LOGIT * min(config.max_num_seqs or GPU_MAX_NUM_SEQS, tokens) * dims.vocab
     held = weight_bytes_on_gpu(config, dims, weights, is_tied)
     used = CONTEXT_BYTES + held + activations + sampling
