@@ -45,6 +45,7 @@ class MatmulDims:
     inputs: int
     activation: Activation = Activation.NONE
     adapted: bool = False
+    limited: bool = False  # whether the weight has a `limit`
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,8 @@ class RecurrenceDims:
     key_dim: int
     value_dim: int
     delta_rule: bool = True
+    channel_decay: bool = False  # as in KDA: each key channel has a decay of its own
+    floor: float = 0.0  # `Recurrence`'s
 
     @property
     def key_size(self) -> int:
@@ -171,6 +174,16 @@ class GatedNormDims:
     sigmoid: bool = False
 
 
+class ExpertGroups(NamedTuple):
+    """Equal runs of experts. A token chooses only from those whose two best experts have the highest sums."""
+
+    total: int
+    chosen: int
+
+
+ONE_GROUP = ExpertGroups(1, 1)
+
+
 @dataclass(frozen=True)
 class ExpertDims:
     num_experts: int
@@ -183,6 +196,8 @@ class ExpertDims:
     shared: bool = False
     shared_gate: bool = False
     adapted: bool = False
+    limited: bool = False
+    groups: ExpertGroups = ONE_GROUP
 
 
 @dataclass(frozen=True)
@@ -194,6 +209,7 @@ class Weight:
     inputs: int
     activation: Activation
     deltas: Deltas | None = field(default=None, kw_only=True)  # what adapters add to its products
+    limit: float = field(default=math.inf, kw_only=True)  # SwiGLU clamps the size of both its factors to this
 
     @property
     def rows(self) -> int:
@@ -249,12 +265,16 @@ class Conv(NamedTuple):
 
 
 class Recurrence(NamedTuple):
-    """Mamba-2 if there is a `skip`, and otherwise the gated delta rule."""
+    """Mamba-2 if there is a `skip`, and otherwise the gated delta rule.
 
-    decay: Tensor  # float32 [2, heads]: -exp(A_log), then dt_bias
+    With x a gate plus its bias, the decay's log is rate * softplus(x), or with a `floor`, floor * sigmoid(-rate * x).
+    """
+
+    decay: Tensor  # float32 [2, heads or all their key channels]: the rate, which is -exp(A_log), then dt_bias
     skip: Tensor | None = None  # float32 [heads]: D
     beta_scale: float = 1.0
-    dt_limit: tuple[float, float] = (0.0, math.inf)
+    dt_limit: tuple[float, float] = (0.0, math.inf)  # of a decay for each head
+    floor: float = 0.0  # of a decay for each channel
 
 
 class Routing(NamedTuple):
@@ -269,6 +289,7 @@ class Routing(NamedTuple):
     bias: Tensor | None = None
     scale: float = 1.0
     eps: float = 0.0  # added to the sum of sigmoids when renormalising
+    groups: ExpertGroups = ONE_GROUP  # only with a `bias`
 
 
 class Experts(NamedTuple):

@@ -22,6 +22,7 @@ from warmstate.kernels.params import (
     UNSCALED,
     Activation,
     Conv,
+    ExpertGroups,
     Experts,
     GatedNorm,
     Gelu,
@@ -248,19 +249,22 @@ class Kernels:
             return (out * gates[1]).to(x.dtype)
         return (F.silu(out) if silu else out).to(x.dtype)
 
-    def recurrence(self, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch) -> Tensor:
+    def recurrence(
+        self, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch, channels: Tensor | None = None
+    ) -> Tensor:
         """Runs S = a * S + k u^T and y = S^T q. Updates `state` [slots, heads, key dim, value dim] and its snapshots.
 
         The gated delta rule has u = beta * (v - S^T k), unit q and k, and `gates` [beta's logits, dt].
+        KDA is that rule with `gates` [beta's logits], and in `channels` a dt for each row of S.
         Mamba-2 has u = dt * v, adds skip * v to y, and has `gates` [dt].
         """
         q, k, v = _recurrence_vectors(qkv, rule, state)
-        write, log_decay = recurrence_gates(gates, rule)
+        write, log_decay = recurrence_gates(gates, rule) if channels is None else _kda_gates(gates, channels, rule)
         out, snapshot_slots = torch.empty_like(v), batch.snapshot_slots.tolist()
         for span, slot, warm, kept_length in _state_rows(batch):
             memory = state[slot].clone() if warm else torch.zeros_like(state[slot])
             for t in range(span.start, span.stop):
-                memory *= log_decay[t].exp()[:, None, None]
+                memory *= log_decay[t].exp().view(len(memory), -1, 1)
                 update = v[t] - (k[t, :, None] @ memory)[:, 0] if rule.skip is None else v[t]
                 memory += k[t, :, :, None] * (update * write[t, :, None])[:, None]
                 out[t] = (q[t, :, None] @ memory)[:, 0]
@@ -466,6 +470,14 @@ def recurrence_gates(gates: Tensor, rule: Recurrence) -> tuple[Tensor, Tensor]:
     return write, rate * dt
 
 
+def _kda_gates(gates: Tensor, channels: Tensor, rule: Recurrence) -> tuple[Tensor, Tensor]:
+    """As `recurrence_gates`, with a decay for each key channel."""
+    rate, dt_bias = rule.decay
+    x = channels.float() + dt_bias
+    log_decay = rule.floor * (-rate * x).sigmoid() if rule.floor else rate * F.softplus(x)
+    return rule.beta_scale * gates.float().sigmoid(), log_decay
+
+
 def _recurrence_vectors(qkv: Tensor, rule: Recurrence, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Gives q, k and v: float32, [tokens, heads, width]."""
     _, heads, key_dim, value_dim = state.shape
@@ -483,7 +495,7 @@ def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         shares, chosen = logits.softmax(-1).topk(routing.top_k)
     else:
         scores = logits.sigmoid()
-        chosen = (scores + routing.bias).topk(routing.top_k).indices
+        chosen = _in_best_groups(scores + routing.bias, routing.groups).topk(routing.top_k).indices
         shares = scores.gather(1, chosen)
     if routing.renormalize:
         shares = shares / (shares.sum(-1, keepdim=True) + routing.eps)
@@ -520,6 +532,15 @@ def _attention(
     return out if gate is None else out * gate.sigmoid()
 
 
+def _in_best_groups(ranks: Tensor, groups: ExpertGroups) -> Tensor:
+    """Gives -inf for the experts of other groups."""
+    if groups.chosen == groups.total:
+        return ranks
+    grouped = ranks.unflatten(1, (groups.total, -1))
+    order = grouped.topk(2).values.sum(-1).argsort(descending=True, stable=True)
+    return grouped.masked_fill(order.argsort()[:, :, None] >= groups.chosen, -math.inf).flatten(1)
+
+
 def _rotate(x: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
     angles = (positions.view(-1, AXES).index_select(1, rotary.axes) * rotary.frequencies)[:, None]
     cos, sin = angles.cos() * rotary.scale, angles.sin() * rotary.scale
@@ -536,7 +557,7 @@ def _matmul(x: Tensor, weight: Weight, expert: int | None = None, tokens: Tensor
         deltas.add_to(y, x, tokens, expert or 0)
     if activation is Activation.SWIGLU:
         gate, up = y.chunk(2, dim=-1)
-        return F.silu(gate) * up
+        return F.silu(gate).clamp(max=weight.limit) * up.clamp(-weight.limit, weight.limit)
     return y.relu().square() if activation is Activation.RELU2 else y
 
 

@@ -72,6 +72,7 @@ _HALVES = {
     Format.IQ4_XS: ((0,), 1 / 1024),
 }
 MAX_EXPERT_WEIGHTS = 1 << 22  # a case leaves out experts, to keep each of its matrices below this
+SWIGLU_LIMIT = 1.5  # which many factors reach
 KV_SCALES = KvScales(0.75, 1.5)
 DRAWS = [
     Draw(temperature=0, top_k=0, top_p=1, min_p=0, key=0),
@@ -147,10 +148,11 @@ class Inputs:
         rotary = Rotary(frequencies, axes, 1.1) if width else None
         return rotary, replace(self.batch, rotary_positions=positions + shifts)
 
-    def weight(self, *shape: int, activation: Activation = Activation.NONE) -> Weight:
+    def weight(self, *shape: int, activation: Activation = Activation.NONE, limited: bool = False) -> Weight:
         *experts, outputs, inputs = shape
         stored = *experts, outputs * activation.rows_per_output, inputs
-        return self.kernels.pack(random_matrix(self.format, stored, self._random), activation)
+        weight = self.kernels.pack(random_matrix(self.format, stored, self._random), activation)
+        return replace(weight, limit=SWIGLU_LIMIT) if limited else weight
 
     def adapted(self, weight: Weight, experts: int = 1) -> Weight:
         """Gives the rows two adapters and none, in turn. The first has two modules, and leaves some outputs alone."""
@@ -218,7 +220,7 @@ def random_matrix(format: Format, shape: tuple[int, ...], random: torch.Generato
 
 def matmul(inputs: Inputs, dims: MatmulDims) -> Run:
     x = inputs.columns(dims.inputs)
-    weight = inputs.weight(inputs.outputs, dims.inputs, activation=dims.activation)
+    weight = inputs.weight(inputs.outputs, dims.inputs, activation=dims.activation, limited=dims.limited)
     if dims.adapted:
         weight = inputs.adapted(weight)
     return lambda: [inputs.kernels.matmul(x, weight)]
@@ -239,8 +241,8 @@ def embed(inputs: Inputs, width: int) -> Run:
 def experts(inputs: Inputs, dims: ExpertDims) -> Run:
     count = dims.num_experts
     if count * dims.hidden * dims.intermediate_size > MAX_EXPERT_WEIGHTS:
-        count = min(count, dims.top_k + 3)
-    up = inputs.weight(count, dims.intermediate_size, dims.hidden, activation=dims.activation)
+        count = min(count, max(2, -(-(dims.top_k + 3) // dims.groups.chosen)) * dims.groups.total)
+    up = inputs.weight(count, dims.intermediate_size, dims.hidden, activation=dims.activation, limited=dims.limited)
     down = inputs.weight(count, dims.hidden, dims.intermediate_size)
     if dims.adapted:
         up, down = inputs.adapted(up, count), inputs.adapted(down, count)
@@ -250,7 +252,7 @@ def experts(inputs: Inputs, dims: ExpertDims) -> Run:
     logits.copy_((logits.argsort(-1) - count).clamp(min=-64) / 4)  # no ties at the top, where back ends may differ
     routing = Routing(dims.top_k, dims.renormalize)
     if dims.sigmoid:
-        routing = routing._replace(bias=inputs.parameter(count) / 4, scale=2.5, eps=1e-2)
+        routing = routing._replace(bias=inputs.parameter(count) / 4, scale=2.5, eps=1e-2, groups=dims.groups)
     return lambda: [inputs.kernels.experts(x, logits, Experts(up, down, routing), shared)]
 
 
@@ -346,6 +348,8 @@ def causal_conv(inputs: Inputs, dims: ConvDims) -> Run:
 def recurrence(inputs: Inputs, dims: RecurrenceDims) -> Run:
     heads = dims.value_heads
     qkv = inputs.contiguous(dims.qkv_size)
+    if dims.channel_decay:
+        return _kda(inputs, dims, qkv)
     decay = torch.stack([-torch.logspace(-3, 0, heads), inputs.normal(heads)]).to(inputs.kernels.device)
     if dims.delta_rule:
         gates, rule = inputs.columns(2 * heads), Recurrence(decay, beta_scale=1.5)
@@ -353,6 +357,16 @@ def recurrence(inputs: Inputs, dims: RecurrenceDims) -> Run:
         gates, rule = inputs.columns(heads), Recurrence(decay, 8 * inputs.parameter(heads), dt_limit=(0.2, 1.5))
     state = inputs.slots(dims.state_shape, torch.float32)
     return lambda: [inputs.kernels.recurrence(qkv, gates, rule, state, inputs.batch), state]
+
+
+def _kda(inputs: Inputs, dims: RecurrenceDims, qkv: Tensor) -> Run:
+    """In each head, some channels keep nearly all and others forget at once."""
+    size = dims.value_heads * dims.key_dim
+    rates = -torch.logspace(-3, 1.5, dims.key_dim).repeat(dims.value_heads)
+    decay = torch.stack([rates, inputs.normal(size) - 2]).to(inputs.kernels.device)
+    gates, channels = inputs.columns(dims.value_heads), inputs.columns(size)
+    rule, state = Recurrence(decay, floor=dims.floor), inputs.slots(dims.state_shape, torch.float32)
+    return lambda: [inputs.kernels.recurrence(qkv, gates, rule, state, inputs.batch, channels), state]
 
 
 def layer_norm(inputs: Inputs, width: int) -> Run:

@@ -141,7 +141,7 @@ class CpuKernels(Kernels):
 
     def matmul(self, x: Tensor, weight: Weight) -> Tensor:
         y = self._activations.empty(len(x), weight.outputs)
-        arguments = y, x, x.stride(0), len(x), _description(weight)
+        arguments = y, x, x.stride(0), len(x), _description(weight), weight.limit
         if deltas := weight.active_deltas:
             self._call("adapted_matmul", *arguments, deltas.table, *self._selection(deltas), weight.rows)
         else:
@@ -159,7 +159,8 @@ class CpuKernels(Kernels):
         y = self._activations.empty(*x.shape)
         up, down, routing = experts
         inputs = x, router_logits, router_logits.shape[1], shared, len(x)
-        arguments = y, *inputs, _description(up), _description(down), len(down.data), *routing
+        weights = _description(up), up.limit, _description(down), len(down.data)
+        arguments = y, *inputs, *weights, *routing[:-1], *routing.groups
         if (deltas := up.active_deltas) and down.deltas:
             tables = deltas.table, down.deltas.table
             self._call("adapted_experts", *arguments, *tables, *self._selection(deltas), up.rows)
@@ -229,17 +230,21 @@ class CpuKernels(Kernels):
         batch.log_instead(partial(self._call, "causal_conv", None, *arguments))
         return y
 
-    def recurrence(self, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch) -> Tensor:
+    def recurrence(
+        self, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch, channels: Tensor | None = None
+    ) -> Tensor:
         _, heads, key_dim, value_dim = state.shape
         _require_whole_vectors("value width", value_dim)
         y = self._activations.empty(len(qkv), heads * value_dim)
         key_heads = (qkv.shape[1] - y.shape[1]) // (2 * key_dim)
-        updates = self._activations.empty(len(qkv), heads * (value_dim + DECAY_ROOM)) if batch.state_log else None
+        room = DECAY_ROOM if channels is None else key_dim
+        updates = self._activations.empty(len(qkv), heads * (value_dim + room)) if batch.state_log else None
         inputs = updates, qkv, qkv.stride(0)
-        params = rule.decay, rule.skip, rule.beta_scale, *rule.dt_limit
+        gating = gates, gates.stride(0), channels, 0 if channels is None else channels.stride(0)
+        params = rule.decay, rule.skip, rule.beta_scale, *rule.dt_limit, rule.floor
         slots = key_heads, heads, key_dim, value_dim, state, state.stride(0), *_state_rows(batch)
-        self._call("recurrence", y, *inputs, gates, gates.stride(0), *params, *slots, batch.snapshot_slots)
-        batch.log_instead(partial(self._call, "advance_states", *inputs, *slots))
+        self._call("recurrence", y, *inputs, *gating, *params, *slots, batch.snapshot_slots)
+        batch.log_instead(partial(self._call, "advance_states", *inputs, channels is not None, *slots))
         return y
 
     def rotate_and_store(

@@ -4,6 +4,7 @@ Triton compiles a variant for each set of constants. Here those depend only on t
 batch's class of size, so the self-check meets every variant, and none is compiled during a request.
 """
 
+import math
 import os
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -127,7 +128,9 @@ class CudaKernels(Kernels):
         else:
             weight = super().pack(matrix, activation, sensitive)
         if not sensitive:
-            self.weights[matrix.shape, activation, isinstance(weight, StoredWeight) and weight.kind] = weight
+            self.weights.setdefault(
+                (matrix.shape, activation, isinstance(weight, StoredWeight) and weight.kind), weight
+            )
         return weight
 
     def pack_coarse(self, matrix: Matrix) -> Weight | None:
@@ -188,6 +191,8 @@ class CudaKernels(Kernels):
             TOP_K=routing.top_k,
             SIGMOID=routing.bias is not None,
             RENORMALIZE=routing.renormalize,
+            GROUPS=routing.groups.total,
+            CHOSEN_GROUPS=routing.groups.chosen,
             BLOCK=padded(count),
             PICKS=padded(routing.top_k),
         )
@@ -290,14 +295,18 @@ class CudaKernels(Kernels):
         )
         return y
 
-    def recurrence(self, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch) -> Tensor:
+    def recurrence(
+        self, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch, channels: Tensor | None = None
+    ) -> Tensor:
         """Long rows go by chunks, if that was chosen, and all others token by token."""
-        dims = recurrence_dims(qkv, state, delta_rule=rule.skip is None)
+        dims = recurrence_dims(qkv, state, rule, channel_decay=channels is not None)
+        gating = gates, gates.stride(0), channels, 0 if channels is None else channels.stride(0)
+        decaying = *gating, rule.decay, rule.beta_scale, *rule.dt_limit, rule.floor
         y, way = qkv.new_empty(len(qkv), dims.value_size), Way.PLAIN
         if batch.max_query_length >= MIN_CHUNKED_TOKENS and batch.state_log is None:  # chunks cannot take drafts back
             way = self.ways.get(Job.recurrence(dims, is_eager(batch)), way)
         if way is Way.CHUNKS:
-            self._run_chunks(y, qkv, gates, rule, state, batch, dims)
+            self._run_chunks(y, qkv, decaying, rule, state, batch, dims)
         elif way is Way.FLA:
             assert self.chunked_rule
             if self._prefill is None or self._prefill.batch is not batch:
@@ -306,8 +315,7 @@ class CudaKernels(Kernels):
         self.launch(
             linear_state.recurrence,
             (batch.num_rows, dims.value_heads, cdiv(dims.value_dim, 16)),
-            *(y, qkv, qkv.stride(0), gates, gates.stride(0)),
-            *(rule.decay, _or(rule.skip, rule.decay), rule.beta_scale, *rule.dt_limit),
+            *(y, qkv, qkv.stride(0), *decaying, _or(rule.skip, rule.decay)),
             *(*_slots(state, batch), tiles.ANY_LENGTH if way is Way.PLAIN else MIN_CHUNKED_TOKENS - 1),
             **_rule_shape(dims),
             VALUE_DIM=dims.value_dim,
@@ -389,18 +397,26 @@ class CudaKernels(Kernels):
         return StoredWeight(runs[0].stored.values, rows // activation.rows_per_output, inputs, activation, runs, kind)
 
     def _run_chunks(
-        self, y: Tensor, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch, dims: RecurrenceDims
+        self,
+        y: Tensor,
+        qkv: Tensor,
+        decaying: Sequence[object],
+        rule: Recurrence,
+        state: Tensor,
+        batch: Batch,
+        dims: RecurrenceDims,
     ) -> None:
         """Writes the results of the long rows. The grids depend only on the batch's size, so a graph can hold them."""
         tokens, heads, rows, size = len(qkv), dims.value_heads, batch.num_rows, chunks.CHUNK.value
         scores = qkv.new_empty(tokens, heads, size)
         solved = qkv.new_empty(tokens, heads, 2, size) if dims.delta_rule else scores
         factors = qkv.new_empty(tokens, heads, chunks.FACTORS.value, dtype=torch.float32)
-        inputs = scores, solved, factors, qkv, qkv.stride(0)
+        channel_g = factors.new_empty(tokens, heads, dims.key_dim) if dims.channel_decay else None
+        inputs = scores, solved, factors, channel_g, qkv, qkv.stride(0)
         self.launch(
             chunks.prepare,
             (rows + tokens // size, heads),
-            *(*inputs, gates, gates.stride(0), rule.decay, rule.beta_scale, *rule.dt_limit, batch.query_starts, rows),
+            *(*inputs, *decaying, batch.query_starts, rows),
             **_rule_shape(dims) | {"KEYS": 32},
         )
         self.launch(
@@ -521,7 +537,8 @@ class CudaKernels(Kernels):
     def _sum_and_activate(self, products: Tensor, weight: Weight) -> Tensor:
         splits, rows, _ = products.shape
         y, grid = self.empty(rows, weight.outputs), (rows, cdiv(weight.outputs, 1024))
-        self.launch(matmul.activate, grid, y, products, weight.outputs, splits, **_flags(weight.activation), BLOCK=1024)
+        inputs = products, weight.outputs, splits, weight.limit
+        self.launch(matmul.activate, grid, y, *inputs, **_flags(weight.activation), BLOCK=1024)
         return y
 
     def _scaled_mm(self, x: Tensor, run: StoredRun) -> Tensor:
@@ -562,7 +579,7 @@ class CudaKernels(Kernels):
         runs = weight.runs if isinstance(weight, StoredWeight) else [StoredRun.dense(weight.data)]
         if len(runs) == 1:
             y = x.new_empty(rows, weight.outputs)
-            self._multiply(y, x, runs[0], weight.activation, tile, groups)
+            self._multiply(y, x, runs[0], weight.activation, tile, groups, limit=weight.limit)
             return y
         widths = [run.rows for run in runs]
         y = x.new_empty(rows, sum(widths))
@@ -579,6 +596,7 @@ class CudaKernels(Kernels):
         tile: MatmulTile,
         groups: tuple[Tensor, Tensor] | None,
         splits: int = 1,
+        limit: float = math.inf,
     ) -> None:
         rows, outputs = y.shape
         expert_columns = run.columns
@@ -588,7 +606,7 @@ class CudaKernels(Kernels):
             matmul.tiled_matmul,
             (len(groups[0]) if groups else cdiv(rows, tile.rows), cdiv(outputs, tile.columns), splits),
             *(y, y.stride(0), x, x.stride(0), rows, rows // len(x), outputs),
-            *(*run.arguments, expert_columns, *(groups or (None, None))),
+            *(*run.arguments, expert_columns, *(groups or (None, None)), limit),
             INPUTS=x.shape[1],
             **_flags(activation),
             ROWS=tile.rows,

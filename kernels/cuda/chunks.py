@@ -10,17 +10,20 @@ Within a chunk that starts from S, with g the sum of the log decays so far and u
 
 `solved` and `scores` do not depend on S, so `prepare` makes them for all chunks at once. q and k go into products
 as they are stored, and their factors are applied to the results: inverse lengths, or Mamba-2's dt.
+
+KDA has a g for each key channel, so its decays go into the products with q and k. No exponent is ever above zero.
 """
 
 import triton
 import triton.language as tl
 
 from warmstate.kernels.cuda.common import ROWS_AT_ONCE, find_row, first_tile
-from warmstate.kernels.cuda.linear_state import step_size
+from warmstate.kernels.cuda.linear_state import channel_log_decay, step_size
 
 LEVELS = tl.constexpr(6)
 CHUNK = tl.constexpr(1 << LEVELS.value)  # a row with fewer tokens is left alone
 FACTORS = tl.constexpr(3)  # for each token and head: g, q's factor and k's
+FORGOTTEN = tl.constexpr(-20.0)  # a lower log decay leaves no less in float32, and would cost g its precision
 
 
 @triton.jit
@@ -42,16 +45,36 @@ def _unit_lower_inverse(below: tl.tensor) -> tl.tensor:
     return inverse
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
+def _add_faded_products(
+    products: tl.tensor, overlaps: tl.tensor, q: tl.tensor, k: tl.tensor, g: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Adds the sums over channels of q[i] k[j] exp(g[i] - g[j]) for j <= i, and the like of k[i] k[j] for j < i.
+
+    exp(-g[j]) may overflow. So each block is halved, and the decay from its first half to its second is split there.
+    """
+    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    products += tl.where(i == j, tl.dot(q, tl.trans(k), input_precision="ieee"), 0)
+    for level in range(LEVELS):
+        middle = tl.broadcast_to((i >> (level + 1) << (level + 1)) + (1 << level) - 1, g.shape)
+        fades = tl.exp(-tl.abs(g - tl.gather(g, middle, 0)))
+        faded_q, faded_k, is_across = (q * fades).to(q.dtype), k * fades, ((i ^ j) >> level == 1) & (i > j)
+        products += tl.where(is_across, tl.dot(faded_q, tl.trans(faded_k.to(k.dtype)), input_precision="ieee"), 0)
+        overlaps += tl.where(is_across, _fine_dot(faded_k, tl.trans(faded_k)), 0)
+    return products, overlaps
+
+
+@triton.jit(do_not_specialize=["rows", "channels_stride"])
 def prepare(
-    scores: tl.tensor, solved: tl.tensor, factors: tl.tensor, qkv: tl.tensor, stride: tl.tensor, gates: tl.tensor,
-    gates_stride: tl.tensor, decay: tl.tensor, beta_scale: tl.tensor, min_dt: tl.tensor, max_dt: tl.tensor,
-    starts: tl.tensor, rows: tl.tensor, DELTA_RULE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
-    KEY_DIM: tl.constexpr, KEYS: tl.constexpr,
+    scores: tl.tensor, solved: tl.tensor, factors: tl.tensor, channel_g: tl.tensor, qkv: tl.tensor, stride: tl.tensor,
+    gates: tl.tensor, gates_stride: tl.tensor, channels: tl.tensor, channels_stride: tl.tensor, decay: tl.tensor,
+    beta_scale: tl.tensor, min_dt: tl.tensor, max_dt: tl.tensor, floor: tl.tensor, starts: tl.tensor, rows: tl.tensor,
+    DELTA_RULE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: chunks, heads. `scores` is [tokens, heads, CHUNK], and `solved` is [tokens, heads, 2, CHUNK].
 
     Its second half is what rounding has left of the first. In a run of like keys, those errors would all add up.
+    KDA's g goes to `channel_g` [tokens, heads, KEY_DIM], and that among its `factors` is zero.
     """
     row, head = find_row(starts, rows, tl.program_id(0), CHUNK), tl.program_id(1)
     start, end = tl.load(starts + row), tl.load(starts + row + 1)
@@ -67,15 +90,27 @@ def prepare(
         q_at = qkv + token[:, None] * stride + head // (HEADS // KEY_HEADS) * KEY_DIM + key
         q = tl.load(q_at, mask=is_token[:, None] & (key < KEY_DIM), other=0)
         k = tl.load(q_at + KEY_HEADS * KEY_DIM, mask=is_token[:, None] & (key < KEY_DIM), other=0)
-        products = tl.dot(q, tl.trans(k), products, input_precision="ieee")
+        if channels is None:
+            products = tl.dot(q, tl.trans(k), products, input_precision="ieee")
+            if DELTA_RULE:
+                overlaps = tl.dot(k, tl.trans(k), overlaps, input_precision="ieee")
+        else:
+            channel, inside = head * KEY_DIM + key, is_token[:, None] & (key < KEY_DIM)
+            gate = tl.load(channels + token[:, None] * channels_stride + channel, mask=inside, other=0)
+            log_decay = channel_log_decay(gate, decay + channel, HEADS * KEY_DIM, floor, key < KEY_DIM)
+            sums = tl.cumsum(tl.where(inside, tl.maximum(log_decay, FORGOTTEN, tl.PropagateNan.ALL), 0), 0)
+            tl.store(channel_g + token[:, None] * (HEADS * KEY_DIM) + channel, sums, mask=inside)
+            products, overlaps = _add_faded_products(products, overlaps, q, k, sums)
         if DELTA_RULE:
-            overlaps = tl.dot(k, tl.trans(k), overlaps, input_precision="ieee")
             q_squares += tl.sum(q.to(tl.float32) * q.to(tl.float32), 1)
             k_squares += tl.sum(k.to(tl.float32) * k.to(tl.float32), 1)
     gate_at = gates + token * gates_stride + head
-    dt = tl.load(gate_at + HEADS if DELTA_RULE else gate_at, mask=is_token, other=0)
-    dt = step_size(dt, tl.load(decay + HEADS + head), min_dt, max_dt)
-    g = tl.cumsum(tl.where(is_token, tl.load(decay + head) * dt, 0), 0)
+    if channels is None:
+        dt = tl.load(gate_at + HEADS if DELTA_RULE else gate_at, mask=is_token, other=0)
+        dt = step_size(dt, tl.load(decay + HEADS + head), min_dt, max_dt)
+        g = tl.cumsum(tl.where(is_token, tl.load(decay + head) * dt, 0), 0)
+    else:
+        g = tl.zeros((CHUNK,), tl.float32)
     if DELTA_RULE:
         q_factor = tl.rsqrt((q_squares + 1e-6) * KEY_DIM)
         k_factor = tl.rsqrt(k_squares + 1e-6)
@@ -115,17 +150,21 @@ def _long_row(starts: tl.tensor, rows: tl.tensor, index: tl.tensor) -> tl.tensor
 
 @triton.jit
 def _state_after(last: tl.tensor, state: tl.tensor, k: tl.tensor, writes: tl.tensor, g: tl.tensor) -> tl.tensor:
-    """Gives the state after the token at place `last` of a chunk."""
-    place = tl.arange(0, CHUNK)
-    g_last = tl.sum(tl.where(place == last, g, 0))
-    faded = writes * tl.exp(tl.where(place <= last, g_last - g, -float("inf")))[:, None]
-    return tl.dot(tl.trans(k), faded.to(k.dtype), state * tl.exp(g_last), input_precision="ieee")
+    """Gives the state after the token at place `last` of a chunk. `g` has one column, or one for each channel."""
+    place = tl.arange(0, CHUNK)[:, None]
+    g_last = tl.sum(tl.where(place == last, g, 0), 0)
+    fades = tl.exp(tl.where(place <= last, g_last[None, :] - g, -float("inf")))
+    if g.shape[1] == 1:
+        writes *= fades
+    else:
+        k = (k * fades).to(k.dtype)
+    return tl.dot(tl.trans(k), writes.to(k.dtype), state * tl.exp(g_last)[:, None], input_precision="ieee")
 
 
 @triton.jit(do_not_specialize=["rows"])
 def scan(
-    y: tl.tensor, scores: tl.tensor, solved: tl.tensor, factors: tl.tensor, qkv: tl.tensor, stride: tl.tensor,
-    skip: tl.tensor, states: tl.tensor, slot_stride: tl.tensor, starts: tl.tensor, slots: tl.tensor,
+    y: tl.tensor, scores: tl.tensor, solved: tl.tensor, factors: tl.tensor, channel_g: tl.tensor, qkv: tl.tensor,
+    stride: tl.tensor, skip: tl.tensor, states: tl.tensor, slot_stride: tl.tensor, starts: tl.tensor, slots: tl.tensor,
     has_initial_state: tl.tensor, snapshot_slots: tl.tensor, rows: tl.tensor, DELTA_RULE: tl.constexpr,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -153,10 +192,15 @@ def scan(
         q_factor = tl.load(factors + own * FACTORS + 1, mask=is_token, other=0)
         k_factor = tl.load(factors + own * FACTORS + 2, mask=is_token, other=0)
 
+        sums, reading_k = g[:, None], k
+        if channel_g is not None:
+            sums = tl.load(channel_g + own[:, None] * KEY_DIM + key[None, :], mask=is_key, other=0)
+            q, reading_k = (q * tl.exp(sums)).to(k.dtype), (k * tl.exp(sums)).to(k.dtype)
+
         narrow, u = state.to(k.dtype), v.to(tl.float32)
         out = tl.dot(q, narrow, input_precision="ieee") * (tl.exp(g) * q_factor)[:, None]
         if DELTA_RULE:
-            u -= tl.dot(k, narrow, input_precision="ieee") * (tl.exp(g) * k_factor)[:, None]
+            u -= tl.dot(reading_k, narrow, input_precision="ieee") * (tl.exp(g) * k_factor)[:, None]
             errors, solved_at = u.to(k.dtype), solved + square + own[:, None] * CHUNK
             u = tl.dot(tl.load(solved_at + CHUNK, mask=is_token[:, None], other=0), errors, input_precision="ieee")
             u = tl.dot(tl.load(solved_at, mask=is_token[:, None], other=0), errors, u, input_precision="ieee")
@@ -171,7 +215,7 @@ def scan(
         last = tl.min(tl.where(is_saved, place, CHUNK))
         while last < CHUNK:
             snapshot = states + tl.load(snapshot_slots + first + last).to(tl.int64) * slot_stride
-            tl.store(snapshot + within, _state_after(last, state, k, writes, g), mask=inside)
+            tl.store(snapshot + within, _state_after(last, state, k, writes, sums), mask=inside)
             last = tl.min(tl.where(is_saved & (place > last), place, CHUNK))
-        state = _state_after(tl.minimum(end - first, CHUNK) - 1, state, k, writes, g)
+        state = _state_after(tl.minimum(end - first, CHUNK) - 1, state, k, writes, sums)
     tl.store(slot + within, state, mask=inside)

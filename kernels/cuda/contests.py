@@ -113,7 +113,7 @@ def _recurrence(kernels: Kernels, means: Means, case: KernelCase) -> Iterator[Co
     dims: RecurrenceDims = case.dims
     for is_eager, rows in (False, SUFFIX), (True, PREFILL):
         ways = [Way.PLAIN, Way.CHUNKS]
-        if is_eager and dims.delta_rule and means.has_fla:
+        if is_eager and dims.delta_rule and not dims.channel_decay and means.has_fla:
             ways.append(Way.FLA)
         results = partial(_case_results, case, rows=CHUNKED, snapshots=True, is_captured=not is_eager)
         timed = partial(prepare, kernels, case, rows=rows, is_captured=not is_eager)

@@ -84,14 +84,27 @@ def step_size(gate: tl.tensor, bias: tl.tensor, least: tl.tensor, most: tl.tenso
     return tl.where(dt < least, least, tl.where(dt > most, most, dt))
 
 
-@triton.jit(do_not_specialize=["longest"])
+@triton.jit
+def channel_log_decay(
+    gate: tl.tensor, decay: tl.tensor, size: tl.tensor, floor: tl.tensor, is_key: tl.tensor
+) -> tl.tensor:
+    """KDA's. `decay` points to these channels' rates, and their biases lie `size` further on."""
+    rate, bias = tl.load(decay, mask=is_key, other=0), tl.load(decay + size, mask=is_key, other=0)
+    if floor < 0:
+        log_decay = floor * tl.sigmoid(-rate * (gate.to(tl.float32) + bias))
+    else:
+        log_decay = rate * step_size(gate, bias, 0.0, float("inf"))
+    return log_decay
+
+
+@triton.jit(do_not_specialize=["longest", "channels_stride"])
 def recurrence(
-    y: tl.tensor, qkv: tl.tensor, stride: tl.tensor, gates: tl.tensor, gates_stride: tl.tensor, decay: tl.tensor,
-    skip: tl.tensor, beta_scale: tl.tensor, min_dt: tl.tensor, max_dt: tl.tensor, states: tl.tensor,
-    slot_stride: tl.tensor, starts: tl.tensor, slots: tl.tensor, has_initial_state: tl.tensor,
-    kept_lengths: tl.tensor, snapshot_slots: tl.tensor, longest: tl.tensor, DELTA_RULE: tl.constexpr,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEYS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    y: tl.tensor, qkv: tl.tensor, stride: tl.tensor, gates: tl.tensor, gates_stride: tl.tensor, channels: tl.tensor,
+    channels_stride: tl.tensor, decay: tl.tensor, beta_scale: tl.tensor, min_dt: tl.tensor, max_dt: tl.tensor,
+    floor: tl.tensor, skip: tl.tensor, states: tl.tensor, slot_stride: tl.tensor, starts: tl.tensor, slots: tl.tensor,
+    has_initial_state: tl.tensor, kept_lengths: tl.tensor, snapshot_slots: tl.tensor, longest: tl.tensor,
+    DELTA_RULE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: rows, heads, strips of the state's columns. Rows of more than `longest` tokens are left alone."""
     row, head = tl.program_id(0), tl.program_id(1)
@@ -114,8 +127,13 @@ def recurrence(
         k = tl.load(q_at + token * stride + KEY_HEADS * KEY_DIM, mask=is_key, other=0).to(tl.float32)
         v = tl.load(v_at + token * stride, mask=is_column, other=0).to(tl.float32)
         gate_at = gates + token * gates_stride + head
-        dt = step_size(tl.load(gate_at + HEADS if DELTA_RULE else gate_at), dt_bias, min_dt, max_dt)
-        state *= tl.exp(rate * dt)
+        if channels is None:
+            dt = step_size(tl.load(gate_at + HEADS if DELTA_RULE else gate_at), dt_bias, min_dt, max_dt)
+            state *= tl.exp(rate * dt)
+        else:
+            channel = head * KEY_DIM + key
+            gate = tl.load(channels + token * channels_stride + channel, mask=is_key, other=0)
+            state *= tl.exp(channel_log_decay(gate, decay + channel, HEADS * KEY_DIM, floor, is_key))[:, None]
         if DELTA_RULE:
             q *= tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY_DIM)
             k *= tl.rsqrt(tl.sum(k * k) + 1e-6)

@@ -11,8 +11,8 @@ from warmstate.kernels.cuda.common import fp8_bits, widen
 
 @triton.jit(do_not_specialize=["splits"])
 def activate(
-    y: tl.tensor, x: tl.tensor, width: tl.tensor, splits: tl.tensor, GATED: tl.constexpr, RELU2: tl.constexpr,
-    BLOCK: tl.constexpr,
+    y: tl.tensor, x: tl.tensor, width: tl.tensor, splits: tl.tensor, limit: tl.tensor, GATED: tl.constexpr,
+    RELU2: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens, column blocks. Adds up the products in `x` [splits, tokens, rows], and applies any activation."""
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -22,13 +22,16 @@ def activate(
         total += tl.load(at, mask=column < width, other=0).to(tl.float32)
         if GATED:
             up += tl.load(at + width, mask=column < width, other=0).to(tl.float32)
-    tl.store(y + token * width + column, _activated(total, up, GATED, RELU2), mask=column < width)
+    tl.store(y + token * width + column, _activated(total, up, limit, GATED, RELU2), mask=column < width)
 
 
 @triton.jit
-def _activated(total: tl.tensor, up: tl.tensor, GATED: tl.constexpr, RELU2: tl.constexpr) -> tl.tensor:
+def _activated(
+    total: tl.tensor, up: tl.tensor, limit: tl.tensor, GATED: tl.constexpr, RELU2: tl.constexpr
+) -> tl.tensor:
     if GATED:
-        total *= tl.sigmoid(total) * up
+        total *= tl.sigmoid(total)
+        total = tl.where(total > limit, limit, total) * tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
     if RELU2:
         total = tl.where(total < 0, 0, total * total)
     return total
@@ -105,9 +108,9 @@ def _times(
 def tiled_matmul(
     y: tl.tensor, y_stride: tl.tensor, x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor, rows_per_input: tl.tensor,
     outputs: tl.tensor, stored: tl.tuple, levels: tl.tensor, scale_stride: tl.tensor, expert_columns: tl.tensor,
-    tile_experts: tl.tensor, tile_rows: tl.tensor, INPUTS: tl.constexpr, GATED: tl.constexpr, RELU2: tl.constexpr,
-    CODE_BITS: tl.constexpr, ZERO: tl.constexpr, SCALE_SPAN: tl.constexpr, FACTOR_SPAN: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    tile_experts: tl.tensor, tile_rows: tl.tensor, limit: tl.tensor, INPUTS: tl.constexpr, GATED: tl.constexpr,
+    RELU2: tl.constexpr, CODE_BITS: tl.constexpr, ZERO: tl.constexpr, SCALE_SPAN: tl.constexpr,
+    FACTOR_SPAN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: tiles of rows, blocks of outputs, splits of the inputs. A grouped tile names its expert and its rows.
 
@@ -143,7 +146,7 @@ def tiled_matmul(
                 INPUTS, CODE_BITS, ZERO, SCALE_SPAN, FACTOR_SPAN, DEPTH,
             )  # fmt: skip
     at = y + (tl.program_id(2) * rows + row).to(tl.int64)[:, None] * y_stride + column[None, :]
-    tl.store(at, _activated(total, up, GATED, RELU2), mask=is_row & is_output[None, :])
+    tl.store(at, _activated(total, up, limit, GATED, RELU2), mask=is_row & is_output[None, :])
 
 
 @triton.jit(do_not_specialize=["scale_stride", "first", "outputs"])
@@ -173,10 +176,29 @@ def widen_rows(
 
 
 @triton.jit
+def _in_best_groups(
+    ranks: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, CHOSEN: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Gives -inf to all experts but those of the groups whose two highest ranks have the highest sums."""
+    sums = tl.full((BLOCK,), -float("inf"), tl.float32)  # for each expert, its group's
+    for own in range(GROUPS):
+        members = tl.where(group == own, ranks, -float("inf"))
+        best, first = tl.max(members, 0, return_indices=True)
+        second = tl.max(tl.where(tl.arange(0, BLOCK) == first, -float("inf"), members))
+        sums = tl.where(group == own, best + second, sums)
+    kept = tl.full((BLOCK,), -float("inf"), tl.float32)
+    for _ in range(CHOSEN):
+        is_best = group == tl.min(tl.where(sums == tl.max(sums), group, GROUPS))
+        kept, sums = tl.where(is_best, ranks, kept), tl.where(is_best, -float("inf"), sums)
+    return kept
+
+
+@triton.jit
 def choose_experts(
     shares: tl.tensor, chosen: tl.tensor, places: tl.tensor, counts: tl.tensor, logits: tl.tensor, bias: tl.tensor,
     scale: tl.tensor, eps: tl.tensor, EXPERTS: tl.constexpr, LOGITS: tl.constexpr, TOP_K: tl.constexpr,
-    SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr, BLOCK: tl.constexpr, PICKS: tl.constexpr,
+    SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr, GROUPS: tl.constexpr, CHOSEN_GROUPS: tl.constexpr,
+    BLOCK: tl.constexpr, PICKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens. Each choice takes the next place in its expert's queue."""
     token, expert, pick = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, PICKS)
@@ -191,6 +213,8 @@ def choose_experts(
         ranks = x
     # Even NaN must choose real experts.
     ranks = tl.where(exists, tl.where(ranks > -1e30, ranks, -1e30), -float("inf"))
+    if CHOSEN_GROUPS < GROUPS:
+        ranks = _in_best_groups(ranks, expert // (EXPERTS // GROUPS), GROUPS, CHOSEN_GROUPS, BLOCK)
     picked, picked_scores = tl.zeros((PICKS,), tl.int32), tl.zeros((PICKS,), tl.float32)
     for i in tl.static_range(TOP_K):
         best = tl.argmax(ranks, 0)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from warmstate.kernels.interface import Batch
-from warmstate.kernels.params import RecurrenceDims, Weight
+from warmstate.kernels.params import Recurrence, RecurrenceDims, Weight
 
 # Products fall into classes by their rows: the most in each, and how many it is timed at. Each limit is the size of
 # a graph, so that padding moves no step into another class.
@@ -56,6 +56,7 @@ def is_eager(batch: Batch) -> bool:
     return bool(batch.rows)
 
 
-def recurrence_dims(qkv: Tensor, state: Tensor, delta_rule: bool) -> RecurrenceDims:
+def recurrence_dims(qkv: Tensor, state: Tensor, rule: Recurrence, channel_decay: bool) -> RecurrenceDims:
     _, heads, key_dim, value_dim = state.shape
-    return RecurrenceDims((qkv.shape[1] - heads * value_dim) // (2 * key_dim), heads, key_dim, value_dim, delta_rule)
+    key_heads = (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
+    return RecurrenceDims(key_heads, heads, key_dim, value_dim, rule.skip is None, channel_decay, rule.floor)

@@ -197,20 +197,24 @@ def test_long_rows_reach_flash_attention_without_their_pages_tails(case, kv_dtyp
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-4), (torch.float16, 5e-3)])
-@pytest.mark.parametrize("case", AWKWARD["recurrence"], ids=["delta rule", "Mamba-2"])
+@pytest.mark.parametrize("case", AWKWARD["recurrence"], ids=["delta rule", "Mamba-2", "KDA", "bounded KDA"])
 def test_chunks_match_the_reference_with_snapshots_inside_them(case, dtype, limit):
     rows = [(5, 2), (0, 64), (0, 0), (9, 131), (3, 1)]
     assert compare(always(Way.CHUNKS, dtype), case, rows=rows, snapshots=True, is_captured=True) < limit
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-4), (torch.float16, 5e-3)])
-def test_chunks_stay_exact_when_every_key_is_the_same(dtype, limit):
+@pytest.mark.parametrize("by_channel", [False, True])
+def test_chunks_stay_exact_when_every_key_is_the_same(dtype, limit, by_channel):
     """As in a run of one token. With beta near 2 and no decay, the powers of a chunk's overlaps reach 1e30."""
     rule, results = Recurrence(torch.tensor([[-1e-4], [0.0]]), beta_scale=2.0), []
     qkv, gates = torch.cat([torch.ones(64, 32), torch.randn(64, 16)], 1), torch.full((64, 2), 3.0)
+    channels = None
+    if by_channel:  # KDA's beta stays below 1
+        rule, gates, channels = Recurrence(rule.decay.repeat(1, 16)), gates[:, :1], torch.full((64, 16), 3.0)
     for kernels in always(Way.CHUNKS, dtype), Kernels(CPU, torch.float32):
         state, batch = torch.ones(2, 1, 16, 16), Inputs(kernels, [(1, 64)]).batch
-        results.append([kernels.recurrence(qkv.to(dtype), gates, rule, state, batch), state])
+        results.append([kernels.recurrence(qkv.to(dtype), gates, rule, state, batch, channels), state])
     assert difference(*results) < limit
 
 
@@ -257,7 +261,7 @@ def test_long_rows_reach_fla_and_come_back_to_their_slots(monkeypatch):
     monkeypatch.setattr(chunk, "chunk_gated_delta_rule_fwd", forward)
     kernels, calls = always(Way.FLA), []
     kernels.chunked_rule = load_chunked_rule(pytest.fail)
-    delta_rule, _ = AWKWARD["recurrence"]
+    delta_rule, *_ = AWKWARD["recurrence"]
     assert compare(kernels, delta_rule, rows=[(0, 64), (5, 3), (9, 70), (0, 1)]) < 1e-4
     assert compare(kernels, delta_rule, rows=[(0, 64), (5, 3)], snapshots=True) < 1e-4
     assert calls[0] == ([0, 64, 134], [[0, 0], [1, 0], [1, 1]])

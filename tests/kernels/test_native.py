@@ -35,6 +35,7 @@ EXTREME = [
     KernelCase("attention", AttentionDims(5, 1, 16, 16)),
     KernelCase("causal_conv", ConvDims(1040, 8)),
     KernelCase("recurrence", RecurrenceDims(1, 1, 128, 128)),
+    KernelCase("recurrence", RecurrenceDims(1, 1, 128, 128, channel_decay=True)),
     KernelCase("recurrence", RecurrenceDims(1, 2, 128, 80, delta_rule=False)),
     KernelCase("sample", 17),
 ]

@@ -8,6 +8,7 @@ from warmstate.kernels.params import (
     AttentionDims,
     ConvDims,
     ExpertDims,
+    ExpertGroups,
     GatedNormDims,
     HeadMatmulDims,
     KernelCase,
@@ -30,13 +31,15 @@ def awkward_cases(lanes):
     latent = [LatentDims(3, 6 * lanes, 2 * lanes, rope=True, output_gate=True), LatentDims(2, 3 * lanes, lanes)]
     dims = {
         "matmul": [MatmulDims(203, activation) for activation in Activation]
-        + [MatmulDims(203, activation, adapted=True) for activation in (Activation.NONE, Activation.SWIGLU)],
+        + [MatmulDims(203, activation, adapted=True) for activation in (Activation.NONE, Activation.SWIGLU)]
+        + [MatmulDims(40, Activation.SWIGLU, limited=True)],
         "matmul_by_head": [HeadMatmulDims(3, 45, 70), HeadMatmulDims(2, 40, 20, adapted=True)],
         "embed": [203],
         "experts": [
             ExpertDims(5, 3, 150, 45, renormalize=False, shared=True, shared_gate=True),
             ExpertDims(5, 2, 40, 45, Activation.RELU2, sigmoid=True, shared=True),
             ExpertDims(3, 2, 40, 20, adapted=True),
+            ExpertDims(9, 3, 40, 20, sigmoid=True, limited=True, groups=ExpertGroups(3, 2)),
         ],
         "add": [203],
         "concat": [203],
@@ -56,7 +59,12 @@ def awkward_cases(lanes):
             ConvDims(3 * lanes, 2, bias=True, silu=False),
             ConvDims(3 * lanes, 3, gated=True),
         ],
-        "recurrence": [RecurrenceDims(1, 2, 24, 5 * lanes), RecurrenceDims(2, 4, 12, 2 * lanes, delta_rule=False)],
+        "recurrence": [
+            RecurrenceDims(1, 2, 24, 5 * lanes),
+            RecurrenceDims(2, 4, 12, 2 * lanes, delta_rule=False),
+            RecurrenceDims(2, 2, 21, 2 * lanes, channel_decay=True),
+            RecurrenceDims(1, 1, 24, 3 * lanes, channel_decay=True, floor=-5.0),
+        ],
         "layer_norm": [203],
         "add_bias": [203],
         "rotate_patches": [PatchDims(3, 20)],

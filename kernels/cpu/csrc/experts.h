@@ -30,9 +30,27 @@ void route_by_softmax(Route* routes, const float* logits, long count, long top_k
     for (long i = 0; i < top_k; i++) routes[i].share = expf(routes[i].share - top) / total;
 }
 
+// Gives -inf to all experts but those of the `chosen` groups whose two highest ranks have the highest sums.
+void keep_best_groups(float* ranks, float* sums, long size, long groups, long chosen) {
+    for (long group = 0; group < groups; group++) {
+        Route best[2];
+        choose(best, size, 2, [&](int expert) { return ranks[group * size + expert]; });
+        sums[group] = best[0].share + best[1].share;
+    }
+    for (long group = 0; group < groups; group++) {
+        long ahead = 0;
+        for (long other = 0; other < groups; other++)
+            ahead += other < group ? sums[other] >= sums[group] : sums[other] > sums[group];
+        for (long i = 0; ahead >= chosen && i < size; i++) ranks[group * size + i] = -INFINITY;
+    }
+}
+
 void route_by_sigmoid(Route* routes, const float* logits, const float* bias, long count, long top_k, bool renormalize,
-                      float eps) {
-    choose(routes, count, top_k, [&](int expert) { return sigmoid(logits[expert]) + bias[expert]; });
+                      float eps, long groups, long chosen_groups) {
+    float* ranks = scratch<float>(pool::LOCAL, count + groups);
+    for (long expert = 0; expert < count; expert++) ranks[expert] = sigmoid(logits[expert]) + bias[expert];
+    if (chosen_groups < groups) keep_best_groups(ranks, ranks + count, count / groups, groups, chosen_groups);
+    choose(routes, count, top_k, [&](int expert) { return ranks[expert]; });
     float total = 0;
     for (long i = 0; i < top_k; i++) total += routes[i].share = sigmoid(logits[routes[i].expert]);
     for (long i = 0; renormalize && i < top_k; i++) routes[i].share /= total + eps;
@@ -41,15 +59,17 @@ void route_by_sigmoid(Route* routes, const float* logits, const float* bias, lon
 // Routes by sigmoid if there is a `bias`. A logit past the experts' own gates `shared`, which may be null.
 // The last arguments are those of each weight's `Deltas`, and the tables may be null.
 void adapted_experts(float* y, const float* x, const float* logits, long logits_width, const float* shared, long tokens,
-                     const Weight* up, const Weight* down, long count, long top_k, bool renormalize, const float* bias,
-                     float scale, float eps, const long* up_table, const long* down_table, long table_stride,
-                     const int32_t* places, bool is_bf16, long up_outputs) {
+                     const Weight* up, float limit, const Weight* down, long count, long top_k, bool renormalize,
+                     const float* bias, float scale, float eps, long groups, long chosen_groups, const long* up_table,
+                     const long* down_table, long table_stride, const int32_t* places, bool is_bf16, long up_outputs) {
     long rows = tokens * top_k, hidden = down->outputs, intermediate = down->inputs;
     auto routes = (Route*)pool::scratch(pool::ROUTES, rows * sizeof(Route) + (rows + count + 1) * sizeof(int));
     int *token_at = (int*)(routes + rows), *starts = token_at + rows;
     parallel_rows(tokens, [&](long t) {
         Route* own = routes + t * top_k;
-        if (bias) route_by_sigmoid(own, logits + t * logits_width, bias, count, top_k, renormalize, eps);
+        if (bias)
+            route_by_sigmoid(own, logits + t * logits_width, bias, count, top_k, renormalize, eps, groups,
+                             chosen_groups);
         else route_by_softmax(own, logits + t * logits_width, count, top_k, renormalize);
         for (long i = 0; i < top_k; i++) own[i].share *= scale;
     });
@@ -68,7 +88,7 @@ void adapted_experts(float* y, const float* x, const float* logits, long logits_
         Deltas own = {table, table_stride, places, is_bf16, outputs};
         return table ? deltas_for(own, row, token, starts, count, inputs) : nullptr;
     };
-    multiply(middle, input_row, starts, count, *up, deltas(up_table, up_outputs, input_row, hidden));
+    multiply(middle, input_row, starts, count, *up, deltas(up_table, up_outputs, input_row, hidden), limit);
     multiply(results, middle_row, starts, count, *down, deltas(down_table, hidden, middle_row, intermediate));
 
     parallel_rows(tokens, [&](long t) {
@@ -83,10 +103,10 @@ void adapted_experts(float* y, const float* x, const float* logits, long logits_
 }
 
 void experts(float* y, const float* x, const float* logits, long logits_width, const float* shared, long tokens,
-             const Weight* up, const Weight* down, long count, long top_k, bool renormalize, const float* bias,
-             float scale, float eps) {
-    adapted_experts(y, x, logits, logits_width, shared, tokens, up, down, count, top_k, renormalize, bias, scale, eps,
-                    nullptr, nullptr, 0, nullptr, false, 0);
+             const Weight* up, float limit, const Weight* down, long count, long top_k, bool renormalize,
+             const float* bias, float scale, float eps, long groups, long chosen_groups) {
+    adapted_experts(y, x, logits, logits_width, shared, tokens, up, limit, down, count, top_k, renormalize, bias, scale,
+                    eps, groups, chosen_groups, nullptr, nullptr, 0, nullptr, false, 0);
 }
 
 }  // namespace

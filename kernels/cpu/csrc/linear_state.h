@@ -78,6 +78,27 @@ void causal_conv(float* y, const float* x, const float* in_gate, const float* ou
     });
 }
 
+enum Rule { MAMBA, DELTA, KDA };  // KDA is the delta rule with a decay for each key channel
+
+// log(1 + e^x). With z = e^-|x|, log(1 + z) is twice the inverse tanh of z / (2 + z), whose series is short.
+INLINE Floats softplus(Floats x) {
+    Floats z = exp(x < 0 ? x : -x), s = z / (2 + z), series = splat(1 / 13.f);
+    UNROLL for (int n = 11; n > 0; n -= 2) series = fused(series, s * s, splat(1.f / n));
+    return fused(s + s, series, most(x, Floats{}));
+}
+
+// Writes one token's decay for each of a head's key channels, and then its key times those. It is never inlined, since
+// copies of it might round differently.
+__attribute__((noinline)) void decay_channels(float* to, const float* k, const float* gates, const float* rates,
+                                              const float* biases, float floor, long key_dim) {
+    for (long i = 0, left = key_dim; left > 0; i += LANES, left -= LANES) {
+        Floats x = load_up_to(gates + i, left) + load_up_to(biases + i, left), rate = load_up_to(rates + i, left);
+        Floats decay = exp(floor ? floor * sigmoid(-rate * x) : rate * softplus(x));
+        store_up_to(to + i, decay, left);
+        store_up_to(to + key_dim + i, decay * load_up_to(k + i, left), left);
+    }
+}
+
 // One head's view of a row's tokens. q and k stay raw: any norms are folded into scalars.
 struct RecurrentHead {
     struct Scalars {
@@ -87,6 +108,7 @@ struct RecurrentHead {
     float* y;
     long stride, y_stride, length, kept_length, key_dim, value_dim;
     const Scalars* scalars;
+    const float* channels;  // KDA's, from `decay_channels`. Its scalar decay is 1
     float skip;
     float* states;  // this head's state in slot 0
     long slot_stride;
@@ -95,13 +117,14 @@ struct RecurrentHead {
     long updates_stride;
 };
 
-constexpr long DECAY_ROOM = 16;  // after a head's u, for its decay
+constexpr long DECAY_ROOM = 16;  // after a head's u, for its decay. KDA's decays take `key_dim`
 
 // Writes what the first token's key finds in a slot. A decode is bound by memory, so this reads whole rows in order.
 void recall(float* recalled, const RecurrentHead head, long slot, long first, long end) {
     const float* state = head.states + slot * head.slot_stride;
+    const float* k = head.channels ? head.channels + head.key_dim : head.k;
     for (long i = 0; i < head.key_dim; i++, state += head.value_dim) {
-        Floats k_i = splat(head.k[i]);
+        Floats k_i = splat(k[i]);
         for (long c = first; c < end; c += LANES) {
             __builtin_prefetch(state + c + 1024);
             store(recalled + c, fused(k_i, load(state + c), load(recalled + c)));
@@ -115,9 +138,10 @@ INLINE Floats next_state(Floats s, float decay, Floats k, Floats update) { retur
 // Runs a strip of the state's columns through all tokens. Columns do not interact, and a strip fits
 // the first-level cache. One pass over it decays it, writes this token and reads its output. The
 // delta rule also recalls, in that pass, what the next token's key will find.
-template <int VECTORS, bool DELTA_RULE>
+template <int VECTORS, Rule RULE>
 void run_strip(const RecurrentHead head, long column, long slot, bool warm, const float* first_recalled, float* strip) {
     constexpr long WIDTH = VECTORS * LANES;
+    constexpr bool DELTA_RULE = RULE != MAMBA;
     float* state = head.states + slot * head.slot_stride + column;
     const float* next_head = state - column + head.key_dim * (head.value_dim + column);
     Floats recalled[VECTORS];
@@ -128,14 +152,15 @@ void run_strip(const RecurrentHead head, long column, long slot, bool warm, cons
         bool last = t + 1 == head.length;
         const float *q = head.q + t * head.stride, *k = head.k + t * head.stride,
                     *v = head.v + t * head.stride + column;
-        const float* next_k = last ? k : k + head.stride;
+        const float* decays = RULE == KDA ? head.channels + 2 * t * head.key_dim : nullptr;
+        const float* next_k = last ? k : RULE == KDA ? decays + 3 * head.key_dim : k + head.stride;
         bool is_kept = t + 1 == head.kept_length;
         const float* from = warm && !t ? state : strip;
         float* written = last && is_kept ? state : strip;
         long from_stride = warm && !t ? head.value_dim : WIDTH, to_stride = last && is_kept ? head.value_dim : WIDTH;
         if (!last) {
             prefetch(q + head.stride, 4 * head.key_dim);
-            prefetch(next_k + head.stride, 4 * head.key_dim);
+            prefetch(k + 2 * head.stride, 4 * head.key_dim);
             prefetch(v + head.stride, 4 * WIDTH);
         }
 
@@ -147,15 +172,20 @@ void run_strip(const RecurrentHead head, long column, long slot, bool warm, cons
             out[c] = recalled[c] = Floats{};
             if (head.updates) store(head.updates + t * head.updates_stride + column + c * LANES, update[c]);
         }
-        if (head.updates && !column) head.updates[t * head.updates_stride + head.value_dim] = decay;
+        if (head.updates && !column) {
+            float* room = head.updates + t * head.updates_stride + head.value_dim;
+            if constexpr (RULE == KDA) memcpy(room, decays, 4 * head.key_dim);
+            else *room = decay;
+        }
         float* to = written;
         for (long i = 0; i < head.key_dim; i++, from += from_stride, to += to_stride) {
             // With no `recall` to read it in order, the next head's state is fetched while this one is written.
             if (!DELTA_RULE && last) prefetch(next_head + i * WIDTH, 4 * WIDTH);
             Floats k_i = splat(k[i]), q_i = splat(q[i]), next_i = splat(next_k[i]);
             pin(q_i), pin(next_i);
+            float decay_i = RULE == KDA ? decays[i] : decay;
             UNROLL for (int c = 0; c < VECTORS; c++) {
-                Floats s = next_state(load(from + c * LANES), decay, k_i, update[c]);
+                Floats s = next_state(load(from + c * LANES), decay_i, k_i, update[c]);
                 store(to + c * LANES, s);
                 out[c] = fused(q_i, s, out[c]);
                 if constexpr (DELTA_RULE) recalled[c] = fused(next_i, s, recalled[c]);
@@ -175,32 +205,54 @@ void run_strip(const RecurrentHead head, long column, long slot, bool warm, cons
     }
 }
 
+// Mamba-2 recalls nothing, which leaves registers for a wider strip.
+template <Rule RULE>
+void run_strips(const RecurrentHead& head, long first, long end, long slot, bool warm, const float* recalled,
+                float* strip) {
+    with_divisor<RULE == MAMBA ? 4 : STRIP_VECTORS>((end - first) / LANES, [&]<int VECTORS>() {
+        for (long column = first; column < end; column += VECTORS * LANES)
+            run_strip<VECTORS, RULE>(head, column, slot, warm, recalled, strip);
+    });
+}
+
 // Mamba-2 if there is a `skip`, and otherwise the gated delta rule, whose `gates` start with beta's logits.
+// With `channel_gates` it is KDA.
 void recurrence(float* y, float* updates, const float* qkv, long stride, const float* gates, long gates_stride,
-                const float* decay, const float* skip, float beta_scale, float min_dt, float max_dt, long key_heads,
-                long heads, long key_dim, long value_dim, float* states, long slot_stride, long rows,
-                const int32_t* starts, const int32_t* slots, const int32_t* has_initial_state,
-                const int32_t* kept_lengths, const int32_t* snapshot_slots) {
+                const float* channel_gates, long channels_stride, const float* decay, const float* skip,
+                float beta_scale, float min_dt, float max_dt, float floor, long key_heads, long heads, long key_dim,
+                long value_dim, float* states, long slot_stride, long rows, const int32_t* starts, const int32_t* slots,
+                const int32_t* has_initial_state, const int32_t* kept_lengths, const int32_t* snapshot_slots) {
     // Threads that outnumber the heads share a head by its columns.
     long columns = piece_of(heads * value_dim, 16, value_dim, 1), parts = ceil_div(value_dim, columns);
+    long per_token = channel_gates ? 2 * key_dim : 0, pitch = value_dim + (channel_gates ? key_dim : DECAY_ROOM);
     parallel(rows * heads * parts, [&](long task) {
         long row = task / parts / heads, h = task / parts % heads;
         long first = task % parts * columns, end = least(first + columns, value_dim);
         long start = starts[row], length = starts[row + 1] - start;
         if (!length) return;
-        float* strip = scratch<float>(pool::LOCAL, key_dim * 4 * LANES + value_dim + 4 * length);
+        float* strip = scratch<float>(pool::LOCAL, key_dim * 4 * LANES + value_dim + (per_token + 4) * length);
         float* recalled = strip + key_dim * 4 * LANES;
-        auto scalars = (RecurrentHead::Scalars*)(recalled + value_dim);
+        float* channels = recalled + value_dim;
+        auto scalars = (RecurrentHead::Scalars*)(channels + per_token * length);
         const float* q = qkv + start * stride + h / (heads / key_heads) * key_dim;
         const float* k = q + key_heads * key_dim;
         const float* v = qkv + start * stride + 2 * key_heads * key_dim + h * value_dim;
         for (long t = 0; t < length; t++) {
             if (!skip) prefetch(q + (t + 4) * stride, 4 * key_dim), prefetch(k + (t + 4) * stride, 4 * key_dim);
             const float* logits = gates + (start + t) * gates_stride;
-            float dt = logits[skip ? h : heads + h] + decay[heads + h];
-            dt = dt > 20 ? dt : log1pf(expf(dt));
-            dt = dt < min_dt ? min_dt : dt > max_dt ? max_dt : dt;
-            scalars[t] = {1, 1, dt, expf(decay[h] * dt)};
+            if (channel_gates) {
+                const float *own = channel_gates + (start + t) * channels_stride + h * key_dim,
+                            *rates = decay + h * key_dim;
+                prefetch(own + 4 * channels_stride, 4 * key_dim);
+                decay_channels(channels + t * per_token, k + t * stride, own, rates, rates + heads * key_dim, floor,
+                               key_dim);
+                scalars[t].decay = 1;
+            } else {
+                float dt = logits[skip ? h : heads + h] + decay[heads + h];
+                dt = dt > 20 ? dt : log1pf(expf(dt));
+                dt = dt < min_dt ? min_dt : dt > max_dt ? max_dt : dt;
+                scalars[t] = {1, 1, dt, expf(decay[h] * dt)};
+            }
             if (skip) continue;
             scalars[t].q_scale = 1 / sqrtf((sum_of_squares(q + t * stride, key_dim) + 1e-6f) * key_dim);
             scalars[t].k_scale = 1 / sqrtf(sum_of_squares(k + t * stride, key_dim) + 1e-6f);
@@ -217,33 +269,29 @@ void recurrence(float* y, float* updates, const float* qkv, long stride, const f
                               .key_dim = key_dim,
                               .value_dim = value_dim,
                               .scalars = scalars,
+                              .channels = channel_gates ? channels : nullptr,
                               .skip = skip ? skip[h] : 0,
                               .states = states + h * key_dim * value_dim,
                               .slot_stride = slot_stride,
                               .snapshot_slots = snapshot_slots + start,
-                              .updates = updates ? updates + (start * heads + h) * (value_dim + DECAY_ROOM) : nullptr,
-                              .updates_stride = heads * (value_dim + DECAY_ROOM)};
+                              .updates = updates ? updates + (start * heads + h) * pitch : nullptr,
+                              .updates_stride = heads * pitch};
         memset(recalled, 0, 4 * value_dim);
         if (!skip && has_initial_state[row]) recall(recalled, head, slots[row], first, end);
-        auto run = [&]<int VECTORS, bool DELTA_RULE>() {
-            for (long column = first; column < end; column += VECTORS * LANES)
-                run_strip<VECTORS, DELTA_RULE>(head, column, slots[row], has_initial_state[row], recalled, strip);
-        };
-        // Mamba-2 recalls nothing, which leaves registers for a wider strip.
-        if (skip) with_divisor<4>((end - first) / LANES, [&]<int N>() { run.template operator()<N, false>(); });
-        else with_divisor<STRIP_VECTORS>((end - first) / LANES, [&]<int N>() { run.template operator()<N, true>(); });
+        auto run = skip ? run_strips<MAMBA> : channel_gates ? run_strips<KDA> : run_strips<DELTA>;
+        run(head, first, end, slots[row], has_initial_state[row], recalled, strip);
     });
 }
 
 // Advances each slot over its kept tokens, by the updates that `recurrence` has found. A state is read once, in order.
-void advance_states(const float* updates, const float* qkv, long stride, long key_heads, long heads, long key_dim,
-                    long value_dim, float* states, long slot_stride, long rows, const int32_t* starts,
+void advance_states(const float* updates, const float* qkv, long stride, bool is_kda, long key_heads, long heads,
+                    long key_dim, long value_dim, float* states, long slot_stride, long rows, const int32_t* starts,
                     const int32_t* slots, const int32_t* has_initial_state, const int32_t* kept_lengths) {
     with_divisor<4>(value_dim / LANES, [&]<int VECTORS>() {
         parallel(rows * heads, [=](long task) {
             long row = task / heads, h = task % heads, start = starts[row], kept = kept_lengths[row];
             if (!kept) return;
-            long pitch = value_dim + DECAY_ROOM, keys = key_dim, width = value_dim;
+            long pitch = value_dim + (is_kda ? key_dim : DECAY_ROOM), keys = key_dim, width = value_dim;
             const float* k = qkv + start * stride + (key_heads + h / (heads / key_heads)) * key_dim;
             const float* first_update = updates + (start * heads + h) * pitch;
             float* state = states + slots[row] * slot_stride + h * keys * width;
@@ -257,7 +305,7 @@ void advance_states(const float* updates, const float* qkv, long stride, long ke
                         const float* u = first_update + t * heads * pitch;
                         Floats k_i = splat(k[t * stride + i]);
                         UNROLL for (int c = 0; c < VECTORS; c++) s[c] =
-                            next_state(s[c], u[width], k_i, load(u + column + c * LANES));
+                            next_state(s[c], u[width + is_kda * i], k_i, load(u + column + c * LANES));
                     }
                     UNROLL for (int c = 0; c < VECTORS; c++) store(state + c * LANES, s[c]);
                 }

@@ -14,13 +14,17 @@ struct Job {
     long matrix, first, rows;
 };
 
-INLINE void finish_row(float* y, const Wide& results, Finish finish, long outputs) {
-    if (finish == SWIGLU) return store_up_to(y, silu(results[0]) * results[1], outputs);
+// SwiGLU's factors. NaN stays NaN.
+INLINE Floats gate_factor(Floats x, float limit) { return least(splat(limit), silu(x)); }
+INLINE Floats up_factor(Floats x, float limit) { return least(splat(limit), most(splat(-limit), x)); }
+
+INLINE void finish_row(float* y, const Wide& results, Finish finish, float limit, long outputs) {
+    if (finish == SWIGLU) return store_up_to(y, gate_factor(results[0], limit) * up_factor(results[1], limit), outputs);
     for (int v = 0; v < 2; v++, y += LANES, outputs -= LANES) {
         Floats x = results[v];
         if (finish == RELU2) x = x < 0 ? Floats{} : x * x;
-        if (finish == SILU) x = silu(x);
-        if (finish == TIMES) x *= load_up_to(y, outputs);
+        if (finish == SILU) x = gate_factor(x, limit);
+        if (finish == TIMES) x = up_factor(x, limit) * load_up_to(y, outputs);
         store_up_to(y, x, outputs);
     }
 }
@@ -63,7 +67,8 @@ public:
     }
 
     // `y` is the job's first row.
-    void multiply(const Job& job, long panel_index, float* y, long y_stride, const float* const* deltas) const {
+    void multiply(const Job& job, long panel_index, float* y, long y_stride, const float* const* deltas,
+                  float limit = INFINITY) const {
         const char* panel = weight_.panel(run_, job.matrix, panel_index);
         long tile = tile_rows(job.rows), tiles = ceil_div(job.rows, tile), bytes = blocks_ * stored_.block_bytes;
         // One tile reads a little behind the prefetcher. Several fetch the next panel between them.
@@ -81,7 +86,7 @@ public:
             for (long r = 0; deltas && r < rows; r++)
                 if (deltas[top + r]) add_delta(results[r], deltas[top + r], output);
             for (long r = 0; r < rows; r++, y += y_stride)
-                finish_row(y, results[r], run_.finish, run_.outputs - output);
+                finish_row(y, results[r], run_.finish, limit, run_.outputs - output);
         }
     }
 
@@ -133,11 +138,11 @@ private:
     char* prepared_;
 };
 
-// y[i] = row(i) times matrix m, for every i in [starts[m], starts[m + 1]). `deltas` may be null.
+// y[i] = row(i) times matrix m, for every i in [starts[m], starts[m + 1]). `deltas` may be null. `limit` is SwiGLU's.
 // With `side_by_side`, all matrices have as many rows, and row j of `y` has the j-th result of each.
 template <class Row>
 void multiply(float* y, const Row& row, const int* starts, long matrices, const Weight& weight,
-              const float* const* deltas, bool side_by_side = false) {
+              const float* const* deltas, float limit = INFINITY, bool side_by_side = false) {
     long rows = starts[matrices], y_stride = (side_by_side ? matrices : 1) * weight.outputs;
     for (const Run* run = weight.runs; run < weight.runs + weight.count; run++) {
         Product product(weight, *run, rows);
@@ -153,23 +158,24 @@ void multiply(float* y, const Row& row, const int* starts, long matrices, const 
         parallel<PANELS_AT_ONCE>(count * panels, [&](long task) {
             const Job& job = jobs[task / panels];
             long place = side_by_side ? (job.first - starts[job.matrix]) * matrices + job.matrix : job.first;
-            product.multiply(job, task % panels, y + place * weight.outputs, y_stride, deltas);
+            product.multiply(job, task % panels, y + place * weight.outputs, y_stride, deltas, limit);
         });
     }
 }
 
 // Adds each row's delta before the activation, if there is a `table`. The last arguments are those of `Deltas`.
-void adapted_matmul(float* y, const float* x, long x_stride, long rows, const Weight* weight, const long* table,
-                    long table_stride, const int32_t* places, bool is_bf16, long outputs) {
+void adapted_matmul(float* y, const float* x, long x_stride, long rows, const Weight* weight, float limit,
+                    const long* table, long table_stride, const int32_t* places, bool is_bf16, long outputs) {
     int starts[] = {0, int(rows)};
     auto row = [=](long i) { return x + i * x_stride; };
     auto token = [](long i) { return i; };
     Deltas deltas = {table, table_stride, places, is_bf16, outputs};
-    multiply(y, row, starts, 1, *weight, table ? deltas_for(deltas, row, token, starts, 1, weight->inputs) : nullptr);
+    auto by_row = table ? deltas_for(deltas, row, token, starts, 1, weight->inputs) : nullptr;
+    multiply(y, row, starts, 1, *weight, by_row, limit);
 }
 
-void matmul(float* y, const float* x, long x_stride, long rows, const Weight* weight) {
-    adapted_matmul(y, x, x_stride, rows, weight, nullptr, 0, nullptr, false, 0);
+void matmul(float* y, const float* x, long x_stride, long rows, const Weight* weight, float limit) {
+    adapted_matmul(y, x, x_stride, rows, weight, limit, nullptr, 0, nullptr, false, 0);
 }
 
 // Multiplies each head's columns by its own matrix. The last arguments are those of `Deltas`, and `table` may be null.
@@ -181,7 +187,7 @@ void matmul_by_head(float* y, const float* x, long x_stride, long tokens, long h
     auto token = [=](long i) { return i % tokens; };
     Deltas deltas = {table, table_stride, places, is_bf16, weight->outputs};
     auto own = table ? deltas_for(deltas, row, token, starts, heads, weight->inputs) : nullptr;
-    multiply(y, row, starts, heads, *weight, own, true);
+    multiply(y, row, starts, heads, *weight, own, INFINITY, true);
 }
 
 }  // namespace

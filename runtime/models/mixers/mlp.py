@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
@@ -25,17 +26,22 @@ class MlpSpec(MixerSpec):
     activation: Activation = Activation.SWIGLU
     up_names: tuple[str, ...] = ("gate_proj", "up_proj")  # equal parts of the first matrix
     down_name: str = "down_proj"
+    limit: float = math.inf  # of SwiGLU's factors
 
     @property
     def up_rows(self) -> int:
         return self.activation.rows_per_output * self.intermediate_size
+
+    @property
+    def is_limited(self) -> bool:
+        return self.limit < math.inf
 
     def sliced(self, shard: Shard) -> Self:
         return replace(self, intermediate_size=shard.size(self.intermediate_size))
 
     def kernel_cases(self) -> list[KernelCase]:
         return [
-            KernelCase("matmul", MatmulDims(self.hidden, self.activation)),
+            KernelCase("matmul", MatmulDims(self.hidden, self.activation, limited=self.is_limited)),
             KernelCase("matmul", MatmulDims(self.intermediate_size)),
         ]
 
@@ -43,8 +49,11 @@ class MlpSpec(MixerSpec):
         return self.hidden * (self.up_rows + self.intermediate_size)
 
     def build(self, load: Loader, at: str, index: int) -> Mlp:
-        up = load.pack([self.up_matrix(load, at)], self.activation)
-        return Mlp(up, load.pack([self.down_matrix(load, at)]))
+        return Mlp(self.pack_up(load, self.up_matrix(load, at)), load.pack([self.down_matrix(load, at)]))
+
+    def pack_up(self, load: Loader, matrix: Matrix) -> Weight:
+        up = load.pack([matrix], self.activation)
+        return replace(up, limit=self.limit) if self.is_limited else up
 
     def up_matrix(self, load: Loader, at: str) -> Matrix:
         rows = self.up_rows // len(self.up_names)

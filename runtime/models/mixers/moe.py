@@ -5,7 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
-from warmstate.kernels.params import Activation, ExpertDims, Experts, KernelCase, Routing, Weight
+from warmstate.kernels.params import (
+    ONE_GROUP,
+    Activation,
+    ExpertDims,
+    ExpertGroups,
+    Experts,
+    KernelCase,
+    Routing,
+    Weight,
+)
 from warmstate.runtime.models.mixers.interface import CacheTensors, MixerSpec
 from warmstate.runtime.models.mixers.mlp import Mlp, MlpSpec
 from warmstate.runtime.models.parallel import Shard
@@ -26,6 +35,7 @@ class SigmoidScores:
     bias_name: str | None
     scale: float
     eps: float
+    groups: ExpertGroups = ONE_GROUP
 
 
 @dataclass(frozen=True)
@@ -59,6 +69,8 @@ class MoeSpec(MixerSpec):
             sigmoid=self.sigmoid is not None,
             shared=self.shared is not None and not self.latent_names,
             shared_gate=self.shared_gate_name is not None,
+            limited=self.expert.is_limited,
+            groups=self.sigmoid.groups if self.sigmoid else ONE_GROUP,
         )
         narrow = replace(dims, hidden=64, intermediate_size=64)  # so that a case has room for every expert
         cases = [KernelCase("experts", dims), KernelCase("experts", narrow)]
@@ -81,7 +93,7 @@ class MoeSpec(MixerSpec):
         if self.shared_gate_name:
             router.append(load.matrix(f"{at}.{self.shared_gate_name}", 1, self.hidden))
         up, down = self._expert_matrices(load, f"{at}.{self.experts_name}")
-        experts = Experts(load.pack([up], self.expert.activation), load.pack([down]), self._routing(load, at))
+        experts = Experts(self.expert.pack_up(load, up), load.pack([down]), self._routing(load, at))
         shared = self.shared.build(load, f"{at}.{self.shared_name}", index) if self.shared else None
         return Moe(load.pack(router, sensitive=True), experts, shared, self._latent(load, at))
 
@@ -102,7 +114,7 @@ class MoeSpec(MixerSpec):
             return Routing(self.top_k, self.renormalize)
         name = self.sigmoid.bias_name
         bias = load.vector(f"{at}.{name}", self.num_experts) if name else load.constant([0] * self.num_experts)
-        return Routing(self.top_k, self.renormalize, bias, self.sigmoid.scale, self.sigmoid.eps)
+        return Routing(self.top_k, self.renormalize, bias, self.sigmoid.scale, self.sigmoid.eps, self.sigmoid.groups)
 
     def _latent(self, load: Loader, at: str) -> tuple[Weight, Weight] | None:
         if not self.latent_names:
