@@ -5,24 +5,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from warmstate.runtime.models.families import FAMILIES, olmo_hybrid
-from warmstate.runtime.models.families.config import UnsupportedConfig, require_causal, rotary_dim
+from warmstate.runtime.models.families.config import UnsupportedConfig, require_causal
 from warmstate.runtime.models.overrides import (
     GENERATION_KEYS,
     SAMPLING_DEFAULTS,
     override_config,
     override_generation,
 )
-from warmstate.runtime.models.spec import Dims, ModelSpec
+from warmstate.runtime.models.rope import max_positions, rope_table
+from warmstate.runtime.models.spec import ModelSpec
 from warmstate.runtime.protocol.errors import StartupError
 from warmstate.runtime.protocol.values import Json
 from warmstate.runtime.weights.identity import Identity, config_digest, readable
 from warmstate.runtime.weights.inventory import Mark, read_scheme
 
 GENERATION_FILE = "generation_config.json"
-FIXED_ROPE_TYPES = ("linear", "llama3", "yarn")
 
 
 def read_spec(path: Path, name: str, overrides: Json | None = None, made_from: Path | None = None) -> ModelSpec:
@@ -82,16 +80,16 @@ def _describe(name: str, folder: Path, model_type: str, top: dict[str, Any], gen
     dims = FAMILIES[model_type](config)
     if not 0 <= dims.norm_eps < 1:
         raise ValueError(f"its norms have an epsilon of {dims.norm_eps}")
-    frequencies, scale = _rotary_frequencies(config) if _has_rope(dims) else ((), 1.0)
+    ropes = dict.fromkeys(block.mixer.rope for block in dims.blocks)
+    tables = {rope: rope_table(config, rope) for rope in ropes if rope}
     tied = config.tie_word_embeddings
     return ModelSpec(
         name=name,
         folder=folder,
         model_type=model_type,
         dims=dims,
-        max_positions=_max_positions(config),
-        rotary_frequencies=frequencies,
-        rotary_scale=scale,
+        max_positions=max_positions(config, list(tables)),
+        ropes=tables,
         tied_embeddings=tied if text is top else top.get("tie_word_embeddings", tied),
         scheme=scheme,
         eos_token_ids=frozenset(),
@@ -120,10 +118,6 @@ def _decode_float(fields: dict[str, Any]) -> object:
     return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 
 
-def _has_rope(dims: Dims) -> bool:
-    return any(block.mixer.has_rope for block in dims.blocks)
-
-
 def _eos_token_ids(config: dict[str, Any], source: object, vocab: int | None = None) -> frozenset[int]:
     eos = config.get("eos_token_id")
     ids = [] if eos is None else eos if isinstance(eos, list) else [eos]
@@ -133,36 +127,3 @@ def _eos_token_ids(config: dict[str, Any], source: object, vocab: int | None = N
         if vocab and token >= vocab:
             raise StartupError(f"in {source}, eos_token_id {token} is outside the vocabulary, 0 to {vocab - 1}")
     return frozenset(ids)
-
-
-def _rotary_frequencies(config: Any) -> tuple[tuple[float, ...], float]:
-    """Gives RoPE's frequencies, and the factor on their cosines and sines."""
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-    rope = config.rope_parameters
-    if rope["rope_type"] in FIXED_ROPE_TYPES:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
-        return _finite(frequencies), scale
-    if rope["rope_type"] != "default":
-        raise UnsupportedConfig(f"rope type {rope['rope_type']!r}", f"plain RoPE, {', '.join(FIXED_ROPE_TYPES)}")
-    width = rotary_dim(config)
-    frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, width, 2) / width)
-    if divisors := getattr(config, "rope_divisors", None):  # from a GGUF file
-        frequencies /= torch.tensor(divisors)
-    return _finite(frequencies), 1.0
-
-
-def _finite(frequencies: torch.Tensor) -> tuple[float, ...]:
-    if not frequencies.isfinite().all():
-        raise ValueError("its rope_theta or RoPE scaling gives frequencies that are not finite")
-    return tuple(frequencies.tolist())
-
-
-def _max_positions(config: Any) -> int:
-    """Gives the length limit. Model cards turn YaRN on without raising `max_position_embeddings`."""
-    limit: int = config.max_position_embeddings
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") != "yarn" or not rope.get("factor"):
-        return limit
-    original = rope.get("original_max_position_embeddings") or limit
-    return max(limit, int(rope["factor"] * original))

@@ -106,9 +106,8 @@ def load_model(
     """
     check_tails(source.extents())
     dims = spec.dims
-    axes = spec.vision.rotary_axes(len(spec.rotary_frequencies)) if spec.vision else ()
-    rope = spec.rotary_frequencies, spec.rotary_scale, axes
-    load = Loader(source, kernels, warn, collectives, dims.norm_eps, dims.norm_offset, *rope)
+    axes = spec.vision.rotary_axes if spec.vision else None
+    load = Loader(source, kernels, warn, collectives, dims.norm_eps, dims.norm_offset, spec.ropes, axes)
     vocab = VocabShard(dims.vocab, collectives)
     draft_head = _draft_head(load, spec, warn)
     # The largest tensors go first, while there is most room for their second copy.

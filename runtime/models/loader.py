@@ -1,6 +1,6 @@
 """Reads one worker's shard of each tensor, and packs it for the back end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
 import torch
@@ -10,6 +10,7 @@ from warmstate.kernels.checks.selfcheck import FormatCheck
 from warmstate.kernels.formats.matrix import Matrix, can_split_inputs, round_to_fp8, slice_inputs
 from warmstate.kernels.params import UNSCALED, Activation, Conv, GatedNorm, KvScales, Norm, Rotary, Weight
 from warmstate.kernels.reference import FP8, Kernels
+from warmstate.runtime.models.mixers.interface import Rope, RopeTable
 from warmstate.runtime.models.parallel import Shard
 from warmstate.runtime.models.parallel.collectives import ALONE, Collectives, GatheredGatedNorm, GatheredNorm
 from warmstate.runtime.protocol.errors import StartupError
@@ -27,9 +28,8 @@ class Loader:
         collectives: Collectives = ALONE,
         norm_eps: float = 0.0,
         norm_offset: float = 0.0,
-        rotary_frequencies: Sequence[float] = (),
-        rotary_scale: float = 1.0,
-        rotary_axes: Sequence[int] = (),
+        ropes: Mapping[Rope, RopeTable] | None = None,
+        rotary_axes: Callable[[int], Sequence[int]] | None = None,  # gives `Rotary.axes` for so many frequencies
     ) -> None:
         self.source = source
         self.collectives = collectives
@@ -39,8 +39,13 @@ class Loader:
         self._norm_offset = norm_offset
         self._kernels = kernels
         self._formats = FormatCheck(kernels, warn)
-        axes = self.constant(rotary_axes or [0] * len(rotary_frequencies)).int()
-        self.rotary = Rotary(self.constant(rotary_frequencies), axes, rotary_scale)
+        self._rotaries: dict[Rope | None, Rotary] = {}
+        for rope, (frequencies, scale) in (ropes or {}).items():
+            axes = rotary_axes(len(frequencies)) if rotary_axes else [0] * len(frequencies)
+            self._rotaries[rope] = Rotary(self.constant(frequencies), self.constant(axes).int(), scale)
+
+    def rotary(self, rope: Rope | None) -> Rotary | None:
+        return self._rotaries.get(rope)
 
     def matrix(self, at: str, outputs: int, inputs: int) -> Matrix:
         return self.source.matrix(f"{at}.weight", outputs, inputs)

@@ -21,7 +21,7 @@ from warmstate.runtime.weights.inventory import NOTHING, Footprint, Mark, Scheme
 
 if TYPE_CHECKING:
     from warmstate.runtime.models.draft_head import DraftHeadSpec
-    from warmstate.runtime.models.mixers.interface import CacheField, MixerSpec, Scope
+    from warmstate.runtime.models.mixers.interface import CacheField, MixerSpec, Rope, RopeTable, Scope
 
 
 @dataclass(frozen=True)
@@ -129,8 +129,7 @@ class ModelSpec:
     model_type: str
     dims: Dims
     max_positions: int
-    rotary_frequencies: tuple[float, ...]  # none for a model without RoPE
-    rotary_scale: float
+    ropes: dict[Rope, RopeTable]  # each that a mixer has
     tied_embeddings: bool
     scheme: Scheme
     eos_token_ids: frozenset[int]  # the config's and the generation config's

@@ -116,7 +116,7 @@ def _compare_config(served: ModelSpec, path: Path) -> None:
     aspects: dict[str, Callable[[ModelSpec], object]] = {
         "architecture": lambda spec: spec.model_type,
         "layers and sizes": lambda spec: replace(spec.dims, possible_head=None, draft_head=None),
-        "RoPE": lambda spec: (spec.rotary_frequencies, spec.rotary_scale),
+        "RoPE": lambda spec: spec.ropes,
         "quantisation": lambda spec: spec.scheme,
     }
     for aspect, of in aspects.items():

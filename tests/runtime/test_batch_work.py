@@ -265,8 +265,11 @@ def test_every_spelling_of_yarn_gives_one_model_whose_cache_is_its_own(model, na
         {"text_config": {"rope_parameters": yarn | {"rope_type": "yarn"}}},
     ]
     plain, *others = (open_model(str(model(name)), overrides=overrides) for overrides in [{}, *spellings])
-    [(limit, frequencies)] = {(spec.max_positions, spec.rotary_frequencies) for spec in others}
-    assert limit == 4 * 32768 and frequencies[-1] == pytest.approx(plain.rotary_frequencies[-1] / 4)
+    [(limit, frequencies)] = {
+        (spec.max_positions, table.frequencies) for spec in others for table in spec.ropes.values()
+    }
+    [unscaled] = plain.ropes.values()
+    assert limit == 4 * 32768 and frequencies[-1] == pytest.approx(unscaled.frequencies[-1] / 4)
     assert open_model(str(model(name))).identity == plain.identity != others[0].identity
 
 

@@ -18,6 +18,7 @@ from warmstate.kernels.interface import Batch, BatchRow
 from warmstate.kernels.params import LatentDims
 from warmstate.kernels.reference import FP8, Kernels
 from warmstate.runtime.models.loader import Loader
+from warmstate.runtime.models.mixers.interface import Rope, RopeTable
 from warmstate.runtime.models.mixers.latent_attention import FIELD, LatentAttentionSpec
 from warmstate.runtime.models.parallel import WHOLE, Shard
 from warmstate.runtime.models.parallel.collectives import Collectives
@@ -77,7 +78,8 @@ oracle_for = functools.cache(Oracle)
 class Layer:
     def __init__(self, kernels, oracle, tensors=None, shard=WHOLE):
         source = Tensors(tensors or oracle.tensors(), None)
-        load = Loader(source, kernels, pytest.fail, Collectives(shard), 1e-5, rotary_frequencies=oracle.frequencies)
+        ropes = {Rope(SHARED): RopeTable(oracle.frequencies)}
+        load = Loader(source, kernels, pytest.fail, Collectives(shard), 1e-5, ropes=ropes)
         self.kernels, self.mixer = kernels, oracle.spec.build(load, "at", 0)
         assert not source.has_prefix("at.")
         [field] = oracle.spec.cache_fields()

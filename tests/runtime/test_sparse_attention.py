@@ -14,6 +14,7 @@ from warmstate.kernels.interface import AXES, Batch, BatchRow
 from warmstate.kernels.params import AttentionDims, IndexerDims
 from warmstate.kernels.reference import Kernels
 from warmstate.runtime.models.loader import Loader
+from warmstate.runtime.models.mixers.interface import RopeTable
 from warmstate.runtime.models.mixers.sparse_attention import SparseAttentionSpec
 from warmstate.runtime.models.parallel.collectives import ALONE
 from warmstate.runtime.weights.source import WeightSource
@@ -86,8 +87,8 @@ class Layer:
 
     def __init__(self, theirs, kernels, spec=SPEC, collectives=ALONE):
         layer, rotary = theirs
-        frequencies, axes = rotary.inv_freq.tolist(), [0, 1, 2, 0, 1, 2, 0, 1]
-        load = Loader(Weights(layer), kernels, pytest.fail, collectives, 1e-6, 1.0, frequencies, 1.0, axes)
+        ropes, axes = {spec.rope: RopeTable(rotary.inv_freq.tolist())}, [0, 1, 2, 0, 1, 2, 0, 1]
+        load = Loader(Weights(layer), kernels, pytest.fail, collectives, 1e-6, 1.0, ropes, lambda pairs: axes)
         self.kernels, self.mixer, self.cache = kernels, spec.build(load, "layer", 0), {}
         for field in spec.sliced(collectives.shard).cache_fields():
             *heads, width = field.shape

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from warmstate.kernels.params import AttentionDims, KernelCase, KvScales, MatmulDims, Norm, Rotary, Weight
-from warmstate.runtime.models.mixers.interface import CacheField, CacheTensors, MixerSpec
+from warmstate.runtime.models.mixers.interface import CacheField, CacheTensors, MixerSpec, Rope
 from warmstate.runtime.models.parallel import Shard
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ class AttentionSpec(MixerSpec):
     norm_names: tuple[str, str] = ("q_norm", "k_norm")
     out_name: str = "o_proj"
     field_name: str = "kv"
+    layer_type: str | None = None  # if the config has a RoPE for each
 
     @property
     def query_size(self) -> int:
@@ -37,8 +38,8 @@ class AttentionSpec(MixerSpec):
         return self.dims.kv_heads * self.dims.head_dim
 
     @property
-    def has_rope(self) -> bool:
-        return self.dims.rotary_dim > 0
+    def rope(self) -> Rope | None:
+        return Rope(self.dims.rotary_dim, self.layer_type) if self.dims.rotary_dim else None
 
     def sliced(self, shard: Shard) -> Self:
         heads, kv_heads = self.dims.heads, self.dims.kv_heads
@@ -83,7 +84,7 @@ class AttentionSpec(MixerSpec):
             kv_size=own.kv_size,
             full_norms=full_norms,
             head_norms=head_norms,
-            rotary=load.rotary if dims.rotary_dim else None,
+            rotary=load.rotary(self.rope),
             scale=dims.head_dim**-0.5 if self.scale is None else self.scale,
             kv_scales=load.kv_scales(at),
             skips_first_key=dims.skips_first_key,

@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol, Self
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, Self
 
 from warmstate.kernels.params import KernelCase
 from warmstate.runtime.models.parallel import Shard
@@ -44,6 +44,18 @@ class CacheField:
         return math.prod(self.shape) * (4 if self.float32 else itemsize) // self.group_size
 
 
+class Rope(NamedTuple):
+    """Which of a model's RoPEs a mixer has. Mixers that name the same one share its table."""
+
+    width: int  # of the part of a head that is rotated
+    layer_type: str | None = None  # its entry in the config's `rope_parameters`, if those go by layer type
+
+
+class RopeTable(NamedTuple):
+    frequencies: tuple[float, ...]
+    scale: float = 1.0  # of the cosines and sines
+
+
 class MixerSpec(ABC):
     """Describes the part of a block that has weights: attention, a recurrent layer, an MLP or experts."""
 
@@ -76,5 +88,5 @@ class MixerSpec(ABC):
         return 0
 
     @property
-    def has_rope(self) -> bool:
-        return False
+    def rope(self) -> Rope | None:
+        return None

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from warmstate.kernels.params import HeadMatmulDims, KernelCase, LatentDims, MatmulDims, Norm, Rotary, Weight
-from warmstate.runtime.models.mixers.interface import CacheField, CacheTensors, MixerSpec
+from warmstate.runtime.models.mixers.interface import CacheField, CacheTensors, MixerSpec, Rope
 from warmstate.runtime.models.parallel import Shard
 
 if TYPE_CHECKING:
@@ -45,8 +45,8 @@ class LatentAttentionSpec(MixerSpec):
         return self.dims.heads * (self.dims.rank + self.dims.shared_dim // 2)
 
     @property
-    def has_rope(self) -> bool:
-        return self.dims.rope
+    def rope(self) -> Rope | None:
+        return Rope(self.dims.shared_dim) if self.dims.rope else None
 
     def sliced(self, shard: Shard) -> Self:
         """Every shard computes and keeps all the latents."""
@@ -95,7 +95,7 @@ class LatentAttentionSpec(MixerSpec):
             low_rank=low_rank,
             query_sizes=(heads * self.key_dim, heads * dims.shared_dim),
             norm=_norm(load, f"{at}.kv_a_layernorm", dims.rank),
-            rotary=load.rotary if dims.rope else None,
+            rotary=load.rotary(self.rope),
             scale=(self.key_dim + dims.shared_dim) ** -0.5 if self.scale is None else self.scale,
             kv_scale=load.kv_scales(at).k,
             key_proj=key_proj,
