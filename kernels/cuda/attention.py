@@ -3,17 +3,78 @@
 A row's queries are numbered token by token, and within a token by the heads that share a KV head. An item
 of work is one tile of them against one chunk of the row's keys. `plan` lists the items on the device,
 so that one captured launch suits any mix of lengths.
+
+In latent attention a key is its own value followed by a shared part, for which the queries lie apart.
 """
 
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from warmstate.kernels.cuda.common import ROWS_AT_ONCE, find_row, fp8_bits, widen
+from warmstate.kernels.cuda.common import ROWS_AT_ONCE, Launch, dot_size, find_row, fp8_bits, widen
 from warmstate.kernels.cuda.norms import inverse_rms
+from warmstate.kernels.cuda.tiles import AttentionTile
+from warmstate.kernels.interface import Batch
 
 FLOOR = tl.constexpr(-1e30)  # stands in for minus infinity, which would give NaN in an empty split
 LOG2_E = tl.constexpr(1.4426950408889634)
 KEY_MULTIPLE = tl.constexpr(256)  # of a chunk's keys
+
+
+class Call(NamedTuple):
+    """One layer's attention, whose rows several launches may share out. `y` takes the results."""
+
+    y: Tensor
+    q: Tensor
+    gate: Tensor | None  # for each column, or for each head
+    kv: Tensor  # for latent attention, a view of just the values
+    scale: float  # of the scores
+    v_scale: float
+    batch: Batch
+    q_shared: Tensor | None = None
+
+
+def head_shape(heads: int, kv: Tensor) -> dict[str, int]:
+    _, _, kv_heads, page, width = kv.shape
+    return {"HEADS": heads, "KV_HEADS": kv_heads, "WIDTH": width, "PAGE": page, "BLOCK": dot_size(width)}
+
+
+def run(launch: Launch, call: Call, tile: AttentionTile, skips_first_key: bool = False) -> None:
+    """Writes the results of the rows that this tile is for."""
+    y, q, gate, kv, scale, v_scale, batch, q_shared = call
+    if batch.max_query_length < tile.fewest_tokens:
+        return
+    kv_heads, width, rows = kv.shape[2], kv.shape[4], batch.num_rows
+    heads = q.shape[1] // width
+    group, wanted_items = heads // kv_heads, triton.cdiv(tile.busy_programs, kv_heads)
+    item_starts, part_starts, chunk_keys = (batch.slots.new_empty(size) for size in (rows + 1, rows + 1, 1))
+    planned = part_starts, chunk_keys, batch.query_starts, batch.context_lengths, rows
+    launch(plan, (1,), item_starts, *planned, tile.fewest_tokens, tile.most_tokens, group, tile.queries, wanted_items)
+
+    partial_rows = 2 * wanted_items * kv_heads * tile.queries
+    results = y, *(q.new_empty(partial_rows * size, dtype=torch.float32) for size in (width, 1))
+    gating = (q, 0) if gate is None else (gate, gate.stride(0))
+    shared = 0 if q_shared is None else q_shared.shape[1] // heads
+    shape = head_shape(heads, kv) | {"GATE_SPAN": 0 if gate is None else q.shape[1] // gate.shape[1]}
+    launch(
+        attend,
+        (wanted_items + tile.most_tiles(batch, group), kv_heads),
+        *(*results, q, *gating, kv, kv.stride(0), batch.page_starts, batch.pages, scale, v_scale),
+        *(item_starts, *planned, q_shared, 0 if q_shared is None else q_shared.stride(0)),
+        **shape,
+        SKIPS_FIRST_KEY=skips_first_key,
+        QUERIES=tile.queries,
+        KEYS=tile.keys,
+        SHARED=shared,
+        SHARED_BLOCK=dot_size(shared),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    del shape["PAGE"]
+    launch(merge_chunks, (len(q), heads), *results, *gating, *planned, tile.queries, **shape, CHUNKS=16)
 
 
 @triton.jit
@@ -53,10 +114,13 @@ def rotate_and_store(
 
 
 @triton.jit
-def _store_gated(y: tl.tensor, gate: tl.tensor, values: tl.tensor, mask: tl.tensor, GATED: tl.constexpr) -> None:
-    if GATED:
-        values *= tl.sigmoid(tl.load(gate, mask=mask, other=0).to(tl.float32))
-    tl.store(y, values, mask=mask)
+def _store_gated(
+    y: tl.tensor, gate: tl.tensor, within: tl.tensor, values: tl.tensor, mask: tl.tensor, GATE_SPAN: tl.constexpr,
+) -> None:  # fmt: skip
+    """`y` and `gate` point to tokens. A gate serves GATE_SPAN columns, and with 0 there is none."""
+    if GATE_SPAN:
+        values *= tl.sigmoid(tl.load(gate + within // GATE_SPAN, mask=mask, other=0).to(tl.float32))
+    tl.store(y + within, values, mask=mask)
 
 
 @triton.jit
@@ -115,9 +179,10 @@ def attend(
     y: tl.tensor, partials: tl.tensor, log_totals: tl.tensor, q: tl.tensor, gate: tl.tensor, gate_stride: tl.tensor,
     kv: tl.tensor, page_stride: tl.tensor, page_starts: tl.tensor, pages: tl.tensor, scale: tl.tensor,
     v_scale: tl.tensor, item_starts: tl.tensor, part_starts: tl.tensor, chunk_keys: tl.tensor, starts: tl.tensor,
-    lengths: tl.tensor, rows: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr,
-    PAGE: tl.constexpr, GATED: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, SKIPS_FIRST_KEY: tl.constexpr,
-    BLOCK: tl.constexpr,
+    lengths: tl.tensor, rows: tl.tensor, q_shared: tl.tensor, shared_stride: tl.tensor, HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, GATE_SPAN: tl.constexpr, QUERIES: tl.constexpr,
+    KEYS: tl.constexpr, SKIPS_FIRST_KEY: tl.constexpr, BLOCK: tl.constexpr, SHARED: tl.constexpr,
+    SHARED_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: items, KV heads. A row with one chunk gets its result here, and any other from `merge_chunks`."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -133,6 +198,9 @@ def attend(
     column, position = tl.arange(0, BLOCK)[None, :], length - tokens + (first + tl.arange(0, QUERIES)) // GROUP
     token, within, inside = _query_places(start, tokens, first, kv_head, GROUP, WIDTH, QUERIES, BLOCK)
     queries = tl.load(q + token * (HEADS * WIDTH) + within, mask=inside, other=0)
+    if SHARED:
+        token, places, exists = _query_places(start, tokens, first, kv_head, GROUP, SHARED, QUERIES, SHARED_BLOCK)
+        shared_queries = tl.load(q_shared + token * shared_stride + places, mask=exists, other=0)
 
     end = tl.minimum(first_key + chunk, tl.minimum(length, length - tokens + (first + QUERIES - 1) // GROUP + 1))
     row_pages = pages + tl.load(page_starts + row)
@@ -143,16 +211,23 @@ def attend(
         key = base + tl.arange(0, KEYS)
         held = (key < end)[:, None] & (column < WIDTH)
         page = tl.load(row_pages + key // PAGE, mask=key < end, other=0).to(tl.int64)
-        keys_at = kv + (page * page_stride + (kv_head * PAGE + key % PAGE) * WIDTH)[:, None] + column
-        keys = widen(tl.load(keys_at, mask=held, other=0.0), queries.dtype)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * (scale * LOG2_E)
+        keys_at = kv + (page * page_stride + (kv_head * PAGE + key % PAGE) * (WIDTH + SHARED))[:, None]
+        keys = widen(tl.load(keys_at + column, mask=held, other=0.0), queries.dtype)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if SHARED:
+            rest = tl.arange(0, SHARED_BLOCK)[None, :]
+            shared = tl.load(keys_at + WIDTH + rest, mask=(key < end)[:, None] & (rest < SHARED), other=0.0)
+            scores = tl.dot(shared_queries, tl.trans(widen(shared, queries.dtype)), scores, input_precision="ieee")
+        scores *= scale * LOG2_E
         seen = key[None, :] <= position[:, None]
         if SKIPS_FIRST_KEY:
             seen &= (key > 0)[None, :] | (position == 0)[:, None]
         scores = tl.where(seen, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        values = widen(tl.load(keys_at + KV_HEADS * PAGE * WIDTH, mask=held, other=0.0), queries.dtype)
+        values = keys
+        if not SHARED:
+            values = widen(tl.load(keys_at + column + KV_HEADS * PAGE * WIDTH, mask=held, other=0.0), queries.dtype)
         mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
         total, top = total * fade + tl.sum(weights, 1), new_top
 
@@ -164,7 +239,7 @@ def attend(
         start, tokens, item // chunks * QUERIES, kv_head, GROUP, WIDTH, QUERIES, BLOCK
     )
     if chunks == 1:
-        _store_gated(y + token * (HEADS * WIDTH) + within, gate + token * gate_stride + within, mixed, inside, GATED)
+        _store_gated(y + token * (HEADS * WIDTH), gate + token * gate_stride, within, mixed, inside, GATE_SPAN)
     else:
         part = ((tl.load(part_starts + row) + item) * KV_HEADS + kv_head) * QUERIES + tl.arange(0, QUERIES)
         tl.store(partials + part[:, None] * WIDTH + column, mixed, mask=inside)
@@ -175,7 +250,7 @@ def attend(
 def merge_chunks(
     y: tl.tensor, partials: tl.tensor, log_totals: tl.tensor, gate: tl.tensor, gate_stride: tl.tensor,
     part_starts: tl.tensor, chunk_keys: tl.tensor, starts: tl.tensor, lengths: tl.tensor, rows: tl.tensor,
-    queries: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, GATED: tl.constexpr,
+    queries: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, GATE_SPAN: tl.constexpr,
     CHUNKS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens, heads."""
@@ -201,21 +276,5 @@ def merge_chunks(
         weights, fade = tl.exp2(logs - new_top), tl.exp2(top - new_top)
         mixed = mixed * fade + tl.sum(values * weights[:, None], 0)
         total, top = total * fade + tl.sum(weights), new_top
-    within = head * WIDTH + column
-    y_at, gate_at = y + token.to(tl.int64) * HEADS * WIDTH + within, gate + token.to(tl.int64) * gate_stride + within
-    _store_gated(y_at, gate_at, mixed / total, column < WIDTH, GATED)
-
-
-@triton.jit(do_not_specialize=["row", "length"])
-def gather(
-    y: tl.tensor, kv: tl.tensor, page_stride: tl.tensor, page_starts: tl.tensor, pages: tl.tensor, row: tl.tensor,
-    length: tl.tensor, v_scale: tl.tensor, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr,
-    KEYS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """Grid: blocks of keys, the heads of k and v. Copies a row's KV to `y` [keys, 2, heads, width]."""
-    key, head, column = tl.program_id(0) * KEYS + tl.arange(0, KEYS), tl.program_id(1), tl.arange(0, BLOCK)[None, :]
-    held = (key < length)[:, None] & (column < WIDTH)
-    page = tl.load(pages + tl.load(page_starts + row) + key // PAGE, mask=key < length, other=0).to(tl.int64)
-    at = kv + (page * page_stride + (head * PAGE + key % PAGE) * WIDTH)[:, None] + column
-    x = widen(tl.load(at, mask=held, other=0.0), tl.float32) * tl.where(head < KV_HEADS, 1.0, v_scale)
-    tl.store(y + ((key.to(tl.int64) * (2 * KV_HEADS) + head) * WIDTH)[:, None] + column, x, mask=held)
+    y_at, gate_at = y + token.to(tl.int64) * HEADS * WIDTH, gate + token.to(tl.int64) * gate_stride
+    _store_gated(y_at, gate_at, head * WIDTH + column, mixed / total, column < WIDTH, GATE_SPAN)

@@ -22,7 +22,9 @@ from warmstate.kernels.cuda import (
     attention,
     chunks,
     deltas,
+    flash,
     gated_streams,
+    latents,
     linear_state,
     matmul,
     norms,
@@ -33,7 +35,7 @@ from warmstate.kernels.cuda.choice import Chooser
 from warmstate.kernels.cuda.chunked import MIN_CHUNKED_TOKENS, ChunkedPrefill, load_chunked_rule
 from warmstate.kernels.cuda.contests import Means, contests
 from warmstate.kernels.cuda.graphs import GraphPool, device_seconds
-from warmstate.kernels.cuda.tiles import AttentionTile, MatmulTile
+from warmstate.kernels.cuda.tiles import MatmulTile
 from warmstate.kernels.cuda.ways import Job, Way, is_eager, recurrence_dims
 from warmstate.kernels.cuda.weights import StoredRun, StoredWeight, Uploader
 from warmstate.kernels.formats import FOUR_BIT_FORMATS, FP8_BLOCK, Format, Quantization
@@ -168,6 +170,14 @@ class CudaKernels(Kernels):
             case Way.WIDENED:
                 return self._activate(F.linear(x, self._widen(weight)), weight)
         return self._tiled_matmul(x, weight, len(x), tile)
+
+    def matmul_by_head(self, x: Tensor, weight: Weight) -> Tensor:
+        y = latents.multiply(self.launch, x, weight, tiles.for_matmul(len(x), self.dtype))
+        if weight.active_deltas:
+            heads = len(weight.data)
+            owners = torch.arange(heads, dtype=torch.int32, device=x.device).repeat(len(x))
+            self._finish_adapted(y.view(-1, weight.outputs), x.reshape(-1, weight.inputs), weight, owners, heads)
+        return y
 
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
         """Sorts the choices into tiles on the device, with no size that the host must wait for."""
@@ -345,7 +355,7 @@ class CudaKernels(Kernels):
             *(1 / kv_scales.k, 1 / kv_scales.v),
             PAIRS=len(rotary.frequencies) if rotary else 0,
             NORM=norms is not None,
-            **_head_shape(heads, kv),
+            **attention.head_shape(heads, kv),
         )
         return q
 
@@ -359,18 +369,43 @@ class CudaKernels(Kernels):
         skips_first_key: bool = False,
         kv_scales: KvScales = UNSCALED,
     ) -> Tensor:
-        y, is_fp8 = torch.empty_like(q), kv.dtype == FP8
-        if is_fp8:
-            kv = kv.view(self._fp8_dtype)
+        call = attention.Call(torch.empty_like(q), q, gate, self._readable(kv), scale * kv_scales.k, kv_scales.v, batch)
         job, longest = Job.attention(q.shape[1] // kv.shape[4], kv.shape[2], kv.shape[4]), tiles.ANY_LENGTH
         if is_eager(batch) and not skips_first_key and self.ways.get(job) is Way.FLASH:
-            self._flash(y, q, gate, scale * kv_scales.k, kv_scales.v, kv, batch)
+            flash.run(self.launch, call)
             longest = tiles.MIN_FLASH_TOKENS - 1
-        for tile in tiles.for_attention(self.capability, self.dtype, is_fp8):
-            if batch.max_query_length >= tile.fewest_tokens:
-                tile = tile._replace(most_tokens=min(tile.most_tokens, longest))
-                self._attend(y, q, gate, scale * kv_scales.k, kv_scales.v, kv, batch, skips_first_key, tile)
-        return y
+        for tile in tiles.for_attention(self.capability, self.dtype, kv.dtype == FP8):
+            attention.run(self.launch, call, tile._replace(most_tokens=min(tile.most_tokens, longest)), skips_first_key)
+        return call.y
+
+    def store_latents(
+        self,
+        compressed: Tensor,
+        q_shared: Tensor,
+        norm: Norm,
+        rotary: Rotary | None,
+        kv: Tensor,
+        batch: Batch,
+        kv_scale: float = 1.0,
+    ) -> None:
+        latents.store(self.launch, compressed, q_shared, norm, rotary, kv, batch, kv_scale)
+
+    def latent_attention(
+        self,
+        q: Tensor,
+        q_shared: Tensor,
+        gate: Tensor | None,
+        scale: float,
+        kv: Tensor,
+        batch: Batch,
+        kv_scale: float = 1.0,
+    ) -> Tensor:
+        heads = (q.shape[1] + q_shared.shape[1]) // kv.shape[2]
+        values = self._readable(kv)[:, None, None, :, : q.shape[1] // heads]
+        call = attention.Call(torch.empty_like(q), q, gate, values, scale * kv_scale, kv_scale, batch, q_shared)
+        for tile in tiles.for_latents(self.dtype):
+            attention.run(self.launch, call, tile)
+        return call.y
 
     def copy_slots(self, state: Tensor, pairs: Sequence[tuple[int, int]]) -> None:
         table, halves = to_device(np.array(pairs, np.int64), self.device), state.view(torch.int16)
@@ -388,6 +423,9 @@ class CudaKernels(Kernels):
         inputs = logits, logits.stride(0), logits.shape[1], to_device(draw_table(draws), self.device)
         self.launch(sampling.sample, (len(draws),), tokens, *inputs, BLOCK=4096, num_warps=16)
         return tokens
+
+    def _readable(self, kv: Tensor) -> Tensor:
+        return kv.view(self._fp8_dtype) if kv.dtype == FP8 else kv
 
     def _upload(self, matrix: Matrix, activation: Activation, int4_group: int, sensitive: bool) -> StoredWeight:
         uploader = Uploader(self.device, self.dtype, self._fp8_dtype, int4_group)
@@ -429,80 +467,6 @@ class CudaKernels(Kernels):
             COLUMNS=32,
             num_warps=8,
             num_stages=2,
-        )
-
-    def _flash(
-        self, y: Tensor, q: Tensor, gate: Tensor | None, scale: float, v_scale: float, kv: Tensor, batch: Batch
-    ) -> None:
-        """Writes the results of the long rows, each from a copy of just its KV: a page's tail may hold NaN."""
-        _, _, kv_heads, page, width = kv.shape
-        end = 0
-        for index, row in enumerate(batch.rows):
-            tokens = len(row.token_ids)
-            own, length, end = slice(end, end + tokens), row.start + tokens, end + tokens
-            if tokens < tiles.MIN_FLASH_TOKENS:
-                continue
-            copy = q.new_empty(padded(length), 2, kv_heads, width)  # of few sizes, which the allocator can use again
-            self.launch(
-                attention.gather,
-                (cdiv(length, 16), 2 * kv_heads),
-                *(copy, kv, kv.stride(0), batch.page_starts, batch.pages, index, length, v_scale),
-                KV_HEADS=kv_heads,
-                WIDTH=width,
-                PAGE=page,
-                KEYS=16,
-                BLOCK=padded(width),
-            )
-            keys, values = copy[None, :length].permute(2, 0, 3, 1, 4)
-            queries = q[None, own].unflatten(2, (-1, width)).transpose(1, 2)
-            # Its mask ends at the last key, where that of scaled_dot_product_attention starts at the first.
-            flash = torch.ops.aten._scaled_dot_product_flash_attention
-            mixed = flash(queries, keys, values, is_causal=True, scale=scale)[0][0].transpose(0, 1).flatten(1)
-            if gate is None:
-                y[own] = mixed
-            else:
-                torch.mul(mixed, gate[own].sigmoid(), out=y[own])
-
-    def _attend(
-        self,
-        y: Tensor,
-        q: Tensor,
-        gate: Tensor | None,
-        scale: float,
-        v_scale: float,
-        kv: Tensor,
-        batch: Batch,
-        skips_first_key: bool,
-        tile: AttentionTile,
-    ) -> None:
-        """Writes the results of the rows that this tile is for."""
-        kv_heads, width, rows = kv.shape[2], kv.shape[4], batch.num_rows
-        heads = q.shape[1] // width
-        group, wanted_items = heads // kv_heads, cdiv(tile.busy_programs, kv_heads)
-        item_starts, part_starts, chunk_keys = (batch.slots.new_empty(size) for size in (rows + 1, rows + 1, 1))
-        planned = part_starts, chunk_keys, batch.query_starts, batch.context_lengths, rows
-        limits = tile.fewest_tokens, tile.most_tokens, group, tile.queries, wanted_items
-        self.launch(attention.plan, (1,), item_starts, *planned, *limits)
-
-        partial_rows = 2 * wanted_items * kv_heads * tile.queries
-        results = y, *(q.new_empty(partial_rows * size, dtype=torch.float32) for size in (width, 1))
-        gating = (q, 0) if gate is None else (gate, gate.stride(0))
-        shape = _head_shape(heads, kv) | {"GATED": gate is not None}
-        self.launch(
-            attention.attend,
-            (wanted_items + tile.most_tiles(batch, group), kv_heads),
-            *(*results, q, *gating, kv, kv.stride(0), batch.page_starts, batch.pages, scale, v_scale),
-            *(item_starts, *planned),
-            **shape,
-            SKIPS_FIRST_KEY=skips_first_key,
-            QUERIES=tile.queries,
-            KEYS=tile.keys,
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-        )
-        del shape["PAGE"]
-        self.launch(
-            attention.merge_chunks, (len(q), heads), *results, *gating, *planned, tile.queries, **shape, CHUNKS=16
         )
 
     def _widen(self, weight: StoredWeight, picked: Tensor | None = None, scale: float = 1.0) -> Tensor:
@@ -640,8 +604,3 @@ def _or(tensor: Tensor | None, unread: Tensor) -> Tensor:
 def _slots(state: Tensor, batch: Batch) -> tuple[Tensor | int, ...]:
     rows = batch.query_starts, batch.slots, batch.has_initial_state, batch.kept_lengths
     return state, state.stride(0), *rows, batch.snapshot_slots
-
-
-def _head_shape(heads: int, kv: Tensor) -> dict[str, int]:
-    _, _, kv_heads, page, width = kv.shape
-    return {"HEADS": heads, "KV_HEADS": kv_heads, "WIDTH": width, "PAGE": page, "BLOCK": max(16, padded(width))}

@@ -1,9 +1,17 @@
 """What several kernels share: finding a program's row, and FP8 on a GPU that has no instructions for it."""
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 
+Launch = Callable[..., None]  # takes a kernel, its grid, its arguments and its constants
 ROWS_AT_ONCE = tl.constexpr(256)
+
+
+def dot_size(size: int) -> int:
+    """Pads a size to one that `tl.dot` takes."""
+    return max(16, int(triton.next_power_of_2(size)))
 
 
 @triton.jit

@@ -85,7 +85,7 @@ def _decode(
 
 
 @triton.jit
-def _times(
+def add_slab(
     total: tl.tensor, x: tl.tensor, stored: tl.tuple, levels: tl.tensor, scale_stride: tl.tensor, output: tl.tensor,
     is_output: tl.tensor, base: tl.tensor, INPUTS: tl.constexpr, CODE_BITS: tl.constexpr, ZERO: tl.constexpr,
     SCALE_SPAN: tl.constexpr, FACTOR_SPAN: tl.constexpr, DEPTH: tl.constexpr,
@@ -136,12 +136,12 @@ def tiled_matmul(
         if expert_columns is not None:
             depth = tl.load(expert_columns + expert * INPUTS + depth, mask=inside, other=0)
         part = tl.load(inputs + depth, mask=is_row & inside, other=0)
-        total = _times(
+        total = add_slab(
             total, part, stored, levels, scale_stride, output, is_output, base,
             INPUTS, CODE_BITS, ZERO, SCALE_SPAN, FACTOR_SPAN, DEPTH,
         )  # fmt: skip
         if GATED:
-            up = _times(
+            up = add_slab(
                 up, part, stored, levels, scale_stride, output + outputs, is_output, base,
                 INPUTS, CODE_BITS, ZERO, SCALE_SPAN, FACTOR_SPAN, DEPTH,
             )  # fmt: skip

@@ -50,6 +50,9 @@ SHORT_ROWS = AttentionTile(1, MAX_SHORT_TOKENS, queries=16, keys=32, warps=4, st
 LONG_ROWS = AttentionTile(MAX_SHORT_TOKENS + 1, ANY_LENGTH, queries=64, keys=32, warps=4, stages=2, busy_programs=256)
 HOPPER_LONG_ROWS = LONG_ROWS._replace(queries=128, keys=64, warps=8)
 FLOAT32_ATTENTION = AttentionTile(1, ANY_LENGTH, queries=16, keys=16, warps=8, stages=1, busy_programs=512)
+# A latent is twice as wide as the widest head, and so are a query's sums.
+SHORT_LATENTS = SHORT_ROWS._replace(warps=8, stages=3)
+LONG_LATENTS = LONG_ROWS._replace(queries=32, warps=8, stages=3)
 
 
 def for_matmul(rows: int, dtype: torch.dtype) -> MatmulTile:
@@ -80,3 +83,7 @@ def for_attention(capability: tuple[int, int], dtype: torch.dtype, has_fp8_kv: b
     if capability == (9, 0):
         return [SHORT_ROWS, HOPPER_LONG_ROWS]
     return [SHORT_ROWS, LONG_ROWS._replace(warps=8) if has_fp8_kv else LONG_ROWS]  # widening takes registers
+
+
+def for_latents(dtype: torch.dtype) -> list[AttentionTile]:
+    return [FLOAT32_ATTENTION] if dtype == torch.float32 else [SHORT_LATENTS, LONG_LATENTS]

@@ -27,7 +27,15 @@ from warmstate.kernels.cuda.chunked import load_chunked_rule
 from warmstate.kernels.cuda.ways import Way
 from warmstate.kernels.formats import FOUR_BIT_FORMATS, Format
 from warmstate.kernels.formats.matrix import Matrix
-from warmstate.kernels.params import Activation, AttentionDims, ExpertDims, KernelCase, MatmulDims, Recurrence
+from warmstate.kernels.params import (
+    Activation,
+    AttentionDims,
+    ExpertDims,
+    HeadMatmulDims,
+    KernelCase,
+    MatmulDims,
+    Recurrence,
+)
 from warmstate.kernels.reference import FP8, Kernels
 from warmstate.kernels.sampling import Draw
 from warmstate.runtime.worker import runner, startup
@@ -81,8 +89,9 @@ def quick_interpreter():
 @pytest.fixture(autouse=True)
 def small_grids(monkeypatch):
     """The interpreter runs programs one at a time, and each takes about as long whatever its tile."""
-    for name in ("SHORT_ROWS", "LONG_ROWS", "HOPPER_LONG_ROWS", "FLOAT32_ATTENTION"):
-        monkeypatch.setattr(tiles, name, getattr(tiles, name)._replace(busy_programs=8))
+    for name, tile in vars(tiles).items():
+        if isinstance(tile, tiles.AttentionTile):
+            monkeypatch.setattr(tiles, name, tile._replace(busy_programs=8))
     monkeypatch.setattr(tiles, "FLOAT32_ROWS", tiles.MANY_ROWS._replace(rows=32, depth=128))
 
 
@@ -108,6 +117,17 @@ def test_long_contexts_are_split_for_decodes_drafts_and_suffixes(capability):
     assert compare(Interpreted(torch.float16, capability=capability), case, rows=rows) < 5e-3
 
 
+def test_long_contexts_of_latents_are_split_too():
+    rows = [(3, 1), (600, 1), (0, 0), (300, 3), (290, 17)]
+    assert compare(Interpreted(torch.float16), AWKWARD["latent_attention"][0], rows=rows) < 5e-3
+
+
+@pytest.mark.parametrize("format", [Format.Q5_0, Format.FP8])
+def test_each_heads_quantised_matrix_is_widened_inside_the_kernel(format):
+    case = KernelCase("matmul_by_head", HeadMatmulDims(3, 45, 160))
+    assert compare(Interpreted(), case, rows=DRAFTS, format=format) < 1e-4
+
+
 def test_one_long_row_among_more_than_256_gets_most_of_the_programs(monkeypatch):
     kernels, plans, launch = Interpreted(torch.float16), [], CudaKernels.launch
     monkeypatch.setattr(tiles, "SHORT_ROWS", tiles.SHORT_ROWS._replace(busy_programs=64, keys=256))
@@ -121,7 +141,7 @@ def test_one_long_row_among_more_than_256_gets_most_of_the_programs(monkeypatch)
 def test_fp8_kv(capability):
     kernels = Interpreted(torch.float16, capability=capability)
     kernels.kv_dtype = FP8
-    for name in ("rotate_and_store", "attention"):
+    for name in ("rotate_and_store", "attention", "store_latents", "latent_attention"):
         assert compare(kernels, AWKWARD[name][0], rows=ROWS[0]) < 5e-3
 
 
