@@ -149,6 +149,13 @@ class RecurrenceDims:
     channel_decay: bool = False  # as in KDA: each key channel has a decay of its own
     floor: float = 0.0  # `Recurrence`'s
 
+    @staticmethod
+    def of(qkv: Tensor, state: Tensor, rule: Recurrence, channels: Tensor | None = None) -> RecurrenceDims:
+        """Reads them off the arguments of `Kernels.recurrence`."""
+        _, heads, key_dim, value_dim = state.shape
+        key_heads = (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
+        return RecurrenceDims(key_heads, heads, key_dim, value_dim, rule.skip is None, channels is not None, rule.floor)
+
     @property
     def key_size(self) -> int:
         return self.key_heads * self.key_dim

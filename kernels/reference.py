@@ -56,6 +56,7 @@ class Kernels:
     is_asynchronous = False  # whether the host goes on while kernels run
     rounds_inputs = False  # of some products, to FP8
     varies_by_size = False  # whether large batches run other code, which the self-check must then reach
+    embeds_gated = True  # whether `embed` can read the rows of a SwiGLU weight
     checked_formats: tuple[Format, ...] = ()  # those that the self-check must add to reach all of `matmul`
 
     def __init__(self, device: torch.device, dtype: torch.dtype, quantization: Quantization | None = None) -> None:

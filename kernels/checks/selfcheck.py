@@ -206,8 +206,9 @@ class FormatCheck:
     def _passes(self, sample: Matrix, activation: Activation) -> bool:
         kernels = self._kernels
         batches = (MIXED, DECODES, LONG) if kernels.varies_by_size else (MIXED, DECODES)
-        fast = partial(_results, kernels, sample, activation, batches)
-        plain = partial(_results, reference_for(kernels), sample, activation, batches)
+        embeds = kernels.embeds_gated or activation is not Activation.SWIGLU
+        fast = partial(_results, kernels, sample, activation, batches, embeds)
+        plain = partial(_results, reference_for(kernels), sample, activation, batches, embeds)
         if failure := self_check(kernels, fast, plain, lambda: "those weights are widened"):
             names = " and ".join(sorted({part.format.name for part in sample.parts}))
             self._warn(f"the kernels for {names} failed their check ({failure.fault}), so {failure.fallback}")
@@ -221,9 +222,10 @@ def _sample(matrix: Matrix, activation: Activation) -> Matrix:
     return sample.rows(slice(rows - rows % activation.rows_per_output))
 
 
-def _results(kernels: Kernels, sample: Matrix, activation: Activation, batches: Sequence[Rows]) -> list[Tensor]:
+def _results(
+    kernels: Kernels, sample: Matrix, activation: Activation, batches: Sequence[Rows], embeds: bool
+) -> list[Tensor]:
     weight, results = kernels.pack(sample, activation), []
-    table = weight if activation is Activation.NONE or len(sample.shape) == 3 else kernels.pack(sample)
     for rows in batches:
         inputs = Inputs(kernels, rows, outputs=weight.outputs)
         x = inputs.contiguous(weight.inputs)
@@ -233,5 +235,6 @@ def _results(kernels: Kernels, sample: Matrix, activation: Activation, batches: 
             results.append(kernels.experts(x, inputs.contiguous(count), experts, None))
             continue
         results.append(kernels.matmul(x, weight))
-        results.append(kernels.embed(inputs.batch.token_ids, table))
+        if embeds:
+            results.append(kernels.embed(inputs.batch.token_ids, weight))
     return results

@@ -32,6 +32,7 @@ from warmstate.kernels.params import (
     LayerNorm,
     Norm,
     Recurrence,
+    RecurrenceDims,
     Rotary,
     Weight,
 )
@@ -63,6 +64,7 @@ def _may_use_amx() -> bool:
 
 class CpuKernels(Kernels):
     graph_sizes = tuple(range(1, 33))
+    embeds_gated = False
 
     def __init__(
         self, dtype: torch.dtype, threads: int, quantization: Quantization | None = None, isa: str | None = None
@@ -236,7 +238,7 @@ class CpuKernels(Kernels):
         _, heads, key_dim, value_dim = state.shape
         _require_whole_vectors("value width", value_dim)
         y = self._activations.empty(len(qkv), heads * value_dim)
-        key_heads = (qkv.shape[1] - y.shape[1]) // (2 * key_dim)
+        key_heads = RecurrenceDims.of(qkv, state, rule).key_heads
         room = DECAY_ROOM if channels is None else key_dim
         updates = self._activations.empty(len(qkv), heads * (value_dim + room)) if batch.state_log else None
         inputs = updates, qkv, qkv.stride(0)

@@ -4,10 +4,8 @@ Triton compiles a variant for each set of constants. Here those depend only on t
 batch's class of size, so the self-check meets every variant, and none is compiled during a request.
 """
 
-import math
 import os
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -27,18 +25,20 @@ from warmstate.kernels.cuda import (
     latents,
     linear_state,
     matmul,
+    moe,
     norms,
     sampling,
+    scaled_mm,
     tiles,
 )
 from warmstate.kernels.cuda.choice import Chooser
 from warmstate.kernels.cuda.chunked import MIN_CHUNKED_TOKENS, ChunkedPrefill, load_chunked_rule
+from warmstate.kernels.cuda.common import or_unread
 from warmstate.kernels.cuda.contests import Means, contests
 from warmstate.kernels.cuda.graphs import GraphPool, device_seconds
-from warmstate.kernels.cuda.tiles import MatmulTile
-from warmstate.kernels.cuda.ways import Job, Way, is_eager, recurrence_dims
-from warmstate.kernels.cuda.weights import StoredRun, StoredWeight, Uploader
-from warmstate.kernels.formats import FOUR_BIT_FORMATS, FP8_BLOCK, Format, Quantization
+from warmstate.kernels.cuda.ways import Job, Way, is_eager
+from warmstate.kernels.cuda.weights import StoredWeight, Uploader
+from warmstate.kernels.formats import FOUR_BIT_FORMATS, Format, Quantization
 from warmstate.kernels.formats.matrix import Matrix
 from warmstate.kernels.formats.quants import INT4_GROUP
 from warmstate.kernels.interface import Batch, to_device
@@ -153,86 +153,37 @@ class CudaKernels(Kernels):
 
     def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1.0) -> Tensor:
         if isinstance(weight, StoredWeight):
-            return self._widen(weight, token_ids, scale)
+            return matmul.widen_weight(self.launch, weight, self.dtype, token_ids, scale)
         return super().embed(token_ids, weight, scale)
 
     def matmul(self, x: Tensor, weight: Weight) -> Tensor:
         if weight.active_deltas:
-            return self._finish_adapted(self.matmul(x, _bare(weight)), x, weight)
+            return deltas.finish(self.launch, self.matmul(x, deltas.bare(weight)), x, weight)
         if not isinstance(weight, StoredWeight):
-            return self._activate(F.linear(x, weight.data), weight)
+            return matmul.apply_activation(self.launch, F.linear(x, weight.data), weight)
         tile = tiles.for_matmul(len(x), self.dtype)
         match self.ways.get(Job.product("matmul", weight.kind, len(x))):
             case Way.SPLIT:
-                return self._split_matmul(x, weight, tile)
+                return matmul.multiply_split(self.launch, x, weight, tile)
             case Way.SCALED_MM:
-                return self._activate(self._scaled_mm(x, weight.runs[0]), weight)
+                y = scaled_mm.multiply(self.launch, x, weight.runs[0])
             case Way.WIDENED:
-                return self._activate(F.linear(x, self._widen(weight)), weight)
-        return self._tiled_matmul(x, weight, len(x), tile)
+                y = F.linear(x, matmul.widen_weight(self.launch, weight, self.dtype))
+            case _:
+                return matmul.multiply(self.launch, x, weight, len(x), tile)
+        return matmul.apply_activation(self.launch, y, weight)
 
     def matmul_by_head(self, x: Tensor, weight: Weight) -> Tensor:
         y = latents.multiply(self.launch, x, weight, tiles.for_matmul(len(x), self.dtype))
         if weight.active_deltas:
             heads = len(weight.data)
             owners = torch.arange(heads, dtype=torch.int32, device=x.device).repeat(len(x))
-            self._finish_adapted(y.view(-1, weight.outputs), x.reshape(-1, weight.inputs), weight, owners, heads)
+            deltas.finish(self.launch, y.view(-1, weight.outputs), x.reshape(-1, weight.inputs), weight, owners, heads)
         return y
 
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
-        """Sorts the choices into tiles on the device, with no size that the host must wait for."""
-        up, down, routing = experts
-        count, rows = len(down.data), len(x) * routing.top_k
-        tile = tiles.for_experts(rows / count, self.dtype)
-        is_plain = not any(isinstance(weight, StoredWeight) or weight.active_deltas for weight in (up, down))
-        is_grouped = is_plain and self.ways.get(Job.product("experts", tuple(up.data.shape), len(x))) is Way.GROUPED_MM
-        height = 1 if is_grouped else tile.rows
-        most = rows + 1 if is_grouped else rows // height + min(count, rows)  # grouped_mm asks for a row past the last
-        shares = x.new_empty(rows, dtype=torch.float32)
-        chosen, places, tile_experts = (x.new_empty(size, dtype=torch.int32) for size in (rows, rows, most))
-        counts, tile_rows = chosen.new_zeros(count), chosen.new_full((most * height,), 0 if is_grouped else rows)
-        self.launch(
-            matmul.choose_experts,
-            (len(x),),
-            *(shares, chosen, places, counts, router_logits),
-            *(_or(routing.bias, shares), routing.scale, routing.eps),
-            EXPERTS=count,
-            LOGITS=router_logits.shape[1],
-            TOP_K=routing.top_k,
-            SIGMOID=routing.bias is not None,
-            RENORMALIZE=routing.renormalize,
-            GROUPS=routing.groups.total,
-            CHOSEN_GROUPS=routing.groups.chosen,
-            BLOCK=padded(count),
-            PICKS=padded(routing.top_k),
-        )
-        queues = tile_experts, tile_rows, chosen, places, counts, rows, height
-        self.launch(matmul.fill_tiles, (cdiv(rows, 16),), *queues, EXPERTS=count, BLOCK=padded(count), SPAN=16)
-
-        def multiply(inputs: Tensor, weight: Weight) -> Tensor:
-            if not weight.active_deltas:
-                return self._tiled_matmul(inputs, weight, rows, tile, (tile_experts, tile_rows))
-            bare = self._tiled_matmul(inputs, _bare(weight), rows, tile, (tile_experts, tile_rows))
-            return self._finish_adapted(bare, inputs, weight, chosen, routing.top_k)
-
-        if is_grouped:
-            results, ends = x.index_select(0, tile_rows // routing.top_k), counts.cumsum(0, dtype=torch.int32)
-            for weight in up, down:
-                results = self._activate(F.grouped_mm(results, weight.data.mT, offs=ends), weight)
-        else:
-            results = multiply(multiply(x, up), down)
-        y = x.new_empty(x.shape)
-        self.launch(
-            matmul.mix_experts,
-            (len(x), cdiv(x.shape[1], 512)),
-            *(y, results, places, int(is_grouped), shares, _or(shared, y), router_logits, x.shape[1]),
-            EXPERTS=count,
-            TOP_K=routing.top_k,
-            SHARED=shared is not None,
-            SHARED_GATE=router_logits.shape[1] > count,
-            BLOCK=512,
-        )
-        return y
+        way = self.ways.get(Job.product("experts", tuple(experts.up.data.shape), len(x)))
+        return moe.run(self.launch, x, router_logits, experts, shared, prefers_grouped_mm=way is Way.GROUPED_MM)
 
     def add(self, x: Tensor, delta: Tensor, scale: float = 1.0) -> None:
         grid = len(x), cdiv(x.shape[1], 1024)
@@ -244,7 +195,7 @@ class CudaKernels(Kernels):
 
     def add_rms_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, scale: float = 1.0) -> Tensor:
         y, width = torch.empty_like(residual), residual.shape[1]
-        inputs = residual, _or(delta, residual), float(scale), *norm, width
+        inputs = residual, or_unread(delta, residual), float(scale), *norm, width
         self.launch(norms.add_rms_norm, (len(y),), y, *inputs, ADD=delta is not None, BLOCK=padded(width), num_warps=8)
         return y
 
@@ -293,7 +244,7 @@ class CudaKernels(Kernels):
         self.launch(
             linear_state.causal_conv,
             (batch.num_rows + (len(x) // tokens if tokens > 1 else 0), cdiv(x.shape[1], 128)),
-            *(y, x, *(gates or (x, x)), x.stride(0), conv.weight, _or(conv.bias, conv.weight)),
+            *(y, x, *(gates or (x, x)), x.stride(0), conv.weight, or_unread(conv.bias, conv.weight)),
             *(*_slots(state, batch), x.shape[1], batch.num_rows),
             CONV_KERNEL=len(conv.weight),
             BIAS=conv.bias is not None,
@@ -309,14 +260,14 @@ class CudaKernels(Kernels):
         self, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor, batch: Batch, channels: Tensor | None = None
     ) -> Tensor:
         """Long rows go by chunks, if that was chosen, and all others token by token."""
-        dims = recurrence_dims(qkv, state, rule, channel_decay=channels is not None)
+        dims = RecurrenceDims.of(qkv, state, rule, channels)
         gating = gates, gates.stride(0), channels, 0 if channels is None else channels.stride(0)
         decaying = *gating, rule.decay, rule.beta_scale, *rule.dt_limit, rule.floor
         y, way = qkv.new_empty(len(qkv), dims.value_size), Way.PLAIN
         if batch.max_query_length >= MIN_CHUNKED_TOKENS and batch.state_log is None:  # chunks cannot take drafts back
             way = self.ways.get(Job.recurrence(dims, is_eager(batch)), way)
         if way is Way.CHUNKS:
-            self._run_chunks(y, qkv, decaying, rule, state, batch, dims)
+            chunks.run(self.launch, y, qkv, decaying, rule, state, batch, dims)
         elif way is Way.FLA:
             assert self.chunked_rule
             if self._prefill is None or self._prefill.batch is not batch:
@@ -325,9 +276,9 @@ class CudaKernels(Kernels):
         self.launch(
             linear_state.recurrence,
             (batch.num_rows, dims.value_heads, cdiv(dims.value_dim, 16)),
-            *(y, qkv, qkv.stride(0), *decaying, _or(rule.skip, rule.decay)),
+            *(y, qkv, qkv.stride(0), *decaying, or_unread(rule.skip, rule.decay)),
             *(*_slots(state, batch), tiles.ANY_LENGTH if way is Way.PLAIN else MIN_CHUNKED_TOKENS - 1),
-            **_rule_shape(dims),
+            **linear_state.rule_shape(dims),
             VALUE_DIM=dims.value_dim,
             COLUMNS=16,
             num_warps=cdiv(padded(dims.key_dim), 64),
@@ -433,172 +384,6 @@ class CudaKernels(Kernels):
         *_, rows, inputs = matrix.shape
         kind = f"{inputs} inputs, {', '.join(map(str, runs))}, {activation.name}{', sensitive' if sensitive else ''}"
         return StoredWeight(runs[0].stored.values, rows // activation.rows_per_output, inputs, activation, runs, kind)
-
-    def _run_chunks(
-        self,
-        y: Tensor,
-        qkv: Tensor,
-        decaying: Sequence[object],
-        rule: Recurrence,
-        state: Tensor,
-        batch: Batch,
-        dims: RecurrenceDims,
-    ) -> None:
-        """Writes the results of the long rows. The grids depend only on the batch's size, so a graph can hold them."""
-        tokens, heads, rows, size = len(qkv), dims.value_heads, batch.num_rows, chunks.CHUNK.value
-        scores = qkv.new_empty(tokens, heads, size)
-        solved = qkv.new_empty(tokens, heads, 2, size) if dims.delta_rule else scores
-        factors = qkv.new_empty(tokens, heads, chunks.FACTORS.value, dtype=torch.float32)
-        channel_g = factors.new_empty(tokens, heads, dims.key_dim) if dims.channel_decay else None
-        inputs = scores, solved, factors, channel_g, qkv, qkv.stride(0)
-        self.launch(
-            chunks.prepare,
-            (rows + tokens // size, heads),
-            *(*inputs, *decaying, batch.query_starts, rows),
-            **_rule_shape(dims) | {"KEYS": 32},
-        )
-        self.launch(
-            chunks.scan,
-            (cdiv(dims.value_dim, 32), heads, min(rows, tokens // size)),
-            *(y, *inputs, _or(rule.skip, rule.decay), state, state.stride(0)),
-            *(batch.query_starts, batch.slots, batch.has_initial_state, batch.snapshot_slots, rows),
-            **_rule_shape(dims),
-            VALUE_DIM=dims.value_dim,
-            COLUMNS=32,
-            num_warps=8,
-            num_stages=2,
-        )
-
-    def _widen(self, weight: StoredWeight, picked: Tensor | None = None, scale: float = 1.0) -> Tensor:
-        """Gives the picked rows of a weight, or all of them."""
-        rows = sum(run.rows for run in weight.runs) if picked is None else len(picked)
-        y, first = weight.data.new_empty(rows, weight.inputs, dtype=self.dtype), 0
-        for run in weight.runs:
-            grid, tensors = (rows, cdiv(weight.inputs, 1024)), (*run.arguments, run.columns)
-            sizes = {"INPUTS": weight.inputs, "DEPTH": 1024} | run.constants
-            self.launch(matmul.widen_rows, grid, y, picked, float(scale), *tensors, first, run.rows, **sizes)
-            first += run.rows
-        return y
-
-    def _finish_adapted(
-        self, y: Tensor, x: Tensor, weight: Weight, experts: Tensor | None = None, rows_per_token: int = 1
-    ) -> Tensor:
-        """Adds each row's delta to the product of `x` with the bare weight, and then applies the activation."""
-        assert weight.deltas
-        table, (rows, outputs) = weight.deltas.table, y.shape
-        blocks = cdiv(weight.deltas.most_rank, deltas.RANKS.value)
-        splits, width = deltas.SPLITS.value, blocks * deltas.RANKS.value
-        low = y.new_empty(rows, splits, width, dtype=torch.float32)
-        selection = table, table.stride(0), weight.deltas.selection.places, experts, rows, rows_per_token
-        inputs = x, x.stride(0), rows // len(x)
-        self.launch(deltas.shrink, (rows, blocks, splits), low, *inputs, *selection, width, x.shape[1], DEPTH=128)
-        self.launch(deltas.expand, (rows, cdiv(outputs, 256)), y, outputs, low, *selection, width, COLUMNS=256)
-        return self._activate(y, weight)
-
-    def _activate(self, y: Tensor, weight: Weight) -> Tensor:
-        return y if weight.activation is Activation.NONE else self._sum_and_activate(y[None], weight)
-
-    def _sum_and_activate(self, products: Tensor, weight: Weight) -> Tensor:
-        splits, rows, _ = products.shape
-        y, grid = self.empty(rows, weight.outputs), (rows, cdiv(weight.outputs, 1024))
-        inputs = products, weight.outputs, splits, weight.limit
-        self.launch(matmul.activate, grid, y, *inputs, **_flags(weight.activation), BLOCK=1024)
-        return y
-
-    def _scaled_mm(self, x: Tensor, run: StoredRun) -> Tensor:
-        """Rounds `x` to FP8 too, with a scale wherever the weight has one."""
-        (rows, inputs), (values, scales, *_) = x.shape, run.stored
-        assert scales is not None
-        span, spans = (padded(inputs), 1) if run.has_row_scales else (FP8_BLOCK, 16)
-        height = rows + -rows % 16  # for cuBLAS, each block's scales must be aligned
-        bits = x.new_empty(height, inputs, dtype=torch.uint8)
-        x_scales = x.new_empty(cdiv(inputs, span), height, dtype=torch.float32)
-        self.launch(
-            matmul.round_inputs,
-            (height, cdiv(inputs, span * spans)),
-            *(bits, x_scales, x, x.stride(0), rows),
-            INPUTS=inputs,
-            SPAN=span,
-            SPANS=spans,
-            num_warps=16 if run.has_row_scales else 4,
-        )
-        if run.has_row_scales:
-            recipe, x_scales, scales = F.ScalingType.RowWise, x_scales.view(height, 1), scales.T[:1]
-        else:
-            recipe, x_scales = F.ScalingType.BlockWise1x128, x_scales.T
-        return F.scaled_mm(bits.view(FP8), values.T, x_scales, recipe, scales, recipe, output_dtype=x.dtype)[:rows]
-
-    def _split_matmul(self, x: Tensor, weight: StoredWeight, tile: MatmulTile) -> Tensor:
-        """Has several programs share each tile's inputs, since a few rows give too few tiles to fill a GPU."""
-        splits = tiles.splits(tile, len(x), weight.rows, weight.inputs)
-        products = x.new_empty(splits, len(x), weight.rows, dtype=torch.float32)
-        for run, own in zip(weight.runs, products[0].split([run.rows for run in weight.runs], dim=1), strict=True):
-            self._multiply(own, x, run, Activation.NONE, tile, None, splits)
-        return self._sum_and_activate(products, weight)
-
-    def _tiled_matmul(
-        self, x: Tensor, weight: Weight, rows: int, tile: MatmulTile, groups: tuple[Tensor, Tensor] | None = None
-    ) -> Tensor:
-        """Applies the activation inside the product, unless the weight has several formats."""
-        runs = weight.runs if isinstance(weight, StoredWeight) else [StoredRun.dense(weight.data)]
-        if len(runs) == 1:
-            y = x.new_empty(rows, weight.outputs)
-            self._multiply(y, x, runs[0], weight.activation, tile, groups, limit=weight.limit)
-            return y
-        widths = [run.rows for run in runs]
-        y = x.new_empty(rows, sum(widths))
-        for run, own in zip(runs, y.split(widths, dim=1), strict=True):
-            self._multiply(own, x, run, Activation.NONE, tile, groups)
-        return self._activate(y, weight)
-
-    def _multiply(
-        self,
-        y: Tensor,
-        x: Tensor,
-        run: StoredRun,
-        activation: Activation,
-        tile: MatmulTile,
-        groups: tuple[Tensor, Tensor] | None,
-        splits: int = 1,
-        limit: float = math.inf,
-    ) -> None:
-        rows, outputs = y.shape
-        expert_columns = run.columns
-        if run.columns is not None and run.columns.dim() == 1:
-            x, expert_columns = x.index_select(1, run.columns), None
-        self.launch(
-            matmul.tiled_matmul,
-            (len(groups[0]) if groups else cdiv(rows, tile.rows), cdiv(outputs, tile.columns), splits),
-            *(y, y.stride(0), x, x.stride(0), rows, rows // len(x), outputs),
-            *(*run.arguments, expert_columns, *(groups or (None, None)), limit),
-            INPUTS=x.shape[1],
-            **_flags(activation),
-            ROWS=tile.rows,
-            COLUMNS=tile.columns,
-            DEPTH=tile.depth,
-            **run.constants,
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-        )
-
-
-def _bare(weight: Weight) -> Weight:
-    """Gives a weight without its deltas and its activation."""
-    return replace(weight, outputs=weight.rows, activation=Activation.NONE, deltas=None)
-
-
-def _flags(activation: Activation) -> dict[str, int]:
-    return {"GATED": int(activation is Activation.SWIGLU), "RELU2": activation is Activation.RELU2}
-
-
-def _rule_shape(dims: RecurrenceDims) -> dict[str, int]:
-    heads = {"DELTA_RULE": dims.delta_rule, "KEY_HEADS": dims.key_heads, "HEADS": dims.value_heads}
-    return heads | {"KEY_DIM": dims.key_dim, "KEYS": max(16, padded(dims.key_dim))}
-
-
-def _or(tensor: Tensor | None, unread: Tensor) -> Tensor:
-    """Fills an optional pointer. A constant tells the kernel not to read the stand-in."""
-    return unread if tensor is None else tensor
 
 
 def _slots(state: Tensor, batch: Batch) -> tuple[Tensor | int, ...]:

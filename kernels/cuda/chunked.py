@@ -12,7 +12,7 @@ from triton.runtime.autotuner import Autotuner
 
 from warmstate.kernels.cuda.chunks import CHUNK
 from warmstate.kernels.interface import Batch, BatchRow, to_device
-from warmstate.kernels.params import Recurrence
+from warmstate.kernels.params import Recurrence, RecurrenceDims
 from warmstate.kernels.reference import recurrence_gates
 
 CHUNK_TOKENS = 64
@@ -99,8 +99,8 @@ class _Call:
 
     def __call__(self, y: Tensor, qkv: Tensor, gates: Tensor, rule: Recurrence, state: Tensor) -> None:
         """Hands q, k and v over in their own type, with their own numbers of heads."""
-        _, heads, key_dim, value_dim = state.shape
-        key_size = (qkv.shape[1] - heads * value_dim) // 2
+        dims = RecurrenceDims.of(qkv, state, rule)
+        key_size, key_dim, value_dim = dims.key_size, dims.key_dim, dims.value_dim
         q, k, v = (part.index_select(0, self._tokens)[None] for part in qkv.tensor_split([key_size, 2 * key_size], 1))
         beta, log_decay = recurrence_gates(gates.index_select(0, self._tokens), rule)
         out, final = self._rule(

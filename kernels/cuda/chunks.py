@@ -14,16 +14,58 @@ as they are stored, and their factors are applied to the results: inverse length
 KDA has a g for each key channel, so its decays go into the products with q and k. No exponent is ever above zero.
 """
 
+from collections.abc import Sequence
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from warmstate.kernels.cuda.common import ROWS_AT_ONCE, find_row, first_tile
-from warmstate.kernels.cuda.linear_state import channel_log_decay, step_size
+from warmstate.kernels.cuda.common import ROWS_AT_ONCE, Launch, find_row, first_tile, or_unread
+from warmstate.kernels.cuda.linear_state import channel_log_decay, rule_shape, step_size
+from warmstate.kernels.interface import Batch
+from warmstate.kernels.params import Recurrence, RecurrenceDims
 
 LEVELS = tl.constexpr(6)
 CHUNK = tl.constexpr(1 << LEVELS.value)  # a row with fewer tokens is left alone
 FACTORS = tl.constexpr(3)  # for each token and head: g, q's factor and k's
 FORGOTTEN = tl.constexpr(-20.0)  # a lower log decay leaves no less in float32, and would cost g its precision
+
+
+def run(
+    launch: Launch,
+    y: Tensor,
+    qkv: Tensor,
+    decaying: Sequence[object],
+    rule: Recurrence,
+    state: Tensor,
+    batch: Batch,
+    dims: RecurrenceDims,
+) -> None:
+    """Writes the results of the long rows. The grids depend only on the batch's size, so a graph can hold them."""
+    tokens, heads, rows, size = len(qkv), dims.value_heads, batch.num_rows, CHUNK.value
+    scores = qkv.new_empty(tokens, heads, size)
+    solved = qkv.new_empty(tokens, heads, 2, size) if dims.delta_rule else scores
+    factors = qkv.new_empty(tokens, heads, FACTORS.value, dtype=torch.float32)
+    channel_g = factors.new_empty(tokens, heads, dims.key_dim) if dims.channel_decay else None
+    inputs = scores, solved, factors, channel_g, qkv, qkv.stride(0)
+    launch(
+        prepare,
+        (rows + tokens // size, heads),
+        *(*inputs, *decaying, batch.query_starts, rows),
+        **rule_shape(dims) | {"KEYS": 32},
+    )
+    launch(
+        scan,
+        (triton.cdiv(dims.value_dim, 32), heads, min(rows, tokens // size)),
+        *(y, *inputs, or_unread(rule.skip, rule.decay), state, state.stride(0)),
+        *(batch.query_starts, batch.slots, batch.has_initial_state, batch.snapshot_slots, rows),
+        **rule_shape(dims),
+        VALUE_DIM=dims.value_dim,
+        COLUMNS=32,
+        num_warps=8,
+        num_stages=2,
+    )
 
 
 @triton.jit

@@ -4,9 +4,15 @@ from collections.abc import Callable
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 Launch = Callable[..., None]  # takes a kernel, its grid, its arguments and its constants
 ROWS_AT_ONCE = tl.constexpr(256)
+
+
+def or_unread(tensor: Tensor | None, unread: Tensor) -> Tensor:
+    """Fills an optional pointer. A constant tells the kernel not to read the stand-in."""
+    return unread if tensor is None else tensor
 
 
 def dot_size(size: int) -> int:

@@ -4,15 +4,43 @@ A program starts at one row. It ends there unless that is the first in its tile 
 and otherwise works for all such rows of the tile. So a grid depends only on sizes, and a graph can hold it.
 """
 
+from dataclasses import replace
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from warmstate.kernels import deltas
+from warmstate.kernels.cuda.common import Launch
+from warmstate.kernels.cuda.matmul import apply_activation
+from warmstate.kernels.params import Activation, Weight
 
 STRIP = tl.constexpr(deltas.STRIP)
 ROWS = tl.constexpr(16)  # in a tile
 RANKS = tl.constexpr(16)  # at a time
 SPLITS = tl.constexpr(4)  # of the inputs, whose sums `expand` adds up: a decode would leave most of a GPU idle
+
+
+def bare(weight: Weight) -> Weight:
+    """Gives a weight without its deltas and its activation."""
+    return replace(weight, outputs=weight.rows, activation=Activation.NONE, deltas=None)
+
+
+def finish(
+    launch: Launch, y: Tensor, x: Tensor, weight: Weight, experts: Tensor | None = None, rows_per_token: int = 1
+) -> Tensor:
+    """Adds each row's delta to the product of `x` with the bare weight, and then applies the activation."""
+    assert weight.deltas
+    table, (rows, outputs) = weight.deltas.table, y.shape
+    blocks = triton.cdiv(weight.deltas.most_rank, RANKS.value)
+    splits, width = SPLITS.value, blocks * RANKS.value
+    low = y.new_empty(rows, splits, width, dtype=torch.float32)
+    selection = table, table.stride(0), weight.deltas.selection.places, experts, rows, rows_per_token
+    inputs = x, x.stride(0), rows // len(x)
+    launch(shrink, (rows, blocks, splits), low, *inputs, *selection, width, x.shape[1], DEPTH=128)
+    launch(expand, (rows, triton.cdiv(outputs, 256)), y, outputs, low, *selection, width, COLUMNS=256)
+    return apply_activation(launch, y, weight)
 
 
 @triton.jit

@@ -6,7 +6,13 @@ Slot offsets are 64-bit: an arena holds more than 2^31 elements.
 import triton
 import triton.language as tl
 
-from warmstate.kernels.cuda.common import find_row, first_tile
+from warmstate.kernels.cuda.common import dot_size, find_row, first_tile
+from warmstate.kernels.params import RecurrenceDims
+
+
+def rule_shape(dims: RecurrenceDims) -> dict[str, int]:
+    heads = {"DELTA_RULE": dims.delta_rule, "KEY_HEADS": dims.key_heads, "HEADS": dims.value_heads}
+    return heads | {"KEY_DIM": dims.key_dim, "KEYS": dot_size(dims.key_dim)}
 
 
 @triton.jit

@@ -3,10 +3,104 @@
 `stored` and the constants of its format are those of a `weights.StoredRun`.
 """
 
+import math
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from warmstate.kernels.cuda.common import fp8_bits, widen
+from warmstate.kernels.cuda import tiles
+from warmstate.kernels.cuda.common import Launch, widen
+from warmstate.kernels.cuda.tiles import MatmulTile
+from warmstate.kernels.cuda.weights import StoredRun, StoredWeight
+from warmstate.kernels.params import Activation, Weight
+
+
+def multiply(
+    launch: Launch, x: Tensor, weight: Weight, rows: int, tile: MatmulTile, groups: tuple[Tensor, Tensor] | None = None
+) -> Tensor:
+    """Applies the activation inside the product, unless the weight has several formats."""
+    runs = weight.runs if isinstance(weight, StoredWeight) else [StoredRun.dense(weight.data)]
+    if len(runs) == 1:
+        y = x.new_empty(rows, weight.outputs)
+        _multiply_run(launch, y, x, runs[0], weight.activation, tile, groups, limit=weight.limit)
+        return y
+    widths = [run.rows for run in runs]
+    y = x.new_empty(rows, sum(widths))
+    for run, own in zip(runs, y.split(widths, dim=1), strict=True):
+        _multiply_run(launch, own, x, run, Activation.NONE, tile, groups)
+    return apply_activation(launch, y, weight)
+
+
+def multiply_split(launch: Launch, x: Tensor, weight: StoredWeight, tile: MatmulTile) -> Tensor:
+    """Has several programs share each tile's inputs, since a few rows give too few tiles to fill a GPU."""
+    splits = tiles.splits(tile, len(x), weight.rows, weight.inputs)
+    products = x.new_empty(splits, len(x), weight.rows, dtype=torch.float32)
+    for run, own in zip(weight.runs, products[0].split([run.rows for run in weight.runs], dim=1), strict=True):
+        _multiply_run(launch, own, x, run, Activation.NONE, tile, None, splits)
+    return _sum_and_activate(launch, products, weight, x.dtype)
+
+
+def widen_weight(
+    launch: Launch, weight: StoredWeight, dtype: torch.dtype, picked: Tensor | None = None, scale: float = 1.0
+) -> Tensor:
+    """Gives the picked rows of a weight, or all of them."""
+    rows = sum(run.rows for run in weight.runs) if picked is None else len(picked)
+    y, first = weight.data.new_empty(rows, weight.inputs, dtype=dtype), 0
+    for run in weight.runs:
+        grid, tensors = (rows, triton.cdiv(weight.inputs, 1024)), (*run.arguments, run.columns)
+        sizes = {"INPUTS": weight.inputs, "DEPTH": 1024} | run.constants
+        launch(widen_rows, grid, y, picked, float(scale), *tensors, first, run.rows, **sizes)
+        first += run.rows
+    return y
+
+
+def apply_activation(launch: Launch, y: Tensor, weight: Weight) -> Tensor:
+    return y if weight.activation is Activation.NONE else _sum_and_activate(launch, y[None], weight, y.dtype)
+
+
+def _sum_and_activate(launch: Launch, products: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
+    splits, rows, _ = products.shape
+    y, grid = products.new_empty(rows, weight.outputs, dtype=dtype), (rows, triton.cdiv(weight.outputs, 1024))
+    inputs = products, weight.outputs, splits, weight.limit
+    launch(activate, grid, y, *inputs, **_flags(weight.activation), BLOCK=1024)
+    return y
+
+
+def _multiply_run(
+    launch: Launch,
+    y: Tensor,
+    x: Tensor,
+    run: StoredRun,
+    activation: Activation,
+    tile: MatmulTile,
+    groups: tuple[Tensor, Tensor] | None,
+    splits: int = 1,
+    limit: float = math.inf,
+) -> None:
+    rows, outputs = y.shape
+    expert_columns = run.columns
+    if run.columns is not None and run.columns.dim() == 1:
+        x, expert_columns = x.index_select(1, run.columns), None
+    launch(
+        tiled_matmul,
+        (len(groups[0]) if groups else triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.columns), splits),
+        *(y, y.stride(0), x, x.stride(0), rows, rows // len(x), outputs),
+        *(*run.arguments, expert_columns, *(groups or (None, None)), limit),
+        INPUTS=x.shape[1],
+        **_flags(activation),
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        DEPTH=tile.depth,
+        **run.constants,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+
+
+def _flags(activation: Activation) -> dict[str, int]:
+    return {"GATED": int(activation is Activation.SWIGLU), "RELU2": activation is Activation.RELU2}
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -35,20 +129,6 @@ def _activated(
     if RELU2:
         total = tl.where(total < 0, 0, total * total)
     return total
-
-
-@triton.jit(do_not_specialize=["rows"])
-def round_inputs(
-    y: tl.tensor, scales: tl.tensor, x: tl.tensor, stride: tl.tensor, rows: tl.tensor, INPUTS: tl.constexpr,
-    SPAN: tl.constexpr, SPANS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Grid: rows of `y`, groups of spans. Writes the bits of FP8, and `scales` [spans, rows of y]. Spare rows are 0."""
-    row, span = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPANS + tl.arange(0, SPANS)
-    column = span[:, None] * SPAN + tl.arange(0, SPAN)[None, :]
-    values = tl.load(x + row * stride + column, mask=column < tl.where(row < rows, INPUTS, 0), other=0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-20) / 448
-    tl.store(scales + span * tl.num_programs(0) + row, scale, mask=span * SPAN < INPUTS)
-    tl.store(y + row * INPUTS + column, fp8_bits(values * (1 / scale)[:, None]), mask=column < INPUTS)
 
 
 @triton.jit
@@ -173,95 +253,3 @@ def widen_rows(
     if columns is not None:
         depth = tl.load(columns + depth, mask=inside, other=0)
     tl.store(y + place[:, None] * INPUTS + depth, w * scale, mask=inside)
-
-
-@triton.jit
-def _in_best_groups(
-    ranks: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr, CHOSEN: tl.constexpr, BLOCK: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Gives -inf to all experts but those of the groups whose two highest ranks have the highest sums."""
-    sums = tl.full((BLOCK,), -float("inf"), tl.float32)  # for each expert, its group's
-    for own in range(GROUPS):
-        members = tl.where(group == own, ranks, -float("inf"))
-        best, first = tl.max(members, 0, return_indices=True)
-        second = tl.max(tl.where(tl.arange(0, BLOCK) == first, -float("inf"), members))
-        sums = tl.where(group == own, best + second, sums)
-    kept = tl.full((BLOCK,), -float("inf"), tl.float32)
-    for _ in range(CHOSEN):
-        is_best = group == tl.min(tl.where(sums == tl.max(sums), group, GROUPS))
-        kept, sums = tl.where(is_best, ranks, kept), tl.where(is_best, -float("inf"), sums)
-    return kept
-
-
-@triton.jit
-def choose_experts(
-    shares: tl.tensor, chosen: tl.tensor, places: tl.tensor, counts: tl.tensor, logits: tl.tensor, bias: tl.tensor,
-    scale: tl.tensor, eps: tl.tensor, EXPERTS: tl.constexpr, LOGITS: tl.constexpr, TOP_K: tl.constexpr,
-    SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr, GROUPS: tl.constexpr, CHOSEN_GROUPS: tl.constexpr,
-    BLOCK: tl.constexpr, PICKS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Grid: tokens. Each choice takes the next place in its expert's queue."""
-    token, expert, pick = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, PICKS)
-    exists = expert < EXPERTS
-    x = tl.load(logits + token * LOGITS + expert, mask=exists, other=-float("inf")).to(tl.float32)
-    if SIGMOID:
-        scores = tl.sigmoid(x)
-        ranks = scores + tl.load(bias + expert, mask=exists, other=0)
-    else:
-        scores = tl.exp(x - tl.max(x))
-        scores /= tl.sum(scores)
-        ranks = x
-    # Even NaN must choose real experts.
-    ranks = tl.where(exists, tl.where(ranks > -1e30, ranks, -1e30), -float("inf"))
-    if CHOSEN_GROUPS < GROUPS:
-        ranks = _in_best_groups(ranks, expert // (EXPERTS // GROUPS), GROUPS, CHOSEN_GROUPS, BLOCK)
-    picked, picked_scores = tl.zeros((PICKS,), tl.int32), tl.zeros((PICKS,), tl.float32)
-    for i in tl.static_range(TOP_K):
-        best = tl.argmax(ranks, 0)
-        picked = tl.where(pick == i, best, picked)
-        picked_scores = tl.where(pick == i, tl.sum(tl.where(expert == best, scores, 0)), picked_scores)
-        ranks = tl.where(expert == best, -float("inf"), ranks)
-    if RENORMALIZE:
-        picked_scores /= tl.sum(picked_scores) + eps
-    at, real = token * TOP_K + pick, pick < TOP_K
-    tl.store(shares + at, picked_scores * scale, mask=real)
-    tl.store(chosen + at, picked, mask=real)
-    tl.store(places + at, tl.atomic_add(counts + picked, 1, mask=real), mask=real)
-
-
-@triton.jit(do_not_specialize=["rows", "height"])
-def fill_tiles(
-    tile_experts: tl.tensor, tile_rows: tl.tensor, chosen: tl.tensor, places: tl.tensor, counts: tl.tensor,
-    rows: tl.tensor, height: tl.tensor, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, SPAN: tl.constexpr,
-) -> None:  # fmt: skip
-    """Grid: spans of choices. Lays the queues end to end, each padded to whole tiles. `places` follow."""
-    row, expert = tl.program_id(0) * SPAN + tl.arange(0, SPAN), tl.arange(0, BLOCK)
-    own = tl.load(chosen + row, mask=row < rows, other=0)
-    tiles = tl.cdiv(tl.load(counts + expert, mask=expert < EXPERTS, other=0), height)
-    before = tl.sum(tl.where(expert[None, :] < own[:, None], tiles[None, :], 0), 1)
-    at = before * height + tl.load(places + row, mask=row < rows, other=0)
-    tl.debug_barrier()  # every thread has read its place in the queue
-    tl.store(places + row, at, mask=row < rows)
-    tl.store(tile_rows + at, row, mask=row < rows)
-    tl.store(tile_experts + at // height, own, mask=row < rows)
-
-
-@triton.jit(do_not_specialize=["is_sorted"])
-def mix_experts(
-    y: tl.tensor, results: tl.tensor, places: tl.tensor, is_sorted: tl.tensor, shares: tl.tensor, shared: tl.tensor,
-    logits: tl.tensor, width: tl.tensor, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr,
-    SHARED_GATE: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """Grid: tokens, column blocks. Results are in the order of the choices, or if `is_sorted` at their `places`."""
-    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
-    if SHARED:
-        total += tl.load(shared + token * width + column, mask=column < width, other=0).to(tl.float32)
-    if SHARED_GATE:
-        total *= tl.sigmoid(tl.load(logits + token * (EXPERTS + 1) + EXPERTS).to(tl.float32))
-    for i in tl.static_range(TOP_K):
-        choice = token * TOP_K + i
-        place = tl.where(is_sorted != 0, tl.load(places + choice), choice)
-        result = tl.load(results + place * width + column, mask=column < width, other=0)
-        total += tl.load(shares + choice) * result.to(tl.float32)
-    tl.store(y + token * width + column, total, mask=column < width)

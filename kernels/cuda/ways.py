@@ -4,10 +4,8 @@ from collections.abc import Hashable
 from enum import StrEnum
 from typing import NamedTuple
 
-from torch import Tensor
-
 from warmstate.kernels.interface import Batch
-from warmstate.kernels.params import Recurrence, RecurrenceDims, Weight
+from warmstate.kernels.params import RecurrenceDims, Weight
 
 # Products fall into classes by their rows: the most in each, and how many it is timed at. Each limit is the size of
 # a graph, so that padding moves no step into another class.
@@ -54,9 +52,3 @@ class Job(NamedTuple):
 def is_eager(batch: Batch) -> bool:
     """Whether the host knows the batch's rows, as a library's kernels need it to."""
     return bool(batch.rows)
-
-
-def recurrence_dims(qkv: Tensor, state: Tensor, rule: Recurrence, channel_decay: bool) -> RecurrenceDims:
-    _, heads, key_dim, value_dim = state.shape
-    key_heads = (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
-    return RecurrenceDims(key_heads, heads, key_dim, value_dim, rule.skip is None, channel_decay, rule.floor)

@@ -174,9 +174,10 @@ def test_fp8_weights_are_widened_inside_the_kernel(case, capability):
 
 @pytest.mark.parametrize("way", [Way.WIDENED, Way.SPLIT])
 @pytest.mark.parametrize(("name", "activation"), list(zip(["FP8", "mixed", "reordered"], Activation, strict=True)))
-def test_a_weight_is_widened_for_cublas_or_has_its_inputs_split(name, activation, way):
+def test_a_weight_is_widened_for_cublas_or_has_its_inputs_split(name, activation, way, monkeypatch):
     kernels, plain, matrix = always(way), Kernels(CPU, torch.float32), STORED[name](22, 1280)
-    kernels._tiled_matmul, x = None, torch.randn(5, 1280)
+    monkeypatch.delattr("warmstate.kernels.cuda.matmul.multiply")
+    x = torch.randn(5, 1280)
     assert tiles.splits(tiles.FLOAT32_ROWS, 5, 22, 1280) == 3, "of ten slabs, so the last is shorter"
     got, want = (side.matmul(x, side.pack(matrix, activation)) for side in (kernels, plain))
     assert difference([got], [want]) < 1e-4
