@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 
     from warmstate.kernels.deltas import Deltas
 
+# A slot keeps this many token ids for n-grams, as float32. Fewer would leave the fields after them misaligned.
+RECENT_TOKENS = 16
+
 
 class Activation(IntEnum):
     """What follows a matmul. The values are those of csrc/matmul.h."""
@@ -192,6 +195,23 @@ ONE_GROUP = ExpertGroups(1, 1)
 
 
 @dataclass(frozen=True)
+class NgramDims:
+    hidden: int
+    streams: int
+    embed_dim: int  # of all heads' rows together
+    ngram_size: int  # the longest; the shortest is 2
+    heads_per_ngram: int
+
+    @property
+    def heads(self) -> int:
+        return (self.ngram_size - 1) * self.heads_per_ngram
+
+    @property
+    def all_streams(self) -> int:
+        return self.streams * self.hidden
+
+
+@dataclass(frozen=True)
 class ExpertDims:
     num_experts: int
     top_k: int
@@ -282,6 +302,23 @@ class Recurrence(NamedTuple):
     beta_scale: float = 1.0
     dt_limit: tuple[float, float] = (0.0, math.inf)  # of a decay for each head
     floor: float = 0.0  # of a decay for each channel
+
+
+class NgramHash(NamedTuple):
+    """An n-gram's hash is the XOR of each token times its multiplier. A head takes it modulo its size."""
+
+    multipliers: Tensor  # int64, as the next two are. The token's own comes first, then those of earlier ones
+    sizes: Tensor  # by head, those of the shortest n-grams first
+    offsets: Tensor  # where each head's rows begin in the table
+    eos_token_id: int  # stands in for every token before the last one of its kind, and before the sequence
+
+
+class NgramGate(NamedTuple):
+    """The weights of RMS norms over each stream: float32, as wide as all streams."""
+
+    score_weight: Tensor  # the query's times the key's
+    conv_weight: Tensor
+    eps: float
 
 
 class Routing(NamedTuple):

@@ -6,7 +6,7 @@ Activations are [tokens, width] and may be column slices of a wider tensor.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import TypeVar
 
 import torch
@@ -17,6 +17,7 @@ from warmstate.kernels import sparse
 from warmstate.kernels.formats import Format, Quantization
 from warmstate.kernels.formats.matrix import Matrix
 from warmstate.kernels.formats.quants import INT4_GROUP, round_to_int4
+from warmstate.kernels.formats.table import Table
 from warmstate.kernels.interface import AXES, NO_SNAPSHOT, Batch, Event, HostEvent
 from warmstate.kernels.params import (
     UNSCALED,
@@ -30,6 +31,8 @@ from warmstate.kernels.params import (
     KernelCase,
     KvScales,
     LayerNorm,
+    NgramGate,
+    NgramHash,
     Norm,
     Recurrence,
     Rotary,
@@ -276,6 +279,45 @@ class Kernels:
         out = out / math.sqrt(state.shape[2]) if rule.skip is None else out + rule.skip[:, None] * v
         return out.flatten(1).to(qkv.dtype)
 
+    def hash_ngrams(self, hash: NgramHash, recent: Tensor, batch: Batch) -> Tensor:
+        """Gives each token's row of a table for each head, as int32. Padding gets row 0.
+
+        It updates `recent` [slots, RECENT_TOKENS], the last token ids, and its snapshots.
+        """
+        picked = batch.token_ids.new_zeros(len(batch.token_ids), len(hash.sizes))
+        kept, snapshot_slots = recent.shape[1], batch.snapshot_slots.tolist()
+        for span, slot, warm, kept_length in _state_rows(batch):
+            past = recent[slot] if warm else torch.full_like(recent[slot], hash.eos_token_id)
+            ids = torch.cat([past.long(), batch.token_ids[span]])
+            picked[span] = _ngram_rows(ids.unfold(0, kept + 1, 1).flip(1), hash)
+            if kept_length:
+                recent[slot] = ids[kept_length : kept_length + kept]
+            for done, snapshot in enumerate(snapshot_slots[span], start=1):
+                if snapshot != NO_SNAPSHOT:
+                    recent[snapshot] = ids[done : done + kept]
+        return picked
+
+    def read_rows(self, table: Table, picked: Tensor) -> Tensor:
+        """Puts each token's rows of the table side by side."""
+        y = self.empty(len(picked), picked.shape[1] * table.width)
+        self.call_torch(table.read, y, picked)
+        return y
+
+    def gate_ngrams(self, x: Tensor, keys_and_value: Tensor, gate: NgramGate) -> tuple[Tensor, Tensor]:
+        """Gives each stream of `x` the value, gated by how well its key matches the stream, and that normed.
+
+        Both inputs are contiguous.
+        """
+        width = keys_and_value.shape[1] - x.shape[1]
+
+        def normed(streams: Tensor) -> Tensor:
+            return F.rms_norm(streams.float().unflatten(1, (-1, width)), [width], eps=gate.eps)
+
+        keys, value = keys_and_value.tensor_split([-width], dim=1)
+        scores = (normed(x) * normed(keys) * gate.score_weight.view(-1, width)).sum(2, keepdim=True) / math.sqrt(width)
+        y = ((scores.abs().clamp(min=1e-6).sqrt() * scores.sign()).sigmoid() * value[:, None]).flatten(1)
+        return y.to(x.dtype), (normed(y).flatten(1) * gate.conv_weight).to(x.dtype)
+
     def rotate_and_store(
         self,
         qkv: Tensor,
@@ -488,6 +530,16 @@ def _recurrence_vectors(qkv: Tensor, rule: Recurrence, state: Tensor) -> tuple[T
         qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
     q, k = qk.repeat_interleave(heads // qk.shape[2], dim=2).unbind(1)
     return q, k, v.unflatten(1, (heads, value_dim))
+
+
+def _ngram_rows(latest: Tensor, hash: NgramHash) -> Tensor:
+    """Takes each token and those before it, the latest first."""
+    size = len(hash.multipliers)
+    earlier = latest[:, 1:size]
+    earlier = earlier.masked_fill((earlier == hash.eos_token_id).cumsum(1) > 0, hash.eos_token_id)
+    terms = torch.cat([latest[:, :1], earlier], dim=1) * hash.multipliers
+    hashes = torch.stack(list(accumulate(terms.T, torch.bitwise_xor))[1:], dim=1)
+    return hashes.repeat_interleave(len(hash.sizes) // (size - 1), dim=1) % hash.sizes + hash.offsets
 
 
 def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:

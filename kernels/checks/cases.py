@@ -14,8 +14,10 @@ from warmstate.kernels.deltas import ENTRY_WORDS, Deltas, Factors, Piece, Select
 from warmstate.kernels.formats import FP8_BLOCK, GGUF_BLOCKS, Format
 from warmstate.kernels.formats.matrix import Matrix
 from warmstate.kernels.formats.quants import MatrixPart
+from warmstate.kernels.formats.table import Table
 from warmstate.kernels.interface import AXES, Batch, BatchRow, Snapshot
 from warmstate.kernels.params import (
+    RECENT_TOKENS,
     Activation,
     AttentionDims,
     Conv,
@@ -31,6 +33,9 @@ from warmstate.kernels.params import (
     LatentDims,
     LayerNorm,
     MatmulDims,
+    NgramDims,
+    NgramGate,
+    NgramHash,
     Norm,
     PatchDims,
     Recurrence,
@@ -369,6 +374,35 @@ def _kda(inputs: Inputs, dims: RecurrenceDims, qkv: Tensor) -> Run:
     return lambda: [inputs.kernels.recurrence(qkv, gates, rule, state, inputs.batch, channels), state]
 
 
+def hash_ngrams(inputs: Inputs, dims: NgramDims) -> Run:
+    """The tokens are of a few large ids, EOS among them. Some products overflow."""
+    device, spacing = inputs.kernels.device, 30011
+    multipliers = torch.tensor([(23703573157769 << 2 * place) + 1 for place in range(dims.ngram_size)])
+    sizes = 20_000_003 + 20 * torch.arange(dims.heads)
+    hash = NgramHash(multipliers.to(device), sizes.to(device), (sizes.cumsum(0) - sizes).to(device), 3 * spacing)
+    recent = inputs.slots((RECENT_TOKENS,), torch.float32).mul_(3).abs_().round_().mul_(spacing)
+    batch = replace(inputs.batch, token_ids=inputs.batch.token_ids % 5 * spacing)
+    return lambda: [inputs.kernels.hash_ngrams(hash, recent, batch), recent]
+
+
+def read_rows(inputs: Inputs, dims: NgramDims) -> Run:
+    width = dims.embed_dim // dims.heads
+    formats = [Format.DENSE, Format.FP8, *(format for format, block in GGUF_BLOCKS.items() if not width % block.inputs)]
+    matrices = [random_matrix(format, (23, width), torch.Generator().manual_seed(0)) for format in formats]
+    matrices[1] = Matrix.fp8(matrices[1].parts[0].values, torch.tensor(0.75))
+    matrices += [Matrix(inputs.normal(23, width).to(dtype)) for dtype in (torch.float16, torch.float32)]
+    tables = [Table(Matrix.join(matrix.split([7, 1, 15])[::-1])) for matrix in matrices]
+    picked = torch.arange(len(inputs.batch.token_ids) * dims.heads, dtype=torch.int32).view(-1, dims.heads) * 5 % 23
+    picked = picked.to(inputs.kernels.device)
+    return lambda: [inputs.kernels.read_rows(table, picked) for table in tables]
+
+
+def gate_ngrams(inputs: Inputs, dims: NgramDims) -> Run:
+    x, keys_and_value = inputs.contiguous(dims.all_streams), inputs.contiguous(dims.all_streams + dims.hidden)
+    gate = NgramGate(inputs.norm(dims.all_streams).weight, *inputs.norm(dims.all_streams))
+    return lambda: inputs.kernels.gate_ngrams(x, keys_and_value, gate)
+
+
 def layer_norm(inputs: Inputs, width: int) -> Run:
     x, norm = 1 + inputs.contiguous(width), LayerNorm(inputs.parameter(width), inputs.parameter(width), 1e-6)
     return lambda: [inputs.kernels.layer_norm(x, norm)]
@@ -476,6 +510,9 @@ CASES: dict[str, Callable[[Inputs, Any], Run]] = {
     "attention": attention,
     "causal_conv": causal_conv,
     "recurrence": recurrence,
+    "hash_ngrams": hash_ngrams,
+    "read_rows": read_rows,
+    "gate_ngrams": gate_ngrams,
     "layer_norm": layer_norm,
     "add_bias": add_bias,
     "rotate_patches": rotate_patches,

@@ -20,6 +20,7 @@ from warmstate.kernels.cpu.packing import BFLOAT16, FLOAT32, INT8, PackedWeight,
 from warmstate.kernels.deltas import Deltas
 from warmstate.kernels.formats import Format, Quantization
 from warmstate.kernels.formats.matrix import Matrix
+from warmstate.kernels.formats.table import Table
 from warmstate.kernels.interface import Batch
 from warmstate.kernels.params import (
     UNSCALED,
@@ -30,6 +31,8 @@ from warmstate.kernels.params import (
     Gelu,
     KvScales,
     LayerNorm,
+    NgramGate,
+    NgramHash,
     Norm,
     Recurrence,
     RecurrenceDims,
@@ -43,7 +46,11 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 REFINED_PANELS = 256  # of the output matrix, for each draft
-MAX_CONV_KERNEL, DECAY_ROOM = 8, 16  # as in csrc/linear_state.h
+MAX_CONV_KERNEL, DECAY_ROOM = 16, 16  # as in csrc/linear_state.h
+ROW_TYPES = (  # of tables, as in csrc/ngrams.h. Rows of other types are whole blocks of 256, as no published ones are
+    *(torch.float32, torch.float16, torch.bfloat16, Format.FP8),
+    *(Format.Q4_0, Format.Q4_1, Format.Q5_0, Format.Q5_1, Format.Q8_0, Format.IQ4_NL),
+)
 AMX_FORMATS = Format.Q4_K, Format.Q8_0, Format.FP8  # with dense weights, they reach each kind of product there
 
 _alive = weakref.WeakSet[Kernels]()  # they share the process's one pool of threads
@@ -248,6 +255,28 @@ class CpuKernels(Kernels):
         self._call("recurrence", y, *inputs, *gating, *params, *slots, batch.snapshot_slots)
         batch.log_instead(partial(self._call, "advance_states", *inputs, channels is not None, *slots))
         return y
+
+    def hash_ngrams(self, hash: NgramHash, recent: Tensor, batch: Batch) -> Tensor:
+        picked = self.empty(len(batch.token_ids), len(hash.sizes), torch.int32)
+        inputs = batch.token_ids, len(picked), *hash, len(hash.multipliers), len(hash.sizes)
+        self._call("hash_ngrams", picked, *inputs, recent, recent.stride(0), *_state_rows(batch), batch.snapshot_slots)
+        return picked
+
+    def read_rows(self, table: Table, picked: Tensor) -> Tensor:
+        row_type = table.dtype if table.format is Format.DENSE else table.format
+        if row_type not in ROW_TYPES:
+            return super().read_rows(table, picked)
+        y = self._activations.empty(len(picked), picked.shape[1] * table.width)
+        parts = table.first_rows, table.addresses, len(table.addresses)
+        layout = ROW_TYPES.index(row_type), table.width, table.row_bytes, table.scale
+        self._call("read_rows", y, picked, picked.numel(), *parts, *layout)
+        return y
+
+    def gate_ngrams(self, x: Tensor, keys_and_value: Tensor, gate: NgramGate) -> tuple[Tensor, Tensor]:
+        y, normed = self._activations.empty(*x.shape), self._activations.empty(*x.shape)
+        width = keys_and_value.shape[1] - x.shape[1]
+        self._call("gate_ngrams", y, normed, x, keys_and_value, len(x), x.shape[1] // width, width, *gate)
+        return y, normed
 
     def rotate_and_store(
         self,

@@ -6,6 +6,7 @@ batch's class of size, so the self-check meets every variant, and none is compil
 
 import os
 from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -26,6 +27,7 @@ from warmstate.kernels.cuda import (
     linear_state,
     matmul,
     moe,
+    ngrams,
     norms,
     sampling,
     scaled_mm,
@@ -41,6 +43,7 @@ from warmstate.kernels.cuda.weights import StoredWeight, Uploader
 from warmstate.kernels.formats import FOUR_BIT_FORMATS, Format, Quantization
 from warmstate.kernels.formats.matrix import Matrix
 from warmstate.kernels.formats.quants import INT4_GROUP
+from warmstate.kernels.formats.table import Table
 from warmstate.kernels.interface import Batch, to_device
 from warmstate.kernels.params import (
     UNSCALED,
@@ -50,6 +53,8 @@ from warmstate.kernels.params import (
     GatedNorm,
     KernelCase,
     KvScales,
+    NgramGate,
+    NgramHash,
     Norm,
     Recurrence,
     RecurrenceDims,
@@ -118,6 +123,10 @@ class CudaKernels(Kernels):
     def release_model(self) -> None:
         self._graphs = GraphPool()  # a pool ends with its last graph
         torch.cuda.empty_cache()
+
+    def call_host(self, function: Callable[[], object]) -> None:
+        """Calls a function that waits for the device. A graph is cut in two around it."""
+        self._graphs.call_host(function)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
         kernel[grid](*arguments, **constants)
@@ -285,6 +294,18 @@ class CudaKernels(Kernels):
         )
         return y
 
+    def hash_ngrams(self, hash: NgramHash, recent: Tensor, batch: Batch) -> Tensor:
+        return ngrams.run_hash(self.launch, hash, recent, batch)
+
+    def read_rows(self, table: Table, picked: Tensor) -> Tensor:
+        """The host has the table, and only the device is sure to know the tokens, so here the host waits for it."""
+        y = self.empty(len(picked), picked.shape[1] * table.width)
+        self.call_host(lambda: y.copy_(self._host.read_rows(table, picked.cpu())))
+        return y
+
+    def gate_ngrams(self, x: Tensor, keys_and_value: Tensor, gate: NgramGate) -> tuple[Tensor, Tensor]:
+        return ngrams.run_gate(self.launch, x, keys_and_value, gate)
+
     def rotate_and_store(
         self,
         qkv: Tensor,
@@ -377,6 +398,12 @@ class CudaKernels(Kernels):
 
     def _readable(self, kv: Tensor) -> Tensor:
         return kv.view(self._fp8_dtype) if kv.dtype == FP8 else kv
+
+    @cached_property
+    def _host(self) -> Kernels:
+        from warmstate.kernels.cpu.backend import CpuKernels  # a model without a table needs no native build
+
+        return CpuKernels(torch.float32, torch.get_num_threads())
 
     def _upload(self, matrix: Matrix, activation: Activation, int4_group: int, sensitive: bool) -> StoredWeight:
         uploader = Uploader(self.device, self.dtype, self._fp8_dtype, int4_group)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from warmstate.kernels.checks.selfcheck import FormatCheck
 from warmstate.kernels.formats.matrix import Matrix, can_split_inputs, round_to_fp8, slice_inputs
+from warmstate.kernels.formats.table import Table
 from warmstate.kernels.params import UNSCALED, Activation, Conv, GatedNorm, KvScales, Norm, Rotary, Weight
 from warmstate.kernels.reference import FP8, Kernels
 from warmstate.runtime.models.mixers.interface import Rope, RopeTable
@@ -49,6 +50,9 @@ class Loader:
 
     def matrix(self, at: str, outputs: int, inputs: int) -> Matrix:
         return self.source.matrix(f"{at}.weight", outputs, inputs)
+
+    def table(self, at: str, width: int) -> Table:
+        return Table(self.source.mapped(at, width))
 
     def joined(self, modules: Sequence[str], outputs: int, inputs: int) -> Matrix:
         """Reads matrices of one shape, and puts them one above another."""
@@ -116,6 +120,9 @@ class Loader:
 
     def constant(self, values: Sequence[float]) -> Tensor:
         return self._place(torch.tensor(values))
+
+    def integers(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values).to(self._kernels.device)
 
     def norm(self, at: str, width: int) -> Norm:
         return Norm(self.vector(f"{at}.weight", width) + self._norm_offset, self.norm_eps)

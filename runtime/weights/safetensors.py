@@ -1,5 +1,6 @@
 """Serves a safetensors checkpoint's tensors by name, and accounts for every one."""
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -14,14 +15,16 @@ from warmstate.runtime.protocol.errors import StartupError
 from warmstate.runtime.weights.inventory import Mark, Scheme, TensorInfo
 from warmstate.runtime.weights.quantized import MatrixReader
 from warmstate.runtime.weights.shards import (
+    DTYPES,
     MIN_MAPPED_BYTES,
     MIN_MAPPED_FOR_SLICING,
     StoredTensor,
     find_tensor,
+    map_table,
     read_header,
     shard_names,
 )
-from warmstate.runtime.weights.source import TOWER, Extent, Progress, WeightSource
+from warmstate.runtime.weights.source import MAPPED, TOWER, Extent, Progress, WeightSource
 
 NESTED_PREFIX = re.compile(r"^model\.(language_model\.)+")  # some training tools repeat it
 PACKED_SUFFIX = re.compile(r"\.(qweight|weight_packed)$")  # a packed matrix goes by its plain name
@@ -31,7 +34,8 @@ KV_SCALE = re.compile(r"(?:\.(?:k_proj|v_proj|attn))?\.(k|v|kv)_scale$")
 # Scales for activations are not needed, since we never hold those in the checkpoint's format.
 ACTIVATION_SCALES = (".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale")
 UNUSED_SUFFIXES = (".rotary_emb.inv_freq", *ACTIVATION_SCALES, ".q_scale")
-MAY_BE_ZERO = ("bias", ".A_log", ".D", "g_idx", "qzeros", "zero_point")
+TABLE_TYPES = ("F32", "F16", "BF16", "F8_E4M3")
+MAY_BE_ZERO = ("ngram_heads_offsets", "bias", ".A_log", ".D", "g_idx", "qzeros", "zero_point")
 
 Renames = Sequence[tuple[str, str]]  # part of a published tensor name, and what it is called here
 
@@ -84,7 +88,7 @@ class SafetensorsSource(WeightSource):
         return frozenset(mark for mark, applies in found.items() if applies)
 
     def inventory(self) -> dict[str, TensorInfo]:
-        return {name: self._matrices.describe(name) for name in self._unread}
+        return {name: self._matrices.describe(name) for name in self._unread if MAPPED not in name}
 
     def shape(self, name: str) -> tuple[int, ...]:
         return find_tensor(self._unread, name).shape
@@ -98,6 +102,28 @@ class SafetensorsSource(WeightSource):
 
     def matrix(self, name: str, *shape: int) -> Matrix:
         return self._matrices.read(name, shape)
+
+    def mapped(self, at: str, width: int) -> Matrix:
+        """The table is one tensor, or numbered shards. In FP8 they share one scale."""
+        shards = itertools.takewhile(self.__contains__, (f"{at}.shard_{index}.weight" for index in itertools.count()))
+        names = list(shards) or [f"{at}.weight"]
+        tensors = [find_tensor(self._unread, name) for name in names]
+        dtype, parts = tensors[0].dtype, []
+        if dtype not in TABLE_TYPES:
+            raise StartupError(f"{tensors[0].name} is stored as {dtype}; supported: {', '.join(TABLE_TYPES)}")
+        for name, stored in zip(names, tensors, strict=True):
+            self._mark_read(name)
+            if (stored.dtype, stored.shape[1:]) != (dtype, (width,)):
+                found = f"{stored.name} is {stored.dtype} {list(stored.shape)}"
+                raise StartupError(f"{found}, but its table has rows of {width} {dtype}")
+            if stored.start % DTYPES[dtype].itemsize:
+                raise StartupError(f"{stored.name} is misaligned in {stored.file}, so it cannot be mapped")
+            parts.append(map_table(stored.file, stored.start, stored.end).view(DTYPES[dtype]).view(stored.shape))
+        if dtype != "F8_E4M3":
+            return Matrix(*parts)
+        scale_name = f"{at}.weight_scale"
+        scale = self.tensor(scale_name, *[1] * len(self.shape(scale_name)))
+        return Matrix.join([Matrix.fp8(part, scale) for part in parts])
 
     def finish(self) -> None:
         if self._unread:

@@ -1,6 +1,10 @@
 """Finds a checkpoint's safetensors files, and reads single tensors out of them."""
 
+import ctypes
 import json
+import mmap
+import os
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +30,9 @@ DTYPES = {
     "U8": torch.uint8,
 }
 
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_LIBC.mmap.restype = ctypes.c_ssize_t
+
 
 class StoredTensor(NamedTuple):
     name: str
@@ -44,13 +51,34 @@ class StoredTensor(NamedTuple):
 def read_bytes(path: Path, start: int, end: int, min_mapped: int = MIN_MAPPED_BYTES) -> Tensor:
     """Reads a run of a file, aligned for any dtype. It leaves the process's memory when it is dropped."""
     if end - start >= min_mapped and start % 8 == 0:
-        return torch.from_file(str(path), shared=False, size=end, dtype=torch.uint8)[start:]
+        return _map(path, start, end, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MADV_NORMAL)
     data = torch.empty(end - start, dtype=torch.uint8)
     with path.open("rb") as file:
         file.seek(start)
         if file.readinto(data.numpy().data) != len(data):
             raise StartupError(f"{path} was truncated while it was being read")
     return data
+
+
+def map_table(path: Path, start: int, end: int) -> Tensor:
+    """Maps a run that is read here and there. It cannot be written, so it may be larger than memory."""
+    return _map(path, start, end, mmap.PROT_READ, mmap.MADV_RANDOM)
+
+
+def _map(path: Path, start: int, end: int, protection: int, advice: int) -> Tensor:
+    """Python's mappings each hold a file open, and PyTorch's reserve memory for all that lies before `end`."""
+    lead = start % mmap.PAGESIZE
+    size = ctypes.c_size_t(lead + end - start)
+    with path.open("rb") as file:
+        if file.seek(0, os.SEEK_END) < end:
+            raise StartupError(f"{path} was truncated while it was being read")
+        address = _LIBC.mmap(None, size, protection, mmap.MAP_PRIVATE, file.fileno(), ctypes.c_int64(start - lead))
+    if address == -1:
+        raise StartupError(f"cannot map {path}: {os.strerror(ctypes.get_errno())}")
+    region = (ctypes.c_ubyte * size.value).from_address(address)
+    weakref.finalize(region, _LIBC.munmap, ctypes.c_void_p(address), size).atexit = False
+    _LIBC.madvise(region, size, advice)
+    return torch.frombuffer(region, dtype=torch.uint8)[lead:]
 
 
 def find_tensor(tensors: Mapping[str, StoredTensor], name: str) -> StoredTensor:
@@ -90,7 +118,8 @@ def read_header(path: Path) -> list[StoredTensor]:
         raise StartupError(f"the shard {path} is missing")
     try:
         # The library checks the header against the file, but does not tell where tensors lie.
-        with safe_open(path, "pt"), path.open("rb") as file:
+        # For PyTorch it would reserve memory for the whole file.
+        with safe_open(path, "numpy"), path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(length))
     except (OSError, SafetensorError) as error:

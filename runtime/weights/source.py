@@ -15,10 +15,11 @@ from warmstate.runtime.weights.inventory import Mark, TensorInfo
 
 TOWER = "model.visual."
 PATCH_EMBEDDING = f"{TOWER}patch_embed.proj.weight"
+MAPPED = ".ngram_embedding."  # in the names of tensors that are served from their files
 TAIL_CHUNK = 64 << 10
 MIN_ZERO_BYTES = 64  # fewer zeros may be the end of real values
 # Rows of zeros may pad a vocabulary or an MLP to a round size. The names are safetensors' and GGUF's.
-VOCABULARY = re.compile(r"embed_tokens|embeddings|lm_head|^token_embd|^output\.")
+VOCABULARY = re.compile(r"embed_tokens|embeddings|ngram_embedding|lm_head|token_embd|^output\.")
 MLP = re.compile(r"(gate|up|down)_proj|ffn_(gate|up|down)|\.w[123]\.")
 MOST_PADDING = 1 / 4  # of a tensor
 ROW_SLACK = 8  # bytes of zeros that may end the last real row
@@ -110,7 +111,7 @@ class WeightSource(ABC):
 
     @abstractmethod
     def inventory(self) -> dict[str, TensorInfo]:
-        """Describes every unread tensor."""
+        """Describes every unread tensor, but for those of `MAPPED` tables, which take no memory of their own."""
 
     @abstractmethod
     def shape(self, name: str) -> tuple[int, ...]: ...
@@ -121,6 +122,10 @@ class WeightSource(ABC):
     @abstractmethod
     def matrix(self, name: str, *shape: int) -> Matrix:
         """Gives a matrix in its stored format."""
+
+    def mapped(self, at: str, width: int) -> Matrix:
+        """Gives a module's table of any number of rows, as views of its files. None of it is read."""
+        raise StartupError(f"{at} cannot be mapped from files of this format")
 
     @abstractmethod
     def finish(self) -> None:

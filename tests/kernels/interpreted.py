@@ -49,6 +49,9 @@ class Interpreted(CudaKernels):
     def __init__(self, dtype=torch.float32, quantization=None, capability=(8, 0)):
         super().__init__(CPU, dtype, quantization, capability)
 
+    def call_host(self, function):
+        function()
+
 
 def always(way, dtype=torch.float32, capability=(8, 0)):
     """Gives kernels that have chosen this way for every job."""
@@ -105,7 +108,7 @@ def test_a_kernel_matches_the_reference(name):
     assert compare(Interpreted(torch.float16), AWKWARD[name][0], rows=ROWS[0], **options) < 5e-3
 
 
-@pytest.mark.parametrize("name", ["causal_conv", "recurrence", "attention"])
+@pytest.mark.parametrize("name", ["causal_conv", "hash_ngrams", "recurrence", "attention"])
 def test_rows_with_rejected_drafts_and_empty_rows(name):
     assert compare(Interpreted(), AWKWARD[name][0], rows=DRAFTS, rejects=True) < 1e-4
 

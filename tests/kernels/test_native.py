@@ -59,7 +59,7 @@ def test_a_kernel_matches_the_reference_at_awkward_sizes(isa, precision, name):
             assert error <= tolerance(kernels), case
 
 
-@pytest.mark.parametrize("name", ["causal_conv", "recurrence", "attention"])
+@pytest.mark.parametrize("name", ["causal_conv", "hash_ngrams", "recurrence", "attention"])
 def test_rows_with_rejected_drafts_and_empty_rows(isa, name):
     for case in AWKWARD[name]:
         assert compare(CpuKernels(torch.float32, 3, isa=isa), case, rows=DRAFTS, rejects=True) < 1e-4, case

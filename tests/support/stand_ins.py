@@ -76,6 +76,12 @@ class Taping:
         else:
             self.tape.append(lambda: kernel[grid](*arguments, **constants))
 
+    def call_host(self, function):
+        if self.tape is None:
+            function()
+        else:
+            self.tape.append(function)
+
     def capture(self, run):
         tape = self.tape = []
         try:
@@ -175,6 +181,9 @@ class Shapes:
     def to_host(self, tensor):
         with _disable_current_modes():
             return torch.zeros(tensor.shape, dtype=tensor.dtype)
+
+    def call_host(self, function):
+        """Has no values to give the host."""
 
     def capture(self, run):
         result = run()

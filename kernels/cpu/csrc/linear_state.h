@@ -4,7 +4,7 @@
 
 namespace {
 
-constexpr long MAX_CONV_KERNEL = 8;
+constexpr long MAX_CONV_KERNEL = 16;
 constexpr int STRIP_VECTORS = LANES == 16 ? 2 : REGISTERS / 8;  // more would crowd the first-level cache, or spill
 
 // Inputs are rounded as the window will round them, so where a prompt is cut changes no bit.

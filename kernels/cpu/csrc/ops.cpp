@@ -11,6 +11,7 @@
 #include "latents.h"
 #include "linear_state.h"
 #include "matmul.h"
+#include "ngrams.h"
 #include "norms.h"
 #include "rotary.h"
 #include "sampling.h"
@@ -70,6 +71,9 @@ constexpr Op OPS[] = {
     OP(attention),
     OP(store_latents),
     OP(concat),
+    OP(hash_ngrams),
+    OP(read_rows),
+    OP(gate_ngrams),
     OP(copy_rows),
     OP(sample),
     OP(layer_norm),

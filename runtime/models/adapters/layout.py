@@ -83,7 +83,10 @@ class _Labels(WeightSource):
         return Matrix(labels)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        return torch.zeros(shape)
+        return torch.ones(shape, dtype=torch.int64)  # which passes for weights, sizes and offsets alike
+
+    def mapped(self, at: str, width: int) -> Matrix:
+        return Matrix(torch.zeros(width).expand(1 << 31, -1))
 
     def shape(self, name: str) -> tuple[int, ...]:
         raise KeyError(name)

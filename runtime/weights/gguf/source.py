@@ -13,7 +13,8 @@ from warmstate.runtime.protocol.errors import StartupError
 from warmstate.runtime.weights.gguf.file import GgufFile, GgufTensor
 from warmstate.runtime.weights.gguf.names import Located
 from warmstate.runtime.weights.inventory import TensorInfo
-from warmstate.runtime.weights.source import Extent, Progress, WeightSource
+from warmstate.runtime.weights.shards import map_table
+from warmstate.runtime.weights.source import MAPPED, Extent, Progress, WeightSource
 
 FLOATS = {
     GGMLQuantizationType.F32: torch.float32,
@@ -58,7 +59,7 @@ class GgufSource(WeightSource):
         ]
 
     def inventory(self) -> dict[str, TensorInfo]:
-        return {name: self._describe(parts) for name, parts in self._unread.items()}
+        return {name: self._describe(parts) for name, parts in self._unread.items() if MAPPED not in name}
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self._values(self._take(name, shape)).reshape(shape)
@@ -69,6 +70,17 @@ class GgufSource(WeightSource):
             return Matrix(self._values(parts).reshape(shape).to(self._wide))
         matrices = [self._matrix(part, shape[:-2]) for part in parts]
         return Matrix.join(matrices) if len(parts) > 1 else matrices[0]
+
+    def mapped(self, at: str, width: int) -> Matrix:
+        name = f"{at}.weight"
+        stored = self._take(name, (self.shape(name)[0], width))[0].stored
+        if stored.type not in FLOATS | NATIVE or stored.name in self._scales:
+            form = stored.type.name + " with a scale" * (stored.name in self._scales)
+            raise StartupError(f"{stored.name} is stored as {form}, which is not supported for a mapped table")
+        rows = map_table(stored.file, stored.start, stored.start + stored.nbytes).view(stored.rows, -1)
+        if stored.type in FLOATS:
+            return Matrix(rows.view(FLOATS[stored.type]))
+        return Matrix.gguf(NATIVE[stored.type], rows)
 
     def finish(self) -> None:
         if self._unread:
