@@ -182,6 +182,7 @@ class GatedNormDims:
     group_size: int
     gate_first: bool = False
     sigmoid: bool = False
+    normalizes: bool = True
 
 
 class ExpertGroups(NamedTuple):
@@ -266,6 +267,7 @@ class GatedNorm(NamedTuple):
     group_size: int
     gate_first: bool  # Mamba-2 gates and then normalises; Gated DeltaNet does the reverse
     sigmoid: bool = False  # the gate goes through a sigmoid, and not SiLU
+    normalizes: bool = True  # if not, there are only the gate and the weight
 
 
 class Rotary(NamedTuple):

@@ -172,6 +172,10 @@ class Kernels:
         """Adds `scale * delta` to `x` in place. Both are contiguous."""
         x.add_(delta, alpha=scale)
 
+    def scale(self, x: Tensor, factor: float) -> None:
+        """Multiplies `x` in place."""
+        x.mul_(factor)
+
     def concat(self, left: Tensor, right: Tensor) -> Tensor:
         """Puts two contiguous activations of one shape side by side."""
         return torch.cat([left, right], dim=1)
@@ -217,8 +221,9 @@ class Kernels:
         """Normalises each group of columns, and multiplies by the gate's SiLU or sigmoid before or after."""
         gate = gate.float().sigmoid() if norm.sigmoid else F.silu(gate.float())
         y = x * gate if norm.gate_first else x.float()
-        groups = y.unflatten(1, (-1, norm.group_size))
-        y = F.rms_norm(groups, [norm.group_size], eps=norm.eps).flatten(1) * norm.weight
+        if norm.normalizes:
+            y = F.rms_norm(y.unflatten(1, (-1, norm.group_size)), [norm.group_size], eps=norm.eps).flatten(1)
+        y = y * norm.weight
         return (y if norm.gate_first else y * gate).to(x.dtype)
 
     def causal_conv(

@@ -271,6 +271,16 @@ def add(inputs: Inputs, width: int) -> Run:
     return run
 
 
+def scale(inputs: Inputs, width: int) -> Run:
+    x = inputs.contiguous(width + 4)
+
+    def run() -> list[Tensor]:
+        inputs.kernels.scale(x[:, :width], 0.7)
+        return [x]
+
+    return run
+
+
 def concat(inputs: Inputs, width: int) -> Run:
     left, right = inputs.contiguous(width), inputs.contiguous(width)
     return lambda: [inputs.kernels.concat(left, right)]
@@ -321,7 +331,7 @@ def silu(inputs: Inputs, width: int) -> Run:
 
 def gated_rms_norm(inputs: Inputs, dims: GatedNormDims) -> Run:
     x, gate = inputs.contiguous(dims.width), inputs.columns(dims.width)
-    norm = GatedNorm(*inputs.norm(dims.width), dims.group_size, dims.gate_first, dims.sigmoid)
+    norm = GatedNorm(*inputs.norm(dims.width), dims.group_size, dims.gate_first, dims.sigmoid, dims.normalizes)
     return lambda: [inputs.kernels.gated_rms_norm(x, gate, norm)]
 
 
@@ -498,6 +508,7 @@ CASES: dict[str, Callable[[Inputs, Any], Run]] = {
     "embed": embed,
     "experts": experts,
     "add": add,
+    "scale": scale,
     "concat": concat,
     "rms_norm": rms_norm,
     "add_rms_norm": add_rms_norm,

@@ -180,6 +180,9 @@ class CpuKernels(Kernels):
     def add(self, x: Tensor, delta: Tensor, scale: float = 1.0) -> None:
         self._call("add", x, delta, scale, *x.shape)
 
+    def scale(self, x: Tensor, factor: float) -> None:
+        self._call("scale_rows", x, x.stride(0), *x.shape, factor)
+
     def concat(self, left: Tensor, right: Tensor) -> Tensor:
         y = self._activations.empty(len(left), 2 * left.shape[1])
         self._call("concat", y, left, right, *left.shape)

@@ -234,6 +234,7 @@ class CudaKernels(Kernels):
             *(y, x, gate, gate.stride(0), norm.weight, norm.eps, norm.group_size),
             GATE_FIRST=norm.gate_first,
             SIGMOID=norm.sigmoid,
+            NORM=norm.normalizes,
             BLOCK=block,
             num_warps=min(max(block // 256, 1), 8),
         )

@@ -48,7 +48,7 @@ def add_rms_norm(
 @triton.jit
 def gated_rms_norm(
     y: tl.tensor, x: tl.tensor, gate: tl.tensor, gate_stride: tl.tensor, weight: tl.tensor, eps: tl.tensor,
-    width: tl.tensor, GATE_FIRST: tl.constexpr, SIGMOID: tl.constexpr, BLOCK: tl.constexpr,
+    width: tl.tensor, GATE_FIRST: tl.constexpr, SIGMOID: tl.constexpr, NORM: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: tokens, groups of `width` columns."""
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
@@ -57,5 +57,5 @@ def gated_rms_norm(
     group = tl.load(x + at, mask=inside, other=0).to(tl.float32)
     z = tl.load(gate + token * gate_stride + within, mask=inside, other=0).to(tl.float32)
     gated = (group if SIGMOID else group * z) * tl.sigmoid(z)
-    factor = inverse_rms(gated if GATE_FIRST else group, width, eps)
+    factor = inverse_rms(gated if GATE_FIRST else group, width, eps) if NORM else 1.0
     tl.store(y + at, gated * factor * tl.load(weight + within, mask=inside), mask=inside)

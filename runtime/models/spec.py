@@ -32,6 +32,7 @@ class BlockSpec:
     at: str
     pre_norm: str | None = None  # or what mixes the streams. Without it the mixer reads and adds to the whole residual
     post_norm: str | None = None
+    input_scale: float = 1.0  # folded into a plain residual's `pre_norm`
 
 
 @dataclass(frozen=True)

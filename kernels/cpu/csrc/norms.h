@@ -24,6 +24,11 @@ void add(float* x, const float* delta, float scale, long tokens, long width) {
     parallel_rows(tokens, [&](long t) { add_row(x + t * width, delta + t * width, scale, width); });
 }
 
+void scale_rows(float* x, long stride, long tokens, long width, float factor) {
+    for (long t = 0; t < tokens; t++)
+        for (long i = 0; i < width; i++) x[t * stride + i] *= factor;
+}
+
 void rms_norm(float* x, long stride, long tokens, long width, const float* weight, float eps) {
     parallel_rows(tokens, [&](long t) { normalize(x + t * stride, x + t * stride, weight, width, eps); });
 }
@@ -38,12 +43,15 @@ void add_rms_norm(float* y, float* residual, const float* delta, float scale, lo
 }
 
 void gated_rms_norm(float* y, const float* x, const float* gate, long gate_stride, long tokens, long width,
-                    const float* weight, float eps, long group_size, bool gate_first, bool is_sigmoid) {
+                    const float* weight, float eps, long group_size, bool gate_first, bool is_sigmoid, bool normalizes) {
     parallel_rows(tokens, [&](long t) {
         float* row = y + t * width;
         if (gate_first) gate_row(row, x + t * width, gate + t * gate_stride, width, is_sigmoid);
         const float* input = gate_first ? row : x + t * width;
-        for (long i = 0; i < width; i += group_size) normalize(row + i, input + i, weight + i, group_size, eps);
+        if (normalizes)
+            for (long i = 0; i < width; i += group_size) normalize(row + i, input + i, weight + i, group_size, eps);
+        else
+            for (long i = 0; i < width; i++) row[i] = input[i] * weight[i];
         if (!gate_first) gate_row(row, row, gate + t * gate_stride, width, is_sigmoid);
     });
 }

@@ -57,6 +57,7 @@ constexpr Op OPS[] = {
     OP(adapted_experts),
     OP(refine_logits),
     OP(add),
+    OP(scale_rows),
     OP(rms_norm),
     OP(add_rms_norm),
     OP(spread_streams),

@@ -3,10 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
-from warmstate.runtime.models.families import granite, lfm2, llama, nemotron_h, olmo_hybrid, qwen3, qwen3_5, qwen3_next
+from warmstate.runtime.models.families import (
+    falcon_h1,
+    granite,
+    lfm2,
+    llama,
+    nemotron_h,
+    olmo_hybrid,
+    qwen3,
+    qwen3_5,
+    qwen3_next,
+)
 from warmstate.runtime.models.spec import Dims
 
 FAMILIES: dict[str, Callable[[Any], Dims]] = {
+    "falcon_h1": falcon_h1.describe,
     "granitemoehybrid": granite.describe,
     "lfm2": lfm2.describe,
     "lfm2_moe": lfm2.describe_moe,

@@ -27,6 +27,7 @@ class AttentionSpec(MixerSpec):
     norm_names: tuple[str, str] = ("q_norm", "k_norm")
     out_name: str = "o_proj"
     field_name: str = "kv"
+    kv_multipliers: tuple[float, float] = (1.0, 1.0)  # of the keys and the values, as they are stored
     layer_type: str | None = None  # if the config has a RoPE for each
 
     @property
@@ -76,6 +77,7 @@ class AttentionSpec(MixerSpec):
             )
         if dims.qk_norm:
             head_norms = load.norm(q_norm, dims.head_dim), load.norm(k_norm, dims.head_dim)
+        kv_scales, (k_multiplier, v_multiplier) = load.kv_scales(at), self.kv_multipliers
         return Attention(
             field_name=self.field_name,
             index=index,
@@ -86,7 +88,8 @@ class AttentionSpec(MixerSpec):
             head_norms=head_norms,
             rotary=load.rotary(self.rope),
             scale=dims.head_dim**-0.5 if self.scale is None else self.scale,
-            kv_scales=load.kv_scales(at),
+            kv_scales=kv_scales,
+            store_scales=KvScales(kv_scales.k / k_multiplier, kv_scales.v / v_multiplier),
             skips_first_key=dims.skips_first_key,
             out_proj=load.row_parallel(f"{at}.{self.out_name}", self.hidden, self.query_size),
         )
@@ -104,6 +107,7 @@ class Attention:
     rotary: Rotary | None
     scale: float
     kv_scales: KvScales
+    store_scales: KvScales  # the same, with any multipliers folded in
     skips_first_key: bool
     out_proj: Weight
 
@@ -123,5 +127,5 @@ class Attention:
             q_norm(kernels, q)
             k_norm(kernels, k)
         kv = cache[self.field_name][self.index]
-        q = kernels.rotate_and_store(qkv, self.head_norms, self.rotary, kv, batch, self.kv_scales)
+        q = kernels.rotate_and_store(qkv, self.head_norms, self.rotary, kv, batch, self.store_scales)
         return q, gate if gate.numel() else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
 from warmstate.kernels.params import (
     Conv,
@@ -24,6 +24,21 @@ if TYPE_CHECKING:
 
     from warmstate.runtime.models.loader import Loader
 
+NormPlace = Literal["before gate", "after gate"]
+
+
+class Multipliers(NamedTuple):
+    """Of the parts of the input projection, and of the layer's output."""
+
+    x: float = 1.0
+    b: float = 1.0
+    c: float = 1.0
+    dt: float = 1.0
+    output: float = 1.0
+
+
+NO_MULTIPLIERS = Multipliers()
+
 
 @dataclass(frozen=True)
 class Mamba2Spec(MixerSpec):
@@ -35,10 +50,19 @@ class Mamba2Spec(MixerSpec):
     conv_kernel: int
     conv_bias: bool
     dt_limit: tuple[float, float]
+    norm: NormPlace | None = "after gate"
+    multipliers: Multipliers = NO_MULTIPLIERS
 
     @property
     def dims(self) -> RecurrenceDims:
         return RecurrenceDims(self.groups, self.heads, self.state_size, self.head_dim, delta_rule=False)
+
+    @property
+    def norm_dims(self) -> GatedNormDims:
+        width = self.dims.value_size
+        if not self.norm:
+            return GatedNormDims(width, self.head_dim, normalizes=False)
+        return GatedNormDims(width, width // self.groups, gate_first=self.norm == "after gate")
 
     def sliced(self, shard: Shard) -> Self:
         """A shard takes whole heads. Shards that outnumber the groups repeat their group's B and C."""
@@ -49,12 +73,12 @@ class Mamba2Spec(MixerSpec):
 
     def kernel_cases(self) -> list[KernelCase]:
         dims = self.dims
-        norm = GatedNormDims(dims.value_size, dims.value_size // self.groups, gate_first=True)
         return [
             KernelCase("causal_conv", ConvDims(dims.qkv_size, self.conv_kernel, self.conv_bias)),
             KernelCase("recurrence", dims),
-            KernelCase("gated_rms_norm", norm),
+            KernelCase("gated_rms_norm", self.norm_dims),
             KernelCase("matmul", MatmulDims(dims.value_size)),
+            *([KernelCase("scale", self.heads)] if self.multipliers.dt != 1 else []),
         ]
 
     def parameters(self, active: bool) -> int:
@@ -67,16 +91,22 @@ class Mamba2Spec(MixerSpec):
         z, x, dt = map(load.own_outputs, (z, x, dt))
         b, c = (load.own_outputs(matrix, shard=load.shard.among(self.groups)) for matrix in (b, c))
         skip = load.own(load.vector(f"{at}.D", self.heads))
-        norm = load.norm(f"{at}.norm", width)
         return RecurrentLayer(
             index=index,
             in_proj=load.pack([c, b, x, z] if load.spares_gates else [c, b, x, z, dt]),
             gates_proj=load.pack_gates([dt]) if load.spares_gates else None,
             conv=self._conv(load, f"{at}.conv1d"),
             rule=Recurrence(load.decay(at, self.heads), skip, dt_limit=self.dt_limit),
-            norm=load.gated_norm(GatedNorm(*norm, width // self.groups, gate_first=True)),
+            norm=load.gated_norm(self._gated_norm(load, f"{at}.norm")),
             out_proj=load.row_parallel(f"{at}.out_proj", self.hidden, width),
+            gates_scale=self.multipliers.dt,
         )
+
+    def _gated_norm(self, load: Loader, at: str) -> GatedNorm:
+        dims = self.norm_dims
+        weight = load.norm(at, dims.width).weight if self.norm else load.constant([1.0] * dims.width)
+        weight *= self.multipliers.output
+        return GatedNorm(weight, load.norm_eps, dims.group_size, dims.gate_first, normalizes=dims.normalizes)
 
     def _conv(self, load: Loader, at: str) -> Conv:
         dims, group_shard = self.dims, load.shard.among(self.groups)
@@ -86,4 +116,6 @@ class Mamba2Spec(MixerSpec):
             x, b, c = whole.split([dims.value_size, dims.key_size, dims.key_size])
             return [load.own(c, group_shard), load.own(b, group_shard), load.own(x)]
 
-        return load.conv(own_channels("weight", 1, self.conv_kernel), own_channels("bias") if self.conv_bias else ())
+        c, b, x = own_channels("weight", 1, self.conv_kernel)
+        weights = c * self.multipliers.c, b * self.multipliers.b, x * self.multipliers.x
+        return load.conv(weights, own_channels("bias") if self.conv_bias else ())

@@ -34,6 +34,7 @@ class RecurrentLayer:
     rule: Recurrence
     norm: GatedNorm | GatheredGatedNorm
     out_proj: Weight
+    gates_scale: float = 1.0
 
     def __call__(self, kernels: Kernels, x: Tensor, cache: CacheTensors, batch: Batch) -> Tensor:
         qkv_size, value_size = self.conv.weight.shape[1], self.out_proj.inputs
@@ -41,6 +42,8 @@ class RecurrentLayer:
         qkv, z, gates = projected.tensor_split([qkv_size, qkv_size + value_size], dim=1)
         if self.gates_proj:
             gates = kernels.matmul(x, self.gates_proj)
+        if self.gates_scale != 1:
+            kernels.scale(gates, self.gates_scale)
         window, state = cache["conv"][self.index], cache["ssm"][self.index]
         qkv = batch.run_logged(partial(kernels.causal_conv, qkv, self.conv, window, batch))
         y = batch.run_logged(partial(kernels.recurrence, qkv, gates, self.rule, state, batch))
