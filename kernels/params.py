@@ -60,6 +60,21 @@ class AttentionDims:
     qk_norm: bool = False  # of each head
     output_gate: bool = False
     skips_first_key: bool = False
+    head_gate: bool = False  # an output gate with one logit for each head
+
+    @property
+    def gate_size(self) -> int:
+        return self.heads * (self.head_dim if self.output_gate else self.head_gate)
+
+
+@dataclass(frozen=True)
+class WindowDims:
+    attention: AttentionDims
+    window: int
+
+    @property
+    def state_shape(self) -> tuple[int, int, int, int]:
+        return 2, self.attention.kv_heads, self.window, self.attention.head_dim
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ Activations are [tokens, width] and may be column slices of a wider tensor.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import TypeVar
 
@@ -13,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warmstate.kernels import sparse
+from warmstate.kernels import sparse, windows
 from warmstate.kernels.formats import Format, Quantization
 from warmstate.kernels.formats.matrix import Matrix
 from warmstate.kernels.formats.quants import INT4_GROUP, round_to_int4
@@ -105,7 +106,7 @@ class Kernels:
         function(*tensors)
 
     def empty(self, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
-        """Allocates an activation, or a tensor of another type of four bytes, for `call_torch` to fill."""
+        """Allocates an activation, or a tensor of another type whose rows are multiples of four bytes."""
         return torch.empty(rows, width, dtype=dtype or self.activation_dtype, device=self.device)
 
     def stand_bys(self, kernel: str) -> Iterator[str]:
@@ -362,6 +363,24 @@ class Kernels:
         """
         return _attention(q, gate, scale, kv, batch, skips_first_key, kv_scales)
 
+    def fresh_pages(self, rings: Tensor, batch: Batch) -> tuple[Tensor, Batch]:
+        """Allocates pages for a step's own KV, and gives the batch that `rotate_and_store` fills them in order with."""
+        tokens, (_, _, kv_heads, _, width) = len(batch.token_ids), rings.shape
+        shape = 2, kv_heads, windows.FRESH_BLOCK, width
+        pages = self.empty(-(-tokens // windows.FRESH_BLOCK), math.prod(shape), rings.dtype)
+        return pages.view(-1, *shape), replace(batch, kv_places=self._count_up(tokens))
+
+    def window_attention(
+        self, q: Tensor, gate: Tensor | None, scale: float, fresh: Tensor, rings: Tensor, batch: Batch
+    ) -> Tensor:
+        """Runs `attention` over each token's window, in `rings` [slots, 2, heads, window, width] and `fresh` pages."""
+        return _gated(windows.attend(q, scale, fresh, rings, batch), gate)
+
+    def advance_windows(self, fresh: Tensor, rings: Tensor, batch: Batch) -> Tensor:
+        """Moves the kept tokens' KV into `rings`, which it returns, and writes the snapshots."""
+        windows.advance(fresh, rings, batch)
+        return rings
+
     def pool_and_store(
         self,
         qk: Tensor,
@@ -504,6 +523,9 @@ class Kernels:
                 tokens[rows] = gumbel_sample(logits[rows], [draws[i] for i in rows])
         return tokens
 
+    def _count_up(self, count: int) -> Tensor:
+        return torch.arange(count, dtype=torch.int32, device=self.device)
+
     def _int4_group(self, sensitive: bool) -> int:
         return INT4_GROUP if self.quantization == "int4" and not sensitive else 0
 
@@ -587,7 +609,12 @@ def _attention(
         queries = q[span].unflatten(1, (-1, width)).transpose(0, 1)[None]
         mixed = F.scaled_dot_product_attention(queries, k, v, visible, scale=scale * kv_scales.k, enable_gqa=True)
         out[span] = mixed[0].transpose(0, 1).flatten(1) * kv_scales.v
-    return out if gate is None else out * gate.sigmoid()
+    return _gated(out, gate)
+
+
+def _gated(y: Tensor, gate: Tensor | None) -> Tensor:
+    """The gate has a logit for each column, or for each head."""
+    return y if gate is None else (y.unflatten(1, (gate.shape[1], -1)) * gate.sigmoid()[:, :, None]).flatten(1)
 
 
 def _in_best_groups(ranks: Tensor, groups: ExpertGroups) -> Tensor:

@@ -44,6 +44,7 @@ from warmstate.kernels.params import (
     Routing,
     StreamDims,
     Weight,
+    WindowDims,
 )
 from warmstate.kernels.reference import Kernels
 from warmstate.kernels.sampling import NO_EDIT, Draw, Edit
@@ -345,10 +346,29 @@ def rotate_and_store(inputs: Inputs, dims: AttentionDims) -> Run:
 
 def attention(inputs: Inputs, dims: AttentionDims) -> Run:
     q = inputs.contiguous(dims.heads * dims.head_dim)
-    gate = inputs.columns(q.shape[1]) if dims.output_gate else None
+    gate = inputs.columns(dims.gate_size) if dims.gate_size else None
     kv = inputs.pages(dims.kv_heads, dims.head_dim)
     scale = 0.8 * dims.head_dim**-0.5
     return lambda: [inputs.kernels.attention(q, gate, scale, kv, inputs.batch, dims.skips_first_key, KV_SCALES)]
+
+
+def window_attention(inputs: Inputs, dims: WindowDims) -> Run:
+    """Its keys come through `rotate_and_store`, since pages of this type and size may be that kernel's only ones."""
+    kernels, own = inputs.kernels, dims.attention
+    qkv = inputs.columns((own.heads + 2 * own.kv_heads) * own.head_dim)
+    gate = inputs.columns(own.gate_size) if own.gate_size else None
+    norms = (inputs.norm(own.head_dim), inputs.norm(own.head_dim)) if own.qk_norm else None
+    (rotary, batch), rings = inputs.rotation(own.rotary_dim), inputs.slots(dims.state_shape, kernels.dtype)
+    fresh, in_order = kernels.fresh_pages(rings, batch)
+    q = kernels.rotate_and_store(qkv, norms, rotary, fresh.fill_(torch.nan), in_order)
+    return lambda: [kernels.window_attention(q, gate, 0.8 * own.head_dim**-0.5, fresh, rings, batch)]
+
+
+def advance_windows(inputs: Inputs, dims: WindowDims) -> Run:
+    rings = inputs.slots(dims.state_shape, inputs.kernels.dtype)
+    fresh, _ = inputs.kernels.fresh_pages(rings, inputs.batch)
+    fresh.copy_(inputs.normal(*fresh.shape))
+    return lambda: [inputs.kernels.advance_windows(fresh, rings, inputs.batch)]
 
 
 def causal_conv(inputs: Inputs, dims: ConvDims) -> Run:
@@ -519,6 +539,8 @@ CASES: dict[str, Callable[[Inputs, Any], Run]] = {
     "gated_rms_norm": gated_rms_norm,
     "rotate_and_store": rotate_and_store,
     "attention": attention,
+    "window_attention": window_attention,
+    "advance_windows": advance_windows,
     "causal_conv": causal_conv,
     "recurrence": recurrence,
     "hash_ngrams": hash_ngrams,

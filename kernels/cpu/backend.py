@@ -127,7 +127,8 @@ class CpuKernels(Kernels):
             self._graph.append(partial(function, *map(_by_address, tensors)))
 
     def empty(self, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self._activations.empty(rows, width).view(dtype or torch.float32)
+        dtype = dtype or torch.float32
+        return self._activations.empty(rows, width * dtype.itemsize // 4).view(dtype)
 
     def pack(self, matrix: Matrix, activation: Activation = Activation.NONE, sensitive: bool = False) -> Weight:
         """With a `quantization`, dense weights that are not rounded to int4 are rounded to int8."""
@@ -314,8 +315,20 @@ class CpuKernels(Kernels):
         rows = batch.num_rows, batch.query_starts, batch.context_lengths, batch.pages, batch.page_starts
         scale *= kv_scales.k
         arguments = y, q, *gating, scale, skips_first_key, heads, *_pages(kv), *rows, kv_scales.v
-        self._call("attention", *arguments, False, None, 0, 0)
+        self._call("attention", *arguments, _gates_whole_heads(q, gate), None, 0, 0)
         return y
+
+    def window_attention(
+        self, q: Tensor, gate: Tensor | None, scale: float, fresh: Tensor, rings: Tensor, batch: Batch
+    ) -> Tensor:
+        y, heads = self._activations.empty(*q.shape), q.shape[1] // rings.shape[4]
+        gating = gate, 0 if gate is None else gate.stride(0), _gates_whole_heads(q, gate)
+        self._call("window_attention", y, q, *gating, scale, heads, *_windows(fresh, rings, batch))
+        return y
+
+    def advance_windows(self, fresh: Tensor, rings: Tensor, batch: Batch) -> Tensor:
+        self._call("advance_windows", *_windows(fresh, rings, batch), batch.kept_lengths, batch.snapshot_slots)
+        return rings
 
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
         y = self._activations.empty(*x.shape)
@@ -382,6 +395,11 @@ class CpuKernels(Kernels):
         self._call("sample", tokens, logits, logits.stride(0), logits.shape[1], table, len(draws))
         return tokens
 
+    def _count_up(self, count: int) -> Tensor:
+        y = self.empty(1, count, torch.int32)[0]
+        self._call("count_up", y, count)
+        return y
+
     def _use(self, isa: str) -> None:
         """Weights that were packed before may not fit the new set."""
         self._isa, self.name = isa, f"cpu ({isa})"
@@ -424,6 +442,16 @@ def _rotation(rotary: Rotary | None) -> tuple[Tensor | float | None, ...]:
 def _pages(kv: Tensor) -> tuple[Tensor | int, ...]:
     _require_whole_vectors("a head width", kv.shape[4])
     return kv, kv.itemsize, kv.stride(0), *kv.shape[2:]
+
+
+def _windows(fresh: Tensor, rings: Tensor, batch: Batch) -> tuple[Tensor | int, ...]:
+    _require_whole_vectors("a head width", rings.shape[4])
+    rows = batch.num_rows, batch.query_starts, batch.context_lengths, batch.slots, batch.has_initial_state
+    return fresh, rings, rings.dtype == torch.bfloat16, rings.stride(0), *rings.shape[2:], *rows
+
+
+def _gates_whole_heads(q: Tensor, gate: Tensor | None) -> bool:
+    return gate is not None and gate.shape != q.shape
 
 
 def _stages(calls: list[Any]) -> list[Callable[[], object]]:

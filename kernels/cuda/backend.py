@@ -32,6 +32,7 @@ from warmstate.kernels.cuda import (
     sampling,
     scaled_mm,
     tiles,
+    windows,
 )
 from warmstate.kernels.cuda.choice import Chooser
 from warmstate.kernels.cuda.chunked import MIN_CHUNKED_TOKENS, ChunkedPrefill, load_chunked_rule
@@ -350,6 +351,15 @@ class CudaKernels(Kernels):
         for tile in tiles.for_attention(self.capability, self.dtype, kv.dtype == FP8):
             attention.run(self.launch, call, tile._replace(most_tokens=min(tile.most_tokens, longest)), skips_first_key)
         return call.y
+
+    def window_attention(
+        self, q: Tensor, gate: Tensor | None, scale: float, fresh: Tensor, rings: Tensor, batch: Batch
+    ) -> Tensor:
+        return windows.attend(self.launch, q, gate, scale, fresh, rings, batch)
+
+    def advance_windows(self, fresh: Tensor, rings: Tensor, batch: Batch) -> Tensor:
+        windows.advance(self.launch, fresh, rings, batch)
+        return rings
 
     def store_latents(
         self,

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from warmstate.runtime.models.families.config import UnsupportedConfig
+from warmstate.runtime.models.families.config import SLIDING, UnsupportedConfig
 from warmstate.runtime.models.mixers.interface import Rope, RopeTable
 
 FIXED_ROPE_TYPES = ("linear", "llama3", "proportional", "yarn")
@@ -19,7 +19,8 @@ def rope_table(config: Any, rope: Rope) -> RopeTable:
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](config, layer_type=rope.layer_type)
     elif rope_type == "default":
         frequencies = 1 / parameters["rope_theta"] ** (torch.arange(0, rope.width, 2) / rope.width)
-        if divisors := getattr(config, "rope_divisors", None):  # from a GGUF file
+        divisors = getattr(config, "rope_divisors", None)  # from a GGUF file
+        if divisors and rope.layer_type != SLIDING:
             frequencies /= torch.tensor(divisors)
     else:
         raise UnsupportedConfig(f"rope type {rope_type!r}", f"plain RoPE, {', '.join(FIXED_ROPE_TYPES)}")

@@ -13,6 +13,8 @@ from warmstate.runtime.worker.sampling import SCORED_AT_ONCE
 GREEDY = SamplingParams(max_tokens=7, temperature=0, logprobs=0, ignore_eos=True)
 EXACT = 2e-4
 HYBRIDS = ("dense", "moe", "next", "granite", "granite_moe", "nemotron", "lfm2", "lfm2_moe", "olmo")
+HYBRIDS += ("lfm3", "falcon")
+VARIANTS = ("lfm3_plain", "falcon_norm", "falcon_norm_first")
 
 
 def engine(folder, **options):
@@ -31,7 +33,7 @@ def cold_then_warm(llm):
 
 @pytest.mark.parametrize(
     ("name", "oracle_name"),
-    [(name, name) for name in (*HYBRIDS, "nemotron_latent", "olmo_rope", "llama", "qwen3", "qwen3_moe")]
+    [(name, name) for name in (*HYBRIDS, *VARIANTS, "nemotron_latent", "olmo_rope", "llama", "qwen3", "qwen3_moe")]
     + [("published", "dense"), ("moe_published", "moe"), ("fp8", "fp8_widened")],
 )
 def test_every_family_and_layout_matches_transformers_cold_and_warm(model, name, oracle_name):

@@ -1,5 +1,7 @@
 """Every kernel in every variant, at sizes that are multiples of as little as possible."""
 
+from dataclasses import replace
+
 import torch
 
 from warmstate.kernels.interface import Batch, BatchRow
@@ -18,6 +20,7 @@ from warmstate.kernels.params import (
     PatchDims,
     RecurrenceDims,
     StreamDims,
+    WindowDims,
 )
 from warmstate.kernels.reference import FP8
 
@@ -27,8 +30,10 @@ def awkward_cases(lanes):
     attention = [
         AttentionDims(6, 2, 3 * lanes, 12, qk_norm=True, output_gate=True),
         AttentionDims(2, 2, 3 * lanes, 3 * lanes, skips_first_key=True),
-        AttentionDims(5, 1, 2 * lanes, 0),
+        AttentionDims(5, 1, 2 * lanes, 0, head_gate=True),
     ]
+    windows = [WindowDims(replace(attention[0], output_gate=False, head_gate=True), 21), WindowDims(attention[1], 1)]
+    windows.append(WindowDims(AttentionDims(5, 1, 2 * lanes, 0, output_gate=True), 37 * lanes // 2))
     latent = [LatentDims(3, 6 * lanes, 2 * lanes, rope=True, output_gate=True), LatentDims(2, 3 * lanes, lanes)]
     dims = {
         "matmul": [MatmulDims(203, activation) for activation in Activation]
@@ -57,6 +62,8 @@ def awkward_cases(lanes):
         ],
         "rotate_and_store": attention,
         "attention": attention,
+        "window_attention": windows,
+        "advance_windows": windows[:2],
         "causal_conv": [
             ConvDims(11 * lanes, 4),
             ConvDims(3 * lanes, 2, bias=True, silu=False),

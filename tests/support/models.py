@@ -87,6 +87,14 @@ LFM2_MOE = COMMON | {
     "moe_intermediate_size": 48,
     "routed_scaling_factor": 1.5,
 }
+LFM3 = COMMON | {
+    "model_type": "lfm3",
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "conv", "full_attention", "sliding_attention"],
+    "head_dim": 32,
+    "sliding_window": 21,
+    "bos_token_id": None,
+}
 FALCON = COMMON | {
     "model_type": "falcon_h1",
     "num_hidden_layers": 2,
@@ -304,6 +312,8 @@ RECIPES = {
     "nemotron_latent": lambda f: write_model(f, NEMOTRON | {"moe_latent_size": 32, "norm_topk_prob": False}),
     "lfm2": lambda f: write_model(f, LFM2),
     "lfm2_moe": lambda f: edit_tensors(write_model(f, LFM2_MOE), lambda t: split_experts(t, ("w1", "w3"), "w2")),
+    "lfm3": lambda f: edit_tensors(write_model(f, LFM3), lambda t: rename(t, ("g_proj", "gate_proj"))),
+    "lfm3_plain": lambda f: write_model(f, LFM3 | {"use_sandwich_norm": False, "use_attention_gate": False}),
     "falcon": lambda f: write_model(f, FALCON),
     "falcon_norm": lambda f: write_model(f, FALCON | {"mamba_rms_norm": True, "mamba_n_groups": 2}),
     "falcon_norm_first": lambda f: write_model(f, FALCON | {"mamba_rms_norm": True, "mamba_norm_before_gate": True}),

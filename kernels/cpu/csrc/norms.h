@@ -43,7 +43,8 @@ void add_rms_norm(float* y, float* residual, const float* delta, float scale, lo
 }
 
 void gated_rms_norm(float* y, const float* x, const float* gate, long gate_stride, long tokens, long width,
-                    const float* weight, float eps, long group_size, bool gate_first, bool is_sigmoid, bool normalizes) {
+                    const float* weight, float eps, long group_size, bool gate_first, bool is_sigmoid,
+                    bool normalizes) {
     parallel_rows(tokens, [&](long t) {
         float* row = y + t * width;
         if (gate_first) gate_row(row, x + t * width, gate + t * gate_stride, width, is_sigmoid);

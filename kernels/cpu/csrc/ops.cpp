@@ -17,6 +17,7 @@
 #include "sampling.h"
 #include "streams.h"
 #include "vision.h"
+#include "windows.h"
 
 namespace {
 
@@ -70,6 +71,9 @@ constexpr Op OPS[] = {
     OP(advance_states),
     OP(rotate_into_pages),
     OP(attention),
+    OP(count_up),
+    OP(window_attention),
+    OP(advance_windows),
     OP(store_latents),
     OP(concat),
     OP(hash_ngrams),

@@ -7,6 +7,7 @@ from warmstate.runtime.models.families import (
     falcon_h1,
     granite,
     lfm2,
+    lfm3,
     llama,
     nemotron_h,
     olmo_hybrid,
@@ -21,6 +22,7 @@ FAMILIES: dict[str, Callable[[Any], Dims]] = {
     "granitemoehybrid": granite.describe,
     "lfm2": lfm2.describe,
     "lfm2_moe": lfm2.describe_moe,
+    "lfm3": lfm3.describe,
     "llama": llama.describe,
     "nemotron_h": nemotron_h.describe,
     "olmo_hybrid": olmo_hybrid.describe,
@@ -33,6 +35,7 @@ FAMILIES: dict[str, Callable[[Any], Dims]] = {
 GGUF_ARCHITECTURES = {
     architecture.name: architecture
     for architecture in (
+        *lfm3.GGUF,
         *llama.GGUF,
         *qwen3.GGUF,
         *qwen3_5.GGUF,

@@ -6,7 +6,7 @@ from warmstate.kernels.params import AttentionDims, RecurrenceDims
 from warmstate.runtime.models.mixers.interface import MixerSpec
 from warmstate.runtime.models.spec import BlockSpec
 
-ATTENTION, LINEAR = "full_attention", "linear_attention"
+ATTENTION, LINEAR, SLIDING = "full_attention", "linear_attention", "sliding_attention"
 LEGACY_LAYER_TYPES = {"attention": ATTENTION, "mamba": LINEAR}
 
 

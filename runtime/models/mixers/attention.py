@@ -58,14 +58,15 @@ class AttentionSpec(MixerSpec):
         return cases
 
     def parameters(self, active: bool) -> int:
-        query_sized = 3 if self.dims.output_gate else 2
-        return self.hidden * (query_sized * self.query_size + 2 * self.kv_size)
+        return self.hidden * (2 * self.query_size + 2 * self.kv_size + self.dims.gate_size)
 
     def build(self, load: Loader, at: str, index: int) -> Attention:
         dims, own, kv_shard = self.dims, self.sliced(load.shard), load.shard.among(self.dims.kv_heads)
         parts = 2 if dims.output_gate else 1  # each head's queries are followed by its gate
         queries = load.own_outputs(load.matrix(f"{at}.q_proj", parts * self.query_size, self.hidden))
         q, *gate = queries.split([dims.head_dim] * parts)
+        if dims.head_gate:
+            gate = [load.own_outputs(load.matrix(f"{at}.g_proj", dims.heads, self.hidden))]
         k = load.own_outputs(load.matrix(f"{at}.k_proj", self.kv_size, self.hidden), shard=kv_shard)
         v = load.own_outputs(load.matrix(f"{at}.v_proj", self.kv_size, self.hidden), shard=kv_shard)
         q_norm, k_norm = (f"{at}.{name}" for name in self.norm_names)
@@ -119,6 +120,10 @@ class Attention:
 
     def store(self, kernels: Kernels, x: Tensor, cache: CacheTensors, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """Writes the tokens' keys and values to their pages. Returns their queries and any gate."""
+        return self.project(kernels, x, cache[self.field_name][self.index], batch)
+
+    def project(self, kernels: Kernels, x: Tensor, kv: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """Does the same with any pages."""
         projected = kernels.matmul(x, self.in_proj)
         qkv, gate = projected.tensor_split([self.query_size + 2 * self.kv_size], dim=1)
         if self.full_norms:
@@ -126,6 +131,5 @@ class Attention:
             q_norm, k_norm = self.full_norms
             q_norm(kernels, q)
             k_norm(kernels, k)
-        kv = cache[self.field_name][self.index]
         q = kernels.rotate_and_store(qkv, self.head_norms, self.rotary, kv, batch, self.store_scales)
         return q, gate if gate.numel() else None
