@@ -109,9 +109,9 @@ class Limits(NamedTuple):
     def speed(self, cell: Cell, dims: Dims, weight_bytes: float, is_quantized: bool) -> float:
         """The tokens a second that arithmetic allows, and for a decode without drafts also memory traffic."""
         products = 2 * (dims.body_parameters(active=True) + (dims.vocab * dims.hidden if cell.streams else 0))
-        seconds = products / (self.int8 if is_quantized else self.bf16) + 4 * cell.context * dims.query_size / self.bf16
+        seconds = products / (self.int8 if is_quantized else self.bf16) + dims.attention_flops(cell.context) / self.bf16
         if cell.streams:
-            own = dims.state_bytes(2) + cell.context * dims.kv_bytes_per_token(2)
+            own = dims.state_bytes(2) + dims.kv_tokens_read(cell.context) * dims.kv_bytes_per_token(2)
             seconds = max(seconds, (weight_bytes / cell.streams + own) / self.bytes)
         return 1 / seconds
 

@@ -68,10 +68,11 @@ def _step_bytes(model: Model, dims: Dims, contexts: list[int], tokens: int) -> f
     active, total = dims.body_parameters(active=True), dims.body_parameters(active=False)
     unchosen = 1 - model.config.get("num_experts_per_tok", 1) / model.config.get("num_experts", 1)
     weights = total - (total - active) * unchosen ** (tokens - 1)
-    cache = 2 * len(contexts) * dims.state_bytes(2) + sum(contexts) * dims.kv_bytes_per_token(2)
+    read = sum(dims.kv_tokens_read(context, tokens // len(contexts)) for context in contexts)
+    cache = 2 * len(contexts) * dims.state_bytes(2) + read * dims.kv_bytes_per_token(2)
     return float(weights * BYTES_PER_WEIGHT[model.stored] + 2 * dims.vocab * dims.hidden + cache)
 
 
 def _step_flops(dims: Dims, contexts: list[int], new: int) -> float:
-    attention = sum(4 * dims.query_size * new * (context + new / 2) for context in contexts)
+    attention = sum(new * dims.attention_flops(context + new // 2) for context in contexts)
     return 2 * len(contexts) * (new * dims.body_parameters(active=True) + dims.vocab * dims.hidden) + attention

@@ -6,6 +6,7 @@ import hashlib
 import json
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -82,10 +83,21 @@ class Dims:
         readers = 1 + sum(block.pre_norm is not None for block in self.blocks)
         return sum(block.mixer.parameters(active) for block in self.blocks) + readers * self.residual.reader_parameters
 
-    @property
-    def query_size(self) -> int:
-        """The width of the attention queries, summed over layers."""
-        return sum(block.mixer.query_size for block in self.blocks)
+    def attention_flops(self, context: int) -> int:
+        """Counts the arithmetic of one token's attention to so many before it, in all layers."""
+        return sum(layers * mixer.attention_flops(context) for mixer, layers in self._attending.items())
+
+    def kv_tokens_read(self, context: int, queries: int = 1) -> float:
+        """Gives what a run of queries reads of a context's pages, in tokens. Sparse attention skips most of them."""
+
+        def values(context: int) -> int:
+            return sum(layers * mixer.kv_values_read(context, queries) for mixer, layers in self._attending.items())
+
+        return values(context) / max(1, values(1))
+
+    @cached_property
+    def _attending(self) -> Counter[MixerSpec]:
+        return Counter(block.mixer for block in self.blocks if block.mixer.query_size)
 
     def kernel_cases(self, adapted: bool = False) -> list[KernelCase]:
         """Lists every kernel that the model runs, once for each shape. If `adapted`, products come with deltas too."""

@@ -37,7 +37,7 @@ class CostModel:
         self._active = dims.body_parameters(active=True)
         self._all = dims.body_parameters(active=False)
         self._head_bytes = dims.vocab * dims.hidden * config.itemsize
-        self._flops_per_pair = 4 * dims.query_size
+        self._dims = dims
         self._bytes_per_weight = bytes_per_weight(config, weights)
         self._state_bytes = layout.state_bytes
         self._kv_bytes = layout.kv_bytes_per_token
@@ -50,10 +50,11 @@ class CostModel:
     def forward_seconds(self, rows: list[tuple[int, int]]) -> float:
         """The time of one forward over rows of (tokens already computed, new tokens)."""
         tokens = sum(new for _, new in rows)
-        pairs = sum(new * (past + new // 2) for past, new in rows)
-        flops = 2 * self._active * tokens + self._flops_per_pair * pairs
+        attention = sum(new * self._dims.attention_flops(past + new // 2) for past, new in rows)
+        flops = 2 * self._active * tokens + attention
         weights = self._bytes_per_weight * min(self._all, self._active * tokens)  # each token may wake other experts
-        traffic = weights + self._head_bytes + sum(2 * self._state_bytes + past * self._kv_bytes for past, _ in rows)
+        kv = self._kv_bytes * sum(self._dims.kv_tokens_read(past, new) for past, new in rows)
+        traffic = weights + self._head_bytes + 2 * self._state_bytes * len(rows) + kv
         return STEP_OVERHEAD_SECONDS + max(flops / self._flops, traffic / self._bandwidth)
 
     def execute(self, step: Step) -> StepResult:

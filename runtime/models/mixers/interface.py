@@ -87,6 +87,14 @@ class MixerSpec(ABC):
         """The width of the queries that attend to cached keys."""
         return 0
 
+    def attention_flops(self, context: int) -> int:
+        """Counts the arithmetic of one token's attention to so many before it."""
+        return 4 * self.query_size * context
+
+    def kv_values_read(self, context: int, queries: int) -> int:
+        """Counts the values that a run of queries reads from the pages of a context."""
+        return context * sum(field.nbytes(1) for field in self.cache_fields() if field.scope == "token")
+
     @property
     def rope(self) -> Rope | None:
         return None

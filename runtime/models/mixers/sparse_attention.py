@@ -53,6 +53,16 @@ class SparseAttentionSpec(AttentionSpec):
     def parameters(self, active: bool) -> int:
         return super().parameters(active) + self.hidden * self.index_size
 
+    def attention_flops(self, context: int) -> int:
+        indexer = self.indexer
+        scoring = 2 * indexer.heads * indexer.head_dim * (context // indexer.group_size)
+        return scoring + super().attention_flops(min(context, indexer.budget))
+
+    def kv_values_read(self, context: int, queries: int) -> int:
+        """All of the index is read, and of the KV at most what each query picks."""
+        unpicked = max(0, context - queries * self.indexer.budget)
+        return super().kv_values_read(context, queries) - 2 * self.kv_size * unpicked
+
     def build(self, load: Loader, at: str, index: int) -> SparseAttention:
         q_norm, k_norm = (load.norm(f"{at}.indexer.{part}_layernorm", self.indexer.head_dim) for part in "qk")
         projection = load.matrix(f"{at}.indexer.index_qk_proj", self.index_size, self.hidden)
