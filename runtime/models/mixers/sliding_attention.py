@@ -31,6 +31,10 @@ class SlidingAttentionSpec(MixerSpec):
         return WindowDims(self.attention.dims, self.window)
 
     @property
+    def query_size(self) -> int:
+        return self.attention.query_size
+
+    @property
     def rope(self) -> Rope | None:
         return self.attention.rope
 
@@ -46,6 +50,9 @@ class SlidingAttentionSpec(MixerSpec):
 
     def parameters(self, active: bool) -> int:
         return self.attention.parameters(active)
+
+    def attention_flops(self, context: int) -> int:
+        return super().attention_flops(min(context, self.window))
 
     def build(self, load: Loader, at: str, index: int) -> SlidingAttention:
         return SlidingAttention(replace(self.attention.build(load, at, index), store_scales=UNSCALED))
