@@ -95,6 +95,11 @@ class Groups(NamedTuple):
     top_k: int
     first: int  # the position at which they start: 1 with `skips_first_key`, else 0
 
+    @property
+    def first_to_choose(self) -> int:
+        """The first position that has more whole groups than it may pick. Before it, attention is dense."""
+        return (self.top_k + 1) * self.size + self.first - 1
+
 
 class SparseDims(NamedTuple):
     attention: AttentionDims

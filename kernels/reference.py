@@ -394,18 +394,16 @@ class Kernels:
     ) -> Tensor:
         """Norms and rotates an indexer's q, and returns it. Each group that closes gets its mean k, treated alike.
 
-        That goes to `keys` [pages, block / group size, width]. If the call `advances`, it updates
-        `open_groups` [slots, width + OPEN_GROUP_ROOM] and its snapshots.
+        `qk` is contiguous. Those go to `keys` [pages, block / group size, width]. If the call `advances`, it
+        updates `open_groups` [slots, width + OPEN_GROUP_ROOM] and its snapshots.
         """
         _, entries, width = keys.shape
         tokens, k, positions = sparse.pool(qk[:, -width:].float(), groups, open_groups, batch, advances)
         q, k = _rms_norm(qk[:, :-width].unflatten(1, (-1, width)), norms[0]), _rms_norm(k[:, None], norms[1])
         if rotary:
             q, k = _rotate(q, rotary, batch.rotary_positions), _rotate(k, rotary, positions)
-        if keys.dtype == FP8:
-            k = k.clamp(torch.finfo(FP8).min, torch.finfo(FP8).max)
         places = batch.kv_places[tokens].long() // groups.size
-        keys[places // entries, places % entries] = k[:, 0].to(keys.dtype)
+        keys[places // entries, places % entries] = _saturated(k[:, 0], keys.dtype)
         return q.flatten(1).to(qk.dtype)
 
     def pick_groups(self, q: Tensor, groups: Groups, keys: Tensor, batch: Batch) -> Tensor:
@@ -426,7 +424,7 @@ class Kernels:
         batch: Batch,
         kv_scales: KvScales = UNSCALED,
     ) -> Tensor:
-        """Runs `attention` over each token's picked groups, and the tokens after its last whole group."""
+        """Runs `attention` over each token's picked groups, and those after its last whole one. A gate is as wide as q."""
         return _attention(q, gate, scale, kv, batch, bool(groups.first), kv_scales, (picks, groups))
 
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:

@@ -29,10 +29,10 @@ def pool(k: Tensor, groups: Groups, open_groups: Tensor, batch: Batch, advances:
     for (start, end), slot, is_warm, kept in zip(pairwise(batch.query_starts.tolist()), *fields, strict=True):
         state = open_groups[slot].clone() if is_warm else torch.zeros_like(open_groups[0])
         for t in range(start, end):
-            place = (positions[t] - groups.first) % groups.size
-            if place == 0:
-                state[width : width + AXES] = shifts[t]
             if positions[t] >= groups.first:
+                place = (positions[t] - groups.first) % groups.size
+                if place == 0:
+                    state[:width], state[width : width + AXES] = 0, shifts[t]
                 state[:width] += k[t]
                 if place == groups.size - 1:
                     closing.append(t)

@@ -1,15 +1,18 @@
 """Seeded runs of every kernel at a model's shapes: for the self-check, tests and timings."""
 
+import math
 import statistics
 import time
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from warmstate.kernels import sparse
 from warmstate.kernels.deltas import ENTRY_WORDS, Deltas, Factors, Piece, Selection, upload
 from warmstate.kernels.formats import FP8_BLOCK, GGUF_BLOCKS, Format
 from warmstate.kernels.formats.matrix import Matrix
@@ -17,6 +20,7 @@ from warmstate.kernels.formats.quants import MatrixPart
 from warmstate.kernels.formats.table import Table
 from warmstate.kernels.interface import AXES, Batch, BatchRow, Snapshot
 from warmstate.kernels.params import (
+    OPEN_GROUP_ROOM,
     RECENT_TOKENS,
     Activation,
     AttentionDims,
@@ -27,6 +31,7 @@ from warmstate.kernels.params import (
     GatedNorm,
     GatedNormDims,
     Gelu,
+    Groups,
     HeadMatmulDims,
     KernelCase,
     KvScales,
@@ -42,6 +47,7 @@ from warmstate.kernels.params import (
     RecurrenceDims,
     Rotary,
     Routing,
+    SparseDims,
     StreamDims,
     Weight,
     WindowDims,
@@ -79,6 +85,7 @@ _HALVES = {
 }
 MAX_EXPERT_WEIGHTS = 1 << 22  # a case leaves out experts, to keep each of its matrices below this
 SWIGLU_LIMIT = 1.5  # which many factors reach
+TOP_KS = 5, 66  # of groups, at most, so that short rows choose: within one split of keys, and in two
 KV_SCALES = KvScales(0.75, 1.5)
 DRAWS = [
     Draw(temperature=0, top_k=0, top_p=1, min_p=0, key=0),
@@ -194,6 +201,17 @@ class Inputs:
             used = (row.start + len(row.token_ids) - 1) % self.block_size + 1
             kv[list(row.pages[-1:]), :, :, used:] = torch.nan
         return torch.stack([kv, kv], dim=1).to(self.kernels.device, self.kernels.kv_dtype)[:, 1]
+
+    def groups(self, dims: SparseDims) -> list[Groups]:
+        """Gives the layer's groups, cut down to fit these pages and rows."""
+        size, top_k, first = dims.groups
+        return [Groups(math.gcd(size, self.block_size), few, first) for few in sorted({min(top_k, k) for k in TOP_KS})]
+
+    def index_keys(self, width: int, groups: Groups) -> Tensor:
+        """Makes one layer's index keys in every page. They are whole numbers, so that scores are exact and tie."""
+        by_token = self.pages(1, width)[:, :, 0].float().round()
+        last = (groups.first - 1) % groups.size
+        return by_token[:, :, last :: groups.size].contiguous().to(self.kernels.kv_dtype)[:, 1]
 
 
 def random_matrix(format: Format, shape: tuple[int, ...], random: torch.Generator) -> Matrix:
@@ -486,6 +504,34 @@ def latent_attention(inputs: Inputs, dims: LatentDims) -> Run:
     return lambda: [inputs.kernels.latent_attention(q, q_shared, gate, scale, kv, inputs.batch, KV_SCALES.k)]
 
 
+def pool_and_store(inputs: Inputs, dims: SparseDims) -> Run:
+    width, groups = dims.indexer.head_dim, inputs.groups(dims)[0]
+    qk, norms = inputs.contiguous((dims.indexer.heads + 1) * width), (inputs.norm(width), inputs.norm(width))
+    rotary, batch = inputs.rotation(dims.attention.rotary_dim)
+    keys, state = inputs.index_keys(width, groups), inputs.slots((width + OPEN_GROUP_ROOM,), torch.float32)
+    state[:, width:].round_()
+    kernel = partial(inputs.kernels.pool_and_store, qk, norms, rotary, groups, keys, state, batch)
+    return lambda: [kernel(advances=False), state.clone(), kernel(), keys, state]
+
+
+def pick_groups(inputs: Inputs, dims: SparseDims) -> Run:
+    width, all_groups = dims.indexer.head_dim, inputs.groups(dims)
+    q, keys = inputs.contiguous(dims.indexer.heads * width).round(), inputs.index_keys(width, all_groups[0])
+    return lambda: [inputs.kernels.pick_groups(q, groups, keys, inputs.batch) for groups in all_groups]
+
+
+def sparse_attention(inputs: Inputs, dims: SparseDims) -> Run:
+    width, kernels = dims.attention.head_dim, inputs.kernels
+    q, kv = inputs.contiguous(dims.attention.heads * width), inputs.pages(dims.attention.kv_heads, width)
+    gate = inputs.columns(q.shape[1]) if dims.attention.output_gate else None
+    on_host, choices = Batch.of(inputs.rows, inputs.block_size, torch.device("cpu")), []
+    for groups in inputs.groups(dims):
+        keys = inputs.normal(len(kv), inputs.block_size // groups.size, 4)
+        choices.append((sparse.pick(inputs.normal(len(q), 16), groups, keys, on_host).to(kernels.device), groups))
+    scale = 0.8 * width**-0.5
+    return lambda: [kernels.sparse_attention(q, gate, scale, kv, *own, inputs.batch, KV_SCALES) for own in choices]
+
+
 def copy_slots(inputs: Inputs, shape: tuple[int, ...]) -> Run:
     dtypes = torch.float32, inputs.kernels.dtype
     states = [inputs.parameter(4, 2, *shape).to(dtype).transpose(0, 1) for dtype in dtypes]
@@ -552,6 +598,9 @@ CASES: dict[str, Callable[[Inputs, Any], Run]] = {
     "attend_patches": attend_patches,
     "store_latents": store_latents,
     "latent_attention": latent_attention,
+    "pool_and_store": pool_and_store,
+    "pick_groups": pick_groups,
+    "sparse_attention": sparse_attention,
     "copy_slots": copy_slots,
     "edit_logits": edit_logits,
     "sample": sample,

@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 PRODUCTS = ("matmul", "matmul_by_head", "experts")
 # These share a weight layout, so they stand or fall together.
 WEIGHT_KERNELS = ("pack", "pack_unrounded", "pack_coarse", "refine_logits", "embed", *PRODUCTS)
-STATE_KERNELS = ("advance_windows", "causal_conv", "hash_ngrams", "recurrence")
-ATTENTION_KERNELS = ("attention", "window_attention", "latent_attention")
+STATE_KERNELS = ("advance_windows", "causal_conv", "hash_ngrams", "recurrence", "pool_and_store")
+ATTENTION_KERNELS = ("attention", "window_attention", "latent_attention", "pick_groups", "sparse_attention")
 TOWER_KERNELS = ("layer_norm", "add_bias", "rotate_patches", "attend_patches")
 KERNELS_OUTSIDE_GRAPHS = ("copy_slots", "edit_logits", "sample", *TOWER_KERNELS)
 FP8_INPUT_TOLERANCE = 0.1  # three bits of mantissa leave about 0.04, and a gated product has two such factors

@@ -29,6 +29,7 @@ from warmstate.kernels.params import (
     Experts,
     GatedNorm,
     Gelu,
+    Groups,
     KvScales,
     LayerNorm,
     NgramGate,
@@ -51,6 +52,7 @@ ROW_TYPES = (  # of tables, as in csrc/ngrams.h. Rows of other types are whole b
     *(torch.float32, torch.float16, torch.bfloat16, Format.FP8),
     *(Format.Q4_0, Format.Q4_1, Format.Q5_0, Format.Q5_1, Format.Q8_0, Format.IQ4_NL),
 )
+ANY_POSITION = 1 << 31
 AMX_FORMATS = Format.Q4_K, Format.Q8_0, Format.FP8  # with dense weights, they reach each kind of product there
 
 _alive = weakref.WeakSet[Kernels]()  # they share the process's one pool of threads
@@ -309,20 +311,55 @@ class CpuKernels(Kernels):
         skips_first_key: bool = False,
         kv_scales: KvScales = UNSCALED,
     ) -> Tensor:
-        y = self._activations.empty(*q.shape)
-        gating = gate, 0 if gate is None else gate.stride(0)
-        heads = q.shape[1] // kv.shape[4]
-        rows = batch.num_rows, batch.query_starts, batch.context_lengths, batch.pages, batch.page_starts
-        scale *= kv_scales.k
-        arguments = y, q, *gating, scale, skips_first_key, heads, *_pages(kv), *rows, kv_scales.v
-        self._call("attention", *arguments, _gates_whole_heads(q, gate), None, 0, 0)
+        return self._attend(q, gate, scale, kv, batch, skips_first_key, kv_scales, ANY_POSITION)
+
+    def pool_and_store(
+        self,
+        qk: Tensor,
+        norms: tuple[Norm, Norm],
+        rotary: Rotary | None,
+        groups: Groups,
+        keys: Tensor,
+        open_groups: Tensor,
+        batch: Batch,
+        advances: bool = True,
+    ) -> Tensor:
+        q = self._activations.empty(len(qk), qk.shape[1] - keys.shape[2])
+        rotation = (*rotary, len(rotary.frequencies)) if rotary else (None, None, 1.0, 0)
+        inputs = qk, q.shape[1] // keys.shape[2], norms[0].weight, *norms[1], *rotation, groups.size, groups.first
+        slots = open_groups, open_groups.stride(0), advances, *_state_rows(batch), batch.snapshot_slots
+        arguments = *inputs, *_index_pages(keys), *slots, batch.positions, batch.rotary_positions, batch.kv_places
+        self._call("pool_and_store", q, *arguments)
+        batch.log_instead(partial(self._call, "pool_and_store", None, *arguments))
+        return q
+
+    def pick_groups(self, q: Tensor, groups: Groups, keys: Tensor, batch: Batch) -> Tensor:
+        picks = self.empty(len(q), groups.top_k, torch.int32)
+        heads = q.shape[1] // keys.shape[2]
+        self._call("pick_groups", picks, q, heads, *groups, *_index_pages(keys), *_paged_rows(batch))
+        return picks
+
+    def sparse_attention(
+        self,
+        q: Tensor,
+        gate: Tensor | None,
+        scale: float,
+        kv: Tensor,
+        picks: Tensor,
+        groups: Groups,
+        batch: Batch,
+        kv_scales: KvScales = UNSCALED,
+    ) -> Tensor:
+        y = self._attend(q, gate, scale, kv, batch, bool(groups.first), kv_scales, groups.first_to_choose)
+        inputs = q, *_gating(gate), scale * kv_scales.k, kv_scales.v, q.shape[1] // kv.shape[4]
+        self._call("attend_to_picks", y, *inputs, *_pages(kv), picks, *groups, *_paged_rows(batch))
         return y
 
     def window_attention(
         self, q: Tensor, gate: Tensor | None, scale: float, fresh: Tensor, rings: Tensor, batch: Batch
     ) -> Tensor:
         y, heads = self._activations.empty(*q.shape), q.shape[1] // rings.shape[4]
-        gating = gate, 0 if gate is None else gate.stride(0), _gates_whole_heads(q, gate)
+        gating = *_gating(gate), _gates_whole_heads(q, gate)
         self._call("window_attention", y, q, *gating, scale, heads, *_windows(fresh, rings, batch))
         return y
 
@@ -378,9 +415,8 @@ class CpuKernels(Kernels):
         y, heads = self._activations.empty(*q.shape), (q.shape[1] + q_shared.shape[1]) // kv.shape[2]
         rank, shared_dim = q.shape[1] // heads, q_shared.shape[1] // heads
         _require_whole_vectors("a shared key", shared_dim)
-        gating, pages = (gate, 0 if gate is None else gate.stride(0)), _pages(kv[:, None, None, :, :rank])
-        rows = batch.num_rows, batch.query_starts, batch.context_lengths, batch.pages, batch.page_starts
-        arguments = y, q, *gating, scale * kv_scale, False, heads, *pages, *rows, kv_scale
+        pages, rows = _pages(kv[:, None, None, :, :rank]), _paged_rows(batch)
+        arguments = y, q, *_gating(gate), scale * kv_scale, False, heads, *pages, *rows, ANY_POSITION, kv_scale
         self._call("attention", *arguments, True, q_shared, q_shared.stride(0), shared_dim)
         return y
 
@@ -398,6 +434,23 @@ class CpuKernels(Kernels):
     def _count_up(self, count: int) -> Tensor:
         y = self.empty(1, count, torch.int32)[0]
         self._call("count_up", y, count)
+        return y
+
+    def _attend(
+        self,
+        q: Tensor,
+        gate: Tensor | None,
+        scale: float,
+        kv: Tensor,
+        batch: Batch,
+        skips_first_key: bool,
+        kv_scales: KvScales,
+        limit: int,
+    ) -> Tensor:
+        """Gives dense attention's results for the tokens before position `limit`."""
+        y, heads = self._activations.empty(*q.shape), q.shape[1] // kv.shape[4]
+        inputs = q, *_gating(gate), scale * kv_scales.k, skips_first_key, heads, *_pages(kv), *_paged_rows(batch)
+        self._call("attention", y, *inputs, limit, kv_scales.v, _gates_whole_heads(q, gate), None, 0, 0)
         return y
 
     def _use(self, isa: str) -> None:
@@ -452,6 +505,19 @@ def _windows(fresh: Tensor, rings: Tensor, batch: Batch) -> tuple[Tensor | int, 
 
 def _gates_whole_heads(q: Tensor, gate: Tensor | None) -> bool:
     return gate is not None and gate.shape != q.shape
+
+
+def _index_pages(keys: Tensor) -> tuple[Tensor | int, ...]:
+    _require_whole_vectors("an index key", keys.shape[2])
+    return keys, keys.itemsize, keys.stride(0), *keys.shape[1:]
+
+
+def _paged_rows(batch: Batch) -> tuple[Tensor | int, ...]:
+    return batch.num_rows, batch.query_starts, batch.context_lengths, batch.pages, batch.page_starts
+
+
+def _gating(gate: Tensor | None) -> tuple[Tensor | None, int]:
+    return gate, 0 if gate is None else gate.stride(0)
 
 
 def _stages(calls: list[Any]) -> list[Callable[[], object]]:

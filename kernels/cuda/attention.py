@@ -114,7 +114,7 @@ def rotate_and_store(
 
 
 @triton.jit
-def _store_gated(
+def store_gated(
     y: tl.tensor, gate: tl.tensor, within: tl.tensor, values: tl.tensor, mask: tl.tensor, GATE_SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     """`y` and `gate` point to tokens. A gate serves GATE_SPAN columns, and with 0 there is none."""
@@ -239,7 +239,7 @@ def attend(
         start, tokens, item // chunks * QUERIES, kv_head, GROUP, WIDTH, QUERIES, BLOCK
     )
     if chunks == 1:
-        _store_gated(y + token * (HEADS * WIDTH), gate + token * gate_stride, within, mixed, inside, GATE_SPAN)
+        store_gated(y + token * (HEADS * WIDTH), gate + token * gate_stride, within, mixed, inside, GATE_SPAN)
     else:
         part = ((tl.load(part_starts + row) + item) * KV_HEADS + kv_head) * QUERIES + tl.arange(0, QUERIES)
         tl.store(partials + part[:, None] * WIDTH + column, mixed, mask=inside)
@@ -277,4 +277,4 @@ def merge_chunks(
         mixed = mixed * fade + tl.sum(values * weights[:, None], 0)
         total, top = total * fade + tl.sum(weights), new_top
     y_at, gate_at = y + token.to(tl.int64) * HEADS * WIDTH, gate + token.to(tl.int64) * gate_stride
-    _store_gated(y_at, gate_at, head * WIDTH + column, mixed / total, column < WIDTH, GATE_SPAN)
+    store_gated(y_at, gate_at, head * WIDTH + column, mixed / total, column < WIDTH, GATE_SPAN)

@@ -31,6 +31,7 @@ from warmstate.kernels.cuda import (
     norms,
     sampling,
     scaled_mm,
+    sparse,
     tiles,
     windows,
 )
@@ -52,6 +53,7 @@ from warmstate.kernels.params import (
     Conv,
     Experts,
     GatedNorm,
+    Groups,
     KernelCase,
     KvScales,
     NgramGate,
@@ -389,6 +391,44 @@ class CudaKernels(Kernels):
         for tile in tiles.for_latents(self.dtype):
             attention.run(self.launch, call, tile)
         return call.y
+
+    def pool_and_store(
+        self,
+        qk: Tensor,
+        norms: tuple[Norm, Norm],
+        rotary: Rotary | None,
+        groups: Groups,
+        keys: Tensor,
+        open_groups: Tensor,
+        batch: Batch,
+        advances: bool = True,
+    ) -> Tensor:
+        keys = keys.view(torch.uint8) if keys.dtype == FP8 else keys
+        return sparse.store_index(self.launch, qk, norms, rotary, groups, keys, open_groups, batch, advances)
+
+    def pick_groups(self, q: Tensor, groups: Groups, keys: Tensor, batch: Batch) -> Tensor:
+        return sparse.pick(self.launch, q, groups, self._readable(keys), batch)
+
+    def sparse_attention(
+        self,
+        q: Tensor,
+        gate: Tensor | None,
+        scale: float,
+        kv: Tensor,
+        picks: Tensor,
+        groups: Groups,
+        batch: Batch,
+        kv_scales: KvScales = UNSCALED,
+    ) -> Tensor:
+        """In a step with prompts, rows within the budget take dense attention's tiles, which span many tokens."""
+        y, longest_dense = torch.empty_like(q), 0
+        if batch.max_query_length > tiles.MAX_SHORT_TOKENS:
+            longest_dense, lengths = groups.first_to_choose, batch.context_lengths
+            dense = replace(batch, rows=(), context_lengths=lengths * (lengths <= longest_dense))
+            y = self.attention(q, gate, scale, kv, dense, bool(groups.first), kv_scales)
+        call = attention.Call(y, q, gate, self._readable(kv), scale * kv_scales.k, kv_scales.v, batch)
+        sparse.attend(self.launch, call, picks, groups, longest_dense)
+        return y
 
     def copy_slots(self, state: Tensor, pairs: Sequence[tuple[int, int]]) -> None:
         table, halves = to_device(np.array(pairs, np.int64), self.device), state.view(torch.int16)

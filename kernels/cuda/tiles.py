@@ -49,6 +49,7 @@ FLOAT32_ROWS = MatmulTile(16, 32, 32, warps=8, stages=2)  # no tensor cores, so 
 SHORT_ROWS = AttentionTile(1, MAX_SHORT_TOKENS, queries=16, keys=32, warps=4, stages=5, busy_programs=512)
 LONG_ROWS = AttentionTile(MAX_SHORT_TOKENS + 1, ANY_LENGTH, queries=64, keys=32, warps=4, stages=2, busy_programs=256)
 HOPPER_LONG_ROWS = LONG_ROWS._replace(queries=128, keys=64, warps=8)
+PICKED_KEYS = AttentionTile(1, ANY_LENGTH, queries=16, keys=32, warps=4, stages=3, busy_programs=512)
 FLOAT32_ATTENTION = AttentionTile(1, ANY_LENGTH, queries=16, keys=16, warps=8, stages=1, busy_programs=512)
 # A latent is twice as wide as the widest head, and so are a query's sums.
 SHORT_LATENTS = SHORT_ROWS._replace(warps=8, stages=3)

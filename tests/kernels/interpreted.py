@@ -21,7 +21,7 @@ from warmstate import LLM, SamplingParams
 from warmstate.kernels.checks.cases import DRAFTS, Inputs
 from warmstate.kernels.checks.selfcheck import FP8_INPUT_TOLERANCE, TOWER_KERNELS, check_and_repair, compare, difference
 from warmstate.kernels.cpu.backend import CpuKernels
-from warmstate.kernels.cuda import tiles
+from warmstate.kernels.cuda import sparse, tiles
 from warmstate.kernels.cuda.backend import CudaKernels
 from warmstate.kernels.cuda.chunked import load_chunked_rule
 from warmstate.kernels.cuda.ways import Way
@@ -95,6 +95,7 @@ def small_grids(monkeypatch):
     for name, tile in vars(tiles).items():
         if isinstance(tile, tiles.AttentionTile):
             monkeypatch.setattr(tiles, name, tile._replace(busy_programs=8))
+    monkeypatch.setattr(sparse, "MOST_SHARES", 1)
     monkeypatch.setattr(tiles, "FLOAT32_ROWS", tiles.MANY_ROWS._replace(rows=32, depth=128))
 
 
@@ -146,6 +147,18 @@ def test_fp8_kv(capability):
     kernels.kv_dtype = FP8
     for name in ("rotate_and_store", "attention", "store_latents", "latent_attention"):
         assert compare(kernels, AWKWARD[name][0], rows=ROWS[0]) < 5e-3
+
+
+@pytest.mark.parametrize("name", ["pool_and_store", "pick_groups", "sparse_attention"])
+def test_sparse_attention_with_fp8_kv_rejected_drafts_and_long_contexts(name, monkeypatch):
+    """The indexer's buffers fill several times, and its tokens go in two launches."""
+    for constant, value in ("CANDIDATES", 16), ("MOST_SHARES", 3), ("PICKING_PROGRAMS", 6):
+        monkeypatch.setattr(sparse, constant, value)
+    monkeypatch.setattr(tiles, "PICKED_KEYS", tiles.PICKED_KEYS._replace(busy_programs=64))
+    kernels = Interpreted(torch.float16)
+    kernels.kv_dtype = FP8
+    for case, rows in zip(AWKWARD[name], ([(1300, 2)], [(0, 1), (0, 0), (61, 6)]), strict=True):
+        assert compare(kernels, case, rows=rows, rejects=True) < 5e-3
 
 
 def test_fp8_kv_is_rounded_as_pytorch_rounds_it():

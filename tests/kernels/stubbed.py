@@ -25,6 +25,8 @@ from warmstate.kernels.cuda.backend import CudaKernels
 from warmstate.kernels.cuda.chunked import load_chunked_rule
 from warmstate.kernels.cuda.ways import Way
 from warmstate.kernels.formats import matrix
+from warmstate.kernels.params import AttentionDims, IndexerDims, KernelCase, SparseDims
+from warmstate.kernels.reference import FP8
 from warmstate.runtime.models.shapes import CONFIGS, SHAPES
 from warmstate.runtime.worker import runner, startup
 
@@ -137,6 +139,18 @@ def test_other_families_and_formats_fit_the_gpu(dtype, fresh_variants):
     for name in ("mixed", "IQ4_XS", "NVFP4", "Q4_K", "Q6_K"):
         for tokens in (1, 100):
             weight_results(kernels, STORED[name], tokens)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kv_dtype"), [(torch.bfloat16,) * 2, (torch.bfloat16, FP8), (torch.float32,) * 2], ids=str
+)
+def test_sparse_attention_fits_the_gpu(dtype, kv_dtype, fresh_variants):
+    """At the sizes of Qwen3.8-Flash-Next."""
+    kernels = Stubbed(dtype)
+    kernels.kv_dtype = kv_dtype
+    dims = SparseDims(AttentionDims(24, 2, 256, 64, qk_norm=True, output_gate=True), IndexerDims(4, 128, 2048, 4))
+    cases = [KernelCase(name, dims) for name in ("pool_and_store", "pick_groups", "sparse_attention")]
+    assert [check.fault for check in selfcheck.check_and_repair(kernels, cases)] == [None] * 3
 
 
 def test_adapters_kernels_fit_the_gpu(fresh_variants):

@@ -9,7 +9,7 @@ import torch
 
 from support.kernel_cases import awkward_cases
 from warmstate.kernels.checks.cases import CASES, DRAFTS, Inputs
-from warmstate.kernels.checks.selfcheck import check_and_repair, compare, tolerance
+from warmstate.kernels.checks.selfcheck import ATTENTION_KERNELS, STATE_KERNELS, check_and_repair, compare, tolerance
 from warmstate.kernels.cpu.backend import CpuKernels, instruction_sets
 from warmstate.kernels.formats.matrix import Matrix
 from warmstate.kernels.interface import Batch, BatchRow, Snapshot
@@ -18,6 +18,7 @@ from warmstate.kernels.params import (
     Conv,
     ConvDims,
     ExpertDims,
+    Groups,
     KernelCase,
     MatmulDims,
     Recurrence,
@@ -59,7 +60,7 @@ def test_a_kernel_matches_the_reference_at_awkward_sizes(isa, precision, name):
             assert error <= tolerance(kernels), case
 
 
-@pytest.mark.parametrize("name", ["causal_conv", "hash_ngrams", "recurrence", "attention"])
+@pytest.mark.parametrize("name", [*STATE_KERNELS, *ATTENTION_KERNELS])
 def test_rows_with_rejected_drafts_and_empty_rows(isa, name):
     for case in AWKWARD[name]:
         assert compare(CpuKernels(torch.float32, 3, isa=isa), case, rows=DRAFTS, rejects=True) < 1e-4, case
@@ -116,7 +117,7 @@ def test_rows_that_share_pages_have_the_bits_that_each_has_alone(isa, block_size
             assert torch.equal(kernels.attention(own_q, own_gate, 0.2, kv, Batch.of([row], block_size, CPU)), y)
 
 
-@pytest.mark.parametrize("name", ["causal_conv", "recurrence", "attention", "matmul"])
+@pytest.mark.parametrize("name", [*STATE_KERNELS, *ATTENTION_KERNELS, "matmul"])
 def test_many_threads_get_smaller_pieces_and_give_the_same_bits(isa, name):
     def results(threads, case):
         inputs = Inputs(CpuKernels(torch.bfloat16, threads, None, isa), snapshots=True)
@@ -126,6 +127,14 @@ def test_many_threads_get_smaller_pieces_and_give_the_same_bits(isa, name):
         alone = results(1, case)
         for threads in 3, 6, 24:
             assert all(map(torch.equal, alone, results(threads, case))), (case, threads)
+
+
+def test_a_long_contexts_groups_are_picked_in_waves(isa):
+    kernels, groups = CpuKernels(torch.bfloat16, 1, None, isa), Groups(4, 512, 1)
+    inputs = Inputs(kernels, [(2040, 20), (100_000, 30)])
+    q, keys = inputs.contiguous(4 * 16).round(), inputs.index_keys(16, groups)
+    got, want = (side.pick_groups(q, groups, keys, inputs.batch) for side in (kernels, Kernels(CPU, torch.bfloat16)))
+    assert torch.equal(got, want)
 
 
 @pytest.mark.parametrize("case", EXTREME, ids=lambda case: case.kernel)

@@ -9,15 +9,21 @@ import torch
 from transformers.models.qwen4 import modeling_qwen4
 from transformers.models.qwen4.configuration_qwen4 import Qwen4TextConfig
 
+from warmstate.kernels.cpu.backend import CpuKernels, instruction_sets
 from warmstate.kernels.formats.matrix import Matrix
-from warmstate.kernels.interface import AXES, Batch, BatchRow
+from warmstate.kernels.interface import AXES, Batch, BatchRow, Snapshot
 from warmstate.kernels.params import AttentionDims, IndexerDims
-from warmstate.kernels.reference import Kernels
+from warmstate.kernels.reference import FP8, Kernels
 from warmstate.runtime.models.loader import Loader
 from warmstate.runtime.models.mixers.interface import RopeTable
 from warmstate.runtime.models.mixers.sparse_attention import SparseAttentionSpec
-from warmstate.runtime.models.parallel.collectives import ALONE
+from warmstate.runtime.models.parallel import Shard
+from warmstate.runtime.models.parallel.collectives import ALONE, Collectives
+from warmstate.runtime.models.spec import BlockSpec, Dims
+from warmstate.runtime.protocol.config import EngineConfig
+from warmstate.runtime.protocol.errors import StartupError
 from warmstate.runtime.weights.source import WeightSource
+from warmstate.runtime.worker.sizing.budget import cache_layout
 
 HIDDEN, TOKENS, BLOCK, SLOTS = 48, 90, 8, 4
 SPEC = SparseAttentionSpec(
@@ -112,9 +118,9 @@ class Layer:
         return torch.cat([self.run(self.row(start, end)) for start, end in zip((0, *ends), ends, strict=False)])
 
 
-@pytest.fixture(params=["reference"])
+@pytest.fixture(params=["reference", "native"])
 def kernels(request):
-    return Kernels(CPU, torch.float32)
+    return CpuKernels(torch.float32, 2) if request.param == "native" else Kernels(CPU, torch.float32)
 
 
 def test_it_matches_transformers_through_an_image(theirs, expected, kernels):
@@ -130,3 +136,74 @@ def test_a_draft_heads_groups_start_at_its_second_token(theirs, expected, kernel
         assert torch.equal(layer.cache["draft_kv_open_group"][0, 0], before), "a guess changed the slot"
         layer.mixer.store(kernels, *layer.batch(layer.row(position, position + 1)))
     torch.testing.assert_close(torch.cat(guesses), expected(first=1)[29:], atol=1e-4, rtol=0)
+
+
+def test_tied_scores_go_to_the_earlier_group_as_in_transformers(theirs, expected, kernels, monkeypatch):
+    """With two heads, a quarter of the scores are zero. A query that may drop only a few groups chooses among those."""
+    ours = Layer(theirs, kernels).in_chunks(TOKENS)
+    torch.testing.assert_close(ours, expected(), atol=1e-4, rtol=0)
+    select = modeling_qwen4.select_topk_indices
+
+    def later_wins(scores, budget):
+        indices = select(scores.flip(-1), budget)
+        return indices.where(indices < 0, scores.shape[-1] - 1 - indices)
+
+    monkeypatch.setattr(modeling_qwen4, "select_topk_indices", later_wins)
+    assert (ours - expected()).abs().max() > 0.1, "no tie decided anything"
+
+
+@pytest.mark.parametrize(
+    ("field", "lost"),
+    [("kv", np.s_[:]), ("kv_index", np.s_[:]), ("kv_open_group", np.s_[..., :32]), ("kv_open_group", np.s_[..., 32:])],
+    ids=["KV", "index keys", "the open group's sum", "its RoPE shifts"],
+)
+def test_losing_a_field_would_be_noticed(theirs, expected, kernels, field, lost):
+    layer = Layer(theirs, kernels)
+    layer.run(layer.row(0, 31))
+    layer.cache[field][lost] = 0
+    assert (layer.run(layer.row(31, TOKENS)) - expected()[31:]).abs().max() > 0.1
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.bfloat16, FP8], ids=str)
+@pytest.mark.parametrize("isa", instruction_sets())
+def test_bits_are_the_same_across_chunks_batches_threads_hits_and_drafts(theirs, isa, kv_dtype):
+    def new_layer(threads):
+        kernels = CpuKernels(torch.float32, threads, None, isa)
+        kernels.kv_dtype = kv_dtype
+        return Layer(theirs, kernels)
+
+    whole = new_layer(1).in_chunks(TOKENS)
+    assert torch.equal(new_layer(3).in_chunks(1, 2, 7, 26, 27, 28, 29, 60, 61, TOKENS), whole)
+
+    layer = new_layer(2)
+    layer.run(layer.row(0, 60, snapshots=[Snapshot(31, 1)]))
+    for name in "kv", "kv_index":  # a hit inside a group and a page, whose copy has later tokens too
+        layer.cache[name][0, layer.PAGES :][:4] = layer.cache[name][0, :4]
+    together = layer.run(layer.row(60, 61), layer.row(31, TOKENS, slot=1), layer.row(0, 45, slot=2))
+    assert torch.equal(together, torch.cat([whole[60:61], whole[31:], whole[:45]]))
+
+    position = 45
+    for kept in 1, 3, 2, 5, 1, 6, 4, 1:
+        x, cache, batch = layer.batch(layer.row(position, position + 6, slot=2, num_kept=0))
+        x[kept:], batch = 9, replace(batch, state_log=[])
+        assert torch.equal(layer.mixer(layer.kernels, x, cache, batch)[:kept], whole[position : position + kept])
+        batch.kept_lengths[0], position = kept, position + kept
+        [keep] = batch.state_log
+        keep()
+    layer.run(layer.row(61, position))
+    assert torch.equal(*layer.cache["kv_open_group"][0, [0, 2]])
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_shards_pick_the_same_groups_and_add_up(theirs, expected, kernels, count):
+    shards = [Layer(theirs, kernels, collectives=Collectives(Shard(index, count))) for index in range(count)]
+    torch.testing.assert_close(sum(shard.in_chunks(TOKENS) for shard in shards), expected(), atol=1e-4, rtol=0)
+
+
+def test_a_page_holds_one_index_key_for_each_group_and_must_hold_whole_groups():
+    dims = Dims(100, HIDDEN, (BlockSpec(SPEC, "layer"),), 1e-6)
+    assert dims.kv_bytes_per_token(2) == 2 * (2 * 2 * 32 + 32 // 4)
+    with pytest.raises(StartupError, match="block_size 6 must be a multiple of 4"):
+        cache_layout(EngineConfig(block_size=6), dims, 1 << 20)
+    with pytest.raises(ValueError, match=r"indexer_compress_ratio \(3\) must divide"):
+        replace(SPEC, indexer=IndexerDims(2, 32, 24, 3))

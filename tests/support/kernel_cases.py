@@ -13,12 +13,14 @@ from warmstate.kernels.params import (
     ExpertGroups,
     GatedNormDims,
     HeadMatmulDims,
+    IndexerDims,
     KernelCase,
     LatentDims,
     MatmulDims,
     NgramDims,
     PatchDims,
     RecurrenceDims,
+    SparseDims,
     StreamDims,
     WindowDims,
 )
@@ -35,6 +37,10 @@ def awkward_cases(lanes):
     windows = [WindowDims(replace(attention[0], output_gate=False, head_gate=True), 21), WindowDims(attention[1], 1)]
     windows.append(WindowDims(AttentionDims(5, 1, 2 * lanes, 0, output_gate=True), 37 * lanes // 2))
     latent = [LatentDims(3, 6 * lanes, 2 * lanes, rope=True, output_gate=True), LatentDims(2, 3 * lanes, lanes)]
+    sparse = [
+        SparseDims(attention[0], IndexerDims(3, 2 * lanes, 4 * 66, 4)),
+        SparseDims(replace(attention[2], skips_first_key=True), IndexerDims(1, 3 * lanes, 20 * 3, 20)),
+    ]
     dims = {
         "matmul": [MatmulDims(203, activation) for activation in Activation]
         + [MatmulDims(203, activation, adapted=True) for activation in (Activation.NONE, Activation.SWIGLU)]
@@ -85,6 +91,9 @@ def awkward_cases(lanes):
         "attend_patches": [PatchDims(3, 20), PatchDims(1, 72)],
         "store_latents": latent,
         "latent_attention": latent,
+        "pool_and_store": sparse,
+        "pick_groups": sparse,
+        "sparse_attention": sparse,
         "copy_slots": [(3, 50)],
         "edit_logits": [1003],
         "sample": [1003],

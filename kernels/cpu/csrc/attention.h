@@ -79,16 +79,16 @@ __attribute__((noinline)) void merge_split(float* so_far, float* next, long widt
 }
 
 // Queries [first, first + count) of a head, with this thread's scratch memory for them.
-template <class T>
+template <class T, class H = Head<T>>
 struct Block {
     using E = Operand<T>;
     static constexpr long STAGED = ::STAGED<E>, LANE_ROWS = STAGED / PER_LANE<E>;
 
-    const Head<T> head;
+    const H head;
     long first, count, bundles;
     float *q, *staged, *scores, *partials[2], *amx_scratch = nullptr;
 
-    Block(const Head<T>& head, long first, long count)
+    Block(const H& head, long first, long count)
         : head(head), first(first), count(count), bundles(ceil_div(count, BUNDLE)) {
         long pitch = head.pitch(), padded = bundles * BUNDLE;
         long floats = (3 * padded + LANE_ROWS) * pitch + padded * SCORES;
@@ -132,8 +132,7 @@ struct Block {
         for (long j = 0; j < padded; j++) rows[padded + j] = rows[j] + head.to_values;
         head.locate(rows + 2 * padded, least(start + SPLIT, keys() - 1), 2 * STAGED, keys());
 
-        if (!on_amx([&](auto unit) { unit.score(scores, q, bundles * BUNDLE, rows, total); }))
-            for (long j = 0; j < total; j += STAGED) score(rows + j, j, least(STAGED, total - j));
+        score_keys(rows, total);
         for (long i = 0; i < count; i++) {
             long position = head.position(first + i);
             if (head.skips_first_key && !split && position) scores[i * SCORES] = -INFINITY;
@@ -143,6 +142,12 @@ struct Block {
         }
         if (!on_amx([&](auto unit) { unit.mix(out, scores, rows + padded, total); }))
             for (long j = 0; j < total; j += STAGED) mix(out, rows + padded + j, j, least(STAGED, total - j));
+    }
+
+    // Fills `scores` for up to a split of keys. The rows after them are fetched ahead.
+    INLINE void score_keys(const T* const* rows, long total) const {
+        if (!on_amx([&](auto unit) { unit.score(scores, q, bundles * BUNDLE, rows, total); }))
+            for (long j = 0; j < total; j += STAGED) score(rows + j, j, least(STAGED, total - j));
     }
 
     // Gives STAGED rows as operands: where they lie, or converted in scratch memory.
@@ -194,9 +199,9 @@ __attribute__((noinline)) void finish_query(const Head<T>& head, long query, flo
 }
 
 // Runs one block of queries over all its keys.
-template <class T>
-void attend_block(const Head<T>& head, long first, long count) {
-    Block<T> block(head, first, count);
+template <class T, class H>
+void attend_block(const H& head, long first, long count) {
+    Block<T, H> block(head, first, count);
     auto [merged, next] = block.partials;
     long pitch = head.pitch();
     block.attend_split(0, merged);
@@ -216,13 +221,14 @@ void merge_splits(const Head<T>& head, long query, float* partials, const long* 
     finish_query(head, query, merged);
 }
 
+// Leaves out the tokens from position `limit` on.
 void attention(float* y, const float* q, const float* gate, long gate_stride, float scale, bool skips_first_key,
                long heads, void* kv, long kv_itemsize, long page_stride, long kv_heads, long block_size, long width,
                long rows, const int32_t* starts, const int32_t* lengths, const int32_t* page_ids,
-               const int32_t* page_starts, float v_scale, bool gates_whole_heads, const float* q_shared,
+               const int32_t* page_starts, long limit, float v_scale, bool gates_whole_heads, const float* q_shared,
                long shared_stride, long shared_width) {
     long group = heads / kv_heads, pitch = width + shared_width + LANES;
-    AttentionPlan plan(rows, starts, lengths, page_ids, page_starts, block_size, group, kv_heads);
+    AttentionPlan plan(rows, starts, lengths, page_ids, page_starts, limit, block_size, group, kv_heads);
     float* partials = scratch<float>(pool::PARTIALS, kv_heads * plan.partials * pitch);
     auto partial = [&](long kv_head, long place) { return partials + (kv_head * plan.partials + place) * pitch; };
 
@@ -254,7 +260,7 @@ void attention(float* y, const float* q, const float* gate, long gate_stride, fl
             long kv_head = i / plan.count;
             const auto& task = plan.tasks[i % plan.count];
             Head<T> head = head_of(kv_head, task.tokens, task.pages);
-            if (task.split == ALL_SPLITS) attend_block(head, task.first, task.queries);
+            if (task.split == ALL_SPLITS) attend_block<T>(head, task.first, task.queries);
             else Block<T>(head, 0, task.queries).attend_split(task.split, partial(kv_head, task.place));
         });
         parallel(plan.split_tokens * heads, [&](long i) {

@@ -42,22 +42,24 @@ public:
     long count = 0, partials = 0, split_tokens = 0;
 
     AttentionPlan(long batch_rows, const int32_t* starts, const int32_t* lengths, const int32_t* page_ids,
-                  const int32_t* page_starts, long block_size, long group, long kv_heads)
+                  const int32_t* page_starts, long limit, long block_size, long group, long kv_heads)
         : group_(group), rows_(scratch<AttendingRow>(pool::ROWS, batch_rows)), end_(rows_) {
-        long splits = 0;
+        long splits = 0, all_tokens = 0;
         for (long i = 0; i < batch_rows; i++) {
-            long own = starts[i + 1] - starts[i], past = lengths[i] - own;
-            if (!own) continue;
+            long past = lengths[i] - (starts[i + 1] - starts[i]), length = least<long>(lengths[i], limit);
+            long own = length - past;
+            if (own <= 0) continue;
+            all_tokens += own;
             *end_ = {starts[i], past, own, page_ids + page_starts[i], past / block_size};
-            if (own * group <= BLOCK && lengths[i] > SPLIT) {
-                splits += end_->splits = ceil_div(lengths[i], SPLIT);
+            if (own * group <= BLOCK && length > SPLIT) {
+                splits += end_->splits = ceil_div(length, SPLIT);
                 split_tokens += own;
             }
             end_++;
         }
         if (end_ > rows_) qsort(rows_, end_ - rows_, sizeof *rows_, by_pages);
 
-        long all_tokens = starts[batch_rows], block_queries = (all_tokens - split_tokens) * group;
+        long block_queries = (all_tokens - split_tokens) * group;
         long block = piece_of(kv_heads * block_queries, 8, BLOCK, 2);
         tasks = scratch<Task>(pool::TASKS, splits + block_queries / block + batch_rows);
         tokens = scratch<Token>(pool::TOKENS, all_tokens);

@@ -1,7 +1,6 @@
 // From latent attention's projection to its pages. attention.h reads them.
 #pragma once
-#include "kv.h"
-#include "norms.h"
+#include "rotary.h"
 
 namespace {
 
@@ -12,22 +11,12 @@ void store_latents(const float* compressed, long stride, long tokens, float* q, 
                    const int32_t* positions, const int32_t* places, float factor) {
     with_kv_type(kv, kv_itemsize, [&](auto* pages) {
         parallel_rows(tokens, [&](long t) {
-            float *row = scratch<float>(pool::LOCAL, width + 2 * pairs), *cos = row + width, *sin = cos + pairs;
+            float* row = scratch<float>(pool::LOCAL, width + 2 * pairs);
             normalize(row, compressed + t * stride, norm, rank, eps);
             memcpy(row + rank, compressed + t * stride + rank, 4 * (width - rank));
-            for (long i = 0; i < pairs; i++) {
-                float angle = positions[3 * t + axes[i]] * frequencies[i];
-                cos[i] = cosf(angle) * scale, sin[i] = sinf(angle) * scale;
-            }
-            for (long h = 0; h <= heads; h++) {
-                float* y = h < heads ? q + t * q_stride + h * (width - rank) : row + rank;
-                for (long i = 0; i < pairs; i += LANES) {
-                    auto part = [=](const float* from) { return load_up_to(from + i, pairs - i); };
-                    Floats a = part(y), b = part(y + pairs);
-                    store_up_to(y + i, fused(a, part(cos), -b * part(sin)), pairs - i);
-                    store_up_to(y + pairs + i, fused(b, part(cos), a * part(sin)), pairs - i);
-                }
-            }
+            Turns turns(row + width, frequencies, axes, scale, pairs, positions + 3 * t);
+            for (long h = 0; h < heads; h++) turns.apply(q + t * q_stride + h * (width - rank));
+            turns.apply(row + rank);
             auto place = pages + places[t] / block_size * page_stride + places[t] % block_size * width;
             for (long i = 0; i < width; i += LANES) store(place + i, load(row + i) * factor);
         });

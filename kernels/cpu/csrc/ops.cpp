@@ -15,6 +15,7 @@
 #include "norms.h"
 #include "rotary.h"
 #include "sampling.h"
+#include "sparse_attention.h"
 #include "streams.h"
 #include "vision.h"
 #include "windows.h"
@@ -75,6 +76,9 @@ constexpr Op OPS[] = {
     OP(window_attention),
     OP(advance_windows),
     OP(store_latents),
+    OP(pool_and_store),
+    OP(pick_groups),
+    OP(attend_to_picks),
     OP(concat),
     OP(hash_ngrams),
     OP(read_rows),

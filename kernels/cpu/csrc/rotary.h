@@ -5,7 +5,31 @@
 
 namespace {
 
-// A token has a position on each of three axes, and each frequency follows one of them.
+// A token's cosines and sines, in `room`. It has a position on each of three axes, and each frequency follows one.
+struct Turns {
+    float *cos, *sin;
+    long pairs;
+
+    INLINE Turns(float* room, const float* frequencies, const int32_t* axes, float scale, long pairs,
+                 const int32_t* positions)
+        : cos(room), sin(room + pairs), pairs(pairs) {
+        for (long i = 0; i < pairs; i++) {
+            float angle = positions[axes[i]] * frequencies[i];
+            cos[i] = cosf(angle) * scale;
+            sin[i] = sinf(angle) * scale;
+        }
+    }
+
+    INLINE void apply(float* y) const {
+        for (long i = 0; i < pairs; i += LANES) {
+            auto part = [&](const float* from) { return load_up_to(from + i, pairs - i); };
+            Floats a = part(y), b = part(y + pairs);
+            store_up_to(y + i, fused(a, part(cos), -b * part(sin)), pairs - i);
+            store_up_to(y + pairs + i, fused(b, part(cos), a * part(sin)), pairs - i);
+        }
+    }
+};
+
 void rotate_into_pages(float* q, const float* qkv, long stride, long tokens, long heads, const float* q_norm,
                        const float* k_norm, float eps, const float* frequencies, const int32_t* axes, float scale,
                        long pairs, void* kv, long kv_itemsize, long page_stride, long kv_heads, long block_size,
