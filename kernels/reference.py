@@ -424,7 +424,7 @@ class Kernels:
         batch: Batch,
         kv_scales: KvScales = UNSCALED,
     ) -> Tensor:
-        """Runs `attention` over each token's picked groups, and those after its last whole one. A gate is as wide as q."""
+        """Runs `attention` over each token's picked groups and its open one. Any `gate` is as wide as `q`."""
         return _attention(q, gate, scale, kv, batch, bool(groups.first), kv_scales, (picks, groups))
 
     def layer_norm(self, x: Tensor, norm: LayerNorm) -> Tensor:
