@@ -3,8 +3,9 @@
 python -m benchmarks.check_gguf
 python -m benchmarks.check_gguf --folders MODEL --kinds f32 Q4_K_M
 
-transformers gets the file's widened weights. To learn where each belongs without our reader, the
-converter is also given a model in which every weight is its own number.
+Converted files are kept by their folder's name. transformers gets the file's widened weights.
+To learn where each belongs without our reader, the converter is also given a model in which every weight is
+its own number.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import itertools
 import random
 import shutil
 import sys
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,7 +28,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 from benchmarks import peer
 from benchmarks.common import WORK
-from benchmarks.synthetic import PROCESSOR, SMALL, TINY, add_tower, write_model
+from benchmarks.synthetic import PROCESSOR, SMALL, TINY, add_tower, make_config, write_model
 from benchmarks.tables import print_table
 from warmstate import LLM, Completion, SamplingParams
 from warmstate.runtime.models.shapes import with_experts
@@ -44,7 +46,36 @@ LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_fre
 YARN_ROPE = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0}
 CONTEXT = {"original_max_position_embeddings": 8192}
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "norm_topk_prob": True}
-CONFIGS = {
+# These have the keys of the published configs, which the converter needs.
+OTHER = {key: value for key, value in PLAIN.items() if key not in ("head_dim", "rms_norm_eps")}
+GRANITE = OTHER | {"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention", "mamba"]}
+GRANITE |= {"mamba_n_heads": 8, "mamba_d_head": 64, "mamba_d_state": 32, "mamba_n_groups": 1, "mamba_d_conv": 4}
+GRANITE |= {"mamba_expand": 2, "position_embedding_type": "nope", "shared_intermediate_size": 512}
+GRANITE |= {"attention_multiplier": 0.1, "embedding_multiplier": 3, "residual_multiplier": 0.7, "logits_scaling": 2}
+GRANITE |= {"num_local_experts": 0, "num_experts_per_tok": 0, "tie_word_embeddings": True, "rms_norm_eps": 1e-5}
+GRANITE_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 256}
+GRANITE_ATTENTION = {"layer_types": ["attention"] * 3, "position_embedding_type": "rope", "rope_theta": 1e5}
+NEMOTRON = OTHER | {"model_type": "nemotron_h", "hybrid_override_pattern": "M-*M-", "num_hidden_layers": 5}
+NEMOTRON |= {"head_dim": 128, "mamba_num_heads": 8, "mamba_head_dim": 32, "ssm_state_size": 32, "n_groups": 2}
+NEMOTRON |= {"conv_kernel": 4, "layer_norm_epsilon": 1e-5}
+NEMOTRON_MOE = NEMOTRON | {"hybrid_override_pattern": "ME*ME", "n_routed_experts": 6, "num_experts_per_tok": 2}
+NEMOTRON_MOE |= {"moe_intermediate_size": 256, "moe_shared_expert_intermediate_size": 512, "n_shared_experts": 1}
+NEMOTRON_MOE |= {"norm_topk_prob": True, "routed_scaling_factor": 2.5, "n_group": 1, "topk_group": 1}
+LFM2 = OTHER | {"model_type": "lfm2", "layer_types": ["conv", "full_attention", "conv"], "conv_L_cache": 3}
+LFM2 |= {"norm_eps": 1e-5, "rope_theta": 1e6}
+LFM2_WIDTH = {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0, "block_multiple_of": 256}
+PUBLISHED = {
+    "granitehybrid": GRANITE,
+    "granitehybrid-moe": GRANITE | GRANITE_EXPERTS,
+    "granite": GRANITE | GRANITE_ATTENTION,
+    "granitemoe": GRANITE | GRANITE_ATTENTION | GRANITE_EXPERTS,
+    "nemotron_h": NEMOTRON,
+    "nemotron_h_moe": NEMOTRON_MOE,
+    "nemotron_h_moe-latent": NEMOTRON_MOE | {"moe_latent_size": 128},
+    "lfm2": LFM2 | LFM2_WIDTH,
+    "lfm2moe": LFM2 | EXPERTS | {"model_type": "lfm2_moe", "num_dense_layers": 1},
+}
+CONFIGS = PUBLISHED | {
     "qwen35": DENSE,
     "qwen35moe": MOE,
     "qwen3next": MOE | {"model_type": "qwen3_next"},
@@ -56,7 +87,20 @@ TOWER = {"depth": 2, "hidden_size": 96, "num_heads": 4, "intermediate_size": 112
 FUSED = ("--fuse-qkv", "--fuse-gate-up-exps")
 VARIANTS = [(name, ()) for name in CONFIGS]
 VARIANTS += [("qwen35", ("--older-layout",)), ("qwen35", FUSED), ("qwen35moe", FUSED), ("llama", FUSED)]
-VOCABULARIES = ("qwen35", "qwen2", "llama-bpe", "llama-spm", "gpt-2")
+VARIANTS += [(name, FUSED) for name in ("granitemoe", "nemotron_h_moe", "lfm2moe")]
+VOCABULARIES = ("qwen35", "qwen2", "llama-bpe", "llama-spm", "gpt-2", "refact")
+
+
+def source_folder(name: str) -> Path:
+    """Writes a random model. transformers saves it with the published tensor names, where the converter needs those."""
+    folder = write_model(WORK / f"check-{name}", CONFIGS[name])
+    if name in PUBLISHED:
+        model = AutoModelForCausalLM.from_config(make_config(CONFIGS[name]), dtype=torch.bfloat16)
+        model.load_state_dict(load_file(folder / "model.safetensors"), strict=False)  # a tied head is absent
+        with tempfile.TemporaryDirectory() as saved:
+            model.save_pretrained(saved)
+            shutil.move(Path(saved, "model.safetensors"), folder / "model.safetensors")
+    return folder
 
 
 def numbered_copy(folder: Path) -> Path:
@@ -181,14 +225,19 @@ def _cut_like(tensors: dict[str, torch.Tensor], flat: torch.Tensor) -> dict[str,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--architectures", nargs="+", choices=CONFIGS, default=list(CONFIGS))
-    parser.add_argument("--folders", nargs="+", type=Path, help="check only these models, each one safetensors file")
+    parser.add_argument(
+        "--folders",
+        nargs="+",
+        type=Path,
+        help="check only these models, each one safetensors file",
+    )
     parser.add_argument("--kinds", nargs="+", default=KINDS, help="types of the converter or of llama-quantize")
     args = parser.parse_args()
     peer.build()
     if args.folders:
         sys.exit(not check_models([(folder.resolve(), ()) for folder in args.folders], args.kinds))
     names = args.architectures
-    folders = {name: write_model(WORK / f"check-{name}", CONFIGS[name]) for name in names}
+    folders = {name: source_folder(name) for name in names}
     variants = [(folders[name], flags) for name, flags in VARIANTS if name in names]
     sys.exit(not all([check_vocabularies(), check_models(variants, args.kinds), check_towers(names)]))
 

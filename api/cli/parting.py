@@ -195,10 +195,9 @@ def _tokenizer_folder(server: ServerConfig) -> Path:
         return path
     if path.suffix == ".json":  # tokenizer.json itself
         return path.parent
-    from warmstate.runtime.weights.gguf.config import write_folder
-    from warmstate.runtime.weights.gguf.file import read_gguf
+    from warmstate.runtime.models.opening import read_config
 
-    return write_folder(read_gguf(path))
+    return read_config(str(path)).folder
 
 
 def _read_json(path: Path) -> Json:

@@ -74,7 +74,7 @@ def _find_model(
     name: str, revision: str | None, overrides: Json | None, unused_defaults: Collection[str], beside_adapter: bool
 ) -> ModelSpec:
     """Reads the configuration. Safetensors are downloaded only for one that we run."""
-    found = locate(name, revision, beside_adapter)
+    found = locate(name, revision, beside_adapter, _check_gguf_head)
     if found.path.is_file():
         spec = _read_gguf_spec(found.path, name, overrides)
     else:
@@ -90,7 +90,7 @@ def read_config(name: str) -> ModelSpec:
     """Reads only the configuration of a model, or of a lone config.json."""
     from warmstate.runtime.weights.gguf.file import is_gguf
 
-    path = locate(name).path
+    path = locate(name, check=_check_gguf_head).path
     if path.is_dir():
         path /= "config.json"
     return _read_gguf_spec(path, name) if is_gguf(path) else read_spec(path, name)
@@ -160,6 +160,12 @@ def weight_files(spec: ModelSpec) -> list[Path]:
     if folder / WEIGHTS_FILE in files:
         return [file for file in files if file.name == WEIGHTS_FILE or not _holds_only_a_draft_head(file)]
     return files
+
+
+def _check_gguf_head(name: Path, head: bytes) -> None:
+    from warmstate.runtime.weights.gguf.config import check_head
+
+    check_head(name, head, GGUF_ARCHITECTURES)
 
 
 def _read_gguf_spec(path: Path, name: str, overrides: Json | None = None) -> ModelSpec:

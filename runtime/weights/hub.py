@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -24,6 +24,8 @@ PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 PART_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 QUANTIZATION = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d|BF16|FP?16|FP?32|MXFP4|NVFP4)[A-Z0-9_]*", re.IGNORECASE)
 NOT_A_MODEL = re.compile(r"mmproj|^imatrix|imatrix\.gguf$|^mtp-", re.IGNORECASE)
+HEAD_BYTES = 32 << 20  # about twice the header of a GGUF file with the largest vocabularies
+HeadCheck = Callable[[Path, bytes], object]  # takes a GGUF file's name on the hub and its first bytes, and may raise
 
 MMPROJ_TYPES = ("BF16", "F16", "FP16", "F32", "FP32")  # best first, and all before quantised ones
 
@@ -37,10 +39,13 @@ class HoldsAdapterError(StartupError):
     """A name that was to be a model's is an adapter's."""
 
 
-def locate(name: str, revision: str | None = None, beside_adapter: bool = False) -> ModelFiles:
+def locate(
+    name: str, revision: str | None = None, beside_adapter: bool = False, check: HeadCheck | None = None
+) -> ModelFiles:
     """Finds a file, a folder or a hub model. The last two may end in a GGUF quantisation, such as ":Q4_K_M".
 
-    From the hub it downloads a GGUF model whole, and any other without its weights. Only there does `revision` count.
+    From the hub it downloads a GGUF model whole, once `check` has passed it, and any other without its weights.
+    Only there does `revision` count.
     With `beside_adapter`, the caller knows that an adapter may lie among the files.
     """
     if Path(name).is_file():
@@ -50,7 +55,7 @@ def locate(name: str, revision: str | None = None, beside_adapter: bool = False)
         return ModelFiles(_in_folder(place, wanted, beside_adapter))
     if not is_on_hub(name):
         raise StartupError(f"{name} is not a folder or a file")
-    return _on_hub(place, wanted, revision, beside_adapter)
+    return _on_hub(place, wanted, revision, beside_adapter, check)
 
 
 def locate_adapter(name: str, revision: str | None = None) -> Path:
@@ -148,7 +153,9 @@ def _in_folder(place: str, wanted: str | None, beside_adapter: bool) -> Path:
     return folder / choose_quantization(place, files, wanted)[0] if wanted or _is_gguf_only(files) else folder
 
 
-def _on_hub(repo: str, wanted: str | None, revision: str | None, beside_adapter: bool) -> ModelFiles:
+def _on_hub(
+    repo: str, wanted: str | None, revision: str | None, beside_adapter: bool, check: HeadCheck | None
+) -> ModelFiles:
     folder = _download(repo, revision, [] if wanted else SMALL_FILES)
     commit = folder.name
     if not wanted:
@@ -162,6 +169,8 @@ def _on_hub(repo: str, wanted: str | None, revision: str | None, beside_adapter:
     if not wanted and not _is_gguf_only(files):
         return ModelFiles(folder, commit)
     parts = choose_quantization(place, files, wanted)
+    if check and not (folder / parts[0]).exists() and (head := _head_on_hub(repo, commit, parts[0])):
+        check(Path(repo, parts[0]), head)
     return ModelFiles(_download(repo, commit, [glob.escape(part) for part in parts]) / parts[0], commit)
 
 
@@ -188,6 +197,17 @@ def _files_on_hub(repo: str, commit: str) -> list[str] | None:
     try:
         return list_repo_files(repo, revision=commit)
     except Exception:  # the client has no one class for being offline, unanswered or refused
+        return None
+
+
+def _head_on_hub(repo: str, commit: str, file: str) -> bytes | None:
+    """Gives a file's first bytes, or None if they cannot be had. The download then says why."""
+    from huggingface_hub import HfFileSystem
+
+    try:
+        with HfFileSystem().open(f"{repo}/{file}", revision=commit, block_size=0) as stream:
+            return bytes(stream.read(HEAD_BYTES))
+    except Exception:  # as above
         return None
 
 

@@ -20,7 +20,7 @@ from warmstate.kernels.formats import Format
 from warmstate.runtime.models.families import GGUF_ARCHITECTURES
 from warmstate.runtime.models.opening import on_this_host, open_model
 from warmstate.runtime.text.tokenizer import Tokenizer
-from warmstate.runtime.weights.gguf.file import GgufFile, read_gguf
+from warmstate.runtime.weights.gguf.file import GgufFile, read_gguf, read_head
 from warmstate.runtime.weights.gguf.names import locate_tensors
 from warmstate.runtime.weights.gguf.source import GgufSource
 from warmstate.runtime.weights.gguf.tokenizer import build_tokenizer
@@ -84,6 +84,24 @@ def test_the_draft_head_has_the_names_and_values_of_a_safetensors_one(tmp_path):
     assert {name for name in source.inventory() if name.startswith("mtp.")} == wanted.keys()
     for name, tensor in wanted.items():
         torch.testing.assert_close(source.tensor(name, *tensor.shape), tensor)
+
+
+def test_one_of_ollamas_blobs_serves_its_text_model(tmp_path):
+    """It has KV heads by layer, `ssm_dt` with no suffix, and a tower and a draft head under other names."""
+    layers = {"qwen35.attention.recurrent_layers": None, "qwen35.attention.head_count_kv": [0, 2, 0, 2, 0]}
+    reader = gguf.GGUFReader(write_gguf(tmp_path, joined=False, metadata=layers))
+    keys = {name: field.contents() for name, field in reader.fields.items() if name.startswith(("qwen35", "tokenizer"))}
+    tensors = {tensor.name.replace("ssm_dt.bias", "ssm_dt"): tensor.data for tensor in reader.tensors}
+    tensors |= dict.fromkeys(["mtp.fc.weight", "v.blk.0.attn_q.weight"], np.ones((4, 4), np.float32))
+    blob = write_file(tmp_path / "blob.gguf", "qwen35", keys, tensors, Type.Q8_0).rename(tmp_path / "sha256-0a1b")
+    assert completion_error(tmp_path, load(blob).generate([token_ids(20)], GREEDY)[0]) < EXACT
+
+
+def test_a_header_is_read_from_a_files_first_bytes_if_they_hold_it(file):
+    whole = read_gguf(file, with_vocabulary=False)
+    end = min(tensor.start for tensor in whole.tensors.values())
+    assert read_head(file, file.read_bytes()[:end]) == whole
+    assert [read_head(file, file.read_bytes()[:kept]) for kept in (8, 2000, end - 64)] == [None] * 3
 
 
 def test_a_header_read_without_its_vocabulary_lacks_nothing_else(file):
@@ -162,6 +180,20 @@ def test_qwen35_keeps_marks_in_their_words_and_composes_accents():
 
     assert words("qwen35", "हिन्दी भाषा") == (2, "é")
     assert words("qwen2", "हिन्दी भाषा")[0] > 2
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("dbrx", "getHTTP|'s| |123|4|+/\n|/汉字abc"),
+        ("pixtral", "get|HTTP|'s| |1|2|3|4|+/\n/|汉字abc"),
+        ("kimi-k2", "get|HTTP's| |123|4|+/\n|/|汉字|abc"),
+        ("bailingmoe2", "getHTTP|'s| |1|2|3|4|+/\n|/汉字abc"),
+    ],
+)
+def test_a_pre_tokenizer_cuts_words_as_its_models_do(pre, words):
+    text, cutter = words.replace("|", ""), build_tokenizer(vocabulary(["a"], model="gpt2", pre=pre, merges=[]))
+    assert "|".join(text[start:end] for _, (start, end) in cutter.pre_tokenizer.pre_tokenize_str(text)) == words
 
 
 def test_sentencepiece_merges_by_score_and_falls_back_to_bytes():

@@ -8,10 +8,12 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from support.adapters import write_adapter
 from support.forked import run_forked
+from support.gguf_files import write_file
 from support.models import move_head_out
 from support.tower import write_gguf_with_tower
 
@@ -223,6 +225,24 @@ def test_one_quantisation_is_downloaded_with_its_parts_and_the_best_tower_and_th
     assert gguf_hub.open(f"{NAME}:Q8_0", HF_HUB_OFFLINE="1") == small_files
     tower = gguf_hub.run(OPEN.replace(".folder", ".vision.mmproj.name"), f"{NAME}:Q8_0", HF_HUB_OFFLINE="1")
     assert tower == "mmproj-F16.gguf"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys", "named"),
+    [
+        ("gemma3", {}, f"unknown GGUF architecture 'gemma3' in {NAME}/big-Q2_K.gguf"),
+        ("llama", {"tokenizer.ggml.pre": "falcon"}, "unknown pre-tokenizer 'falcon'"),
+        ("llama", {"llama.expert_count": 8}, "a llama model with experts"),
+    ],
+)
+def test_a_file_that_we_cannot_run_is_refused_by_its_header_and_not_downloaded(
+    hub, tmp_path, architecture, keys, named
+):
+    keys = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "gpt-2"} | keys
+    file = write_file(tmp_path / "big.gguf", architecture, keys, {"token_embd.weight": np.ones((64, 64), np.float32)})
+    hub.files = {"big-Q2_K.gguf": file.read_bytes()}
+    assert named in hub.run("import warmstate.runtime.weights.hub as hub; hub.HEAD_BYTES = 1000" + OPEN, f"{NAME}:Q2_K")
+    assert not list(hub.home.glob("hub/*/blobs/*"))
 
 
 def test_a_repository_with_several_quantisations_lists_them(gguf_hub):

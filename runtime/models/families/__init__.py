@@ -36,7 +36,10 @@ GGUF_ARCHITECTURES = {
     architecture.name: architecture
     for architecture in (
         *lfm3.GGUF,
+        *granite.GGUF,
+        *lfm2.GGUF,
         *llama.GGUF,
+        *nemotron_h.GGUF,
         *qwen3.GGUF,
         *qwen3_5.GGUF,
         *qwen3_next.GGUF,

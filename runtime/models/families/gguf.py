@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from warmstate.runtime.models.families.config import ATTENTION, LINEAR
 from warmstate.runtime.protocol.errors import StartupError
 from warmstate.runtime.protocol.values import Json
 from warmstate.runtime.weights.gguf.architecture import EMBEDDING, HEAD, Keys, Names, Order, Piece, stacked
@@ -22,21 +23,48 @@ NORMS = {
 QK_NORMS = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
 
 
-def decoder_config(keys: Keys) -> Json:
-    """Gives the sizes of the model and its attention, under Llama's keys."""
+def sizes(keys: Keys) -> Json:
     hidden, heads = keys["embedding_length"], keys.widest("attention.head_count")
-    head_dim = keys.get("attention.key_length", hidden // heads)
     return {
         "vocab_size": keys.file.tensors[EMBEDDING].shape[0],
         "hidden_size": hidden,
         "num_hidden_layers": keys.layers,
         "num_attention_heads": heads,
         "num_key_value_heads": keys.widest("attention.head_count_kv") if keys.get("attention.head_count_kv") else heads,
-        "head_dim": head_dim,
-        "rms_norm_eps": keys["attention.layer_norm_rms_epsilon"],
+        "head_dim": keys.get("attention.key_length", hidden // heads),
+    }
+
+
+def decoder_config(keys: Keys, eps_name: str = "rms_norm_eps") -> Json:
+    """Gives what a config with Llama's keys has apart from its MLP."""
+    config = sizes(keys)
+    return config | {
+        eps_name: keys["attention.layer_norm_rms_epsilon"],
         "max_position_embeddings": keys["context_length"],
-        "rope_parameters": _rope(keys, head_dim),
+        "rope_parameters": _rope(keys, config["head_dim"]),
         "tie_word_embeddings": HEAD not in keys.file.tensors,
+    }
+
+
+def layer_types(keys: Keys, recurrent: str = LINEAR) -> list[str]:
+    """A layer that has no KV heads is recurrent."""
+    return [ATTENTION if heads else recurrent for heads in keys.by_layer("attention.head_count_kv")]
+
+
+def has_conv_bias(keys: Keys) -> bool:
+    return any(keys.shape(depth, "ssm_conv1d.bias") for depth in range(keys.layers))
+
+
+def mamba2_config(keys: Keys) -> Json:
+    """Has the keys of Granite and Falcon-H1."""
+    heads = keys["ssm.time_step_rank"]
+    return {
+        "mamba_n_heads": heads,
+        "mamba_d_head": keys["ssm.inner_size"] // heads,
+        "mamba_n_groups": keys["ssm.group_count"],
+        "mamba_d_state": keys["ssm.state_size"],
+        "mamba_d_conv": keys["ssm.conv_kernel"],
+        "mamba_conv_bias": has_conv_bias(keys),
     }
 
 
@@ -89,6 +117,19 @@ def experts(at: str = "mlp", router: str = "gate") -> Names:
     parts = ("gate", "up", "gate_up", "down")
     matrices = {f"ffn_{part}_exps.weight": f"{at}.experts.{part}_proj" for part in parts}
     return {**matrices, "ffn_gate_inp": f"{at}.{router}"}
+
+
+def mamba2(at: str) -> Names:
+    return {
+        "ssm_in": f"{at}.in_proj",
+        "ssm_conv1d": f"{at}.conv1d",
+        "ssm_conv1d.bias": f"{at}.conv1d.bias",
+        "ssm_a": a_log(f"{at}.A_log"),
+        "ssm_d": f"{at}.D",
+        "ssm_dt.bias": f"{at}.dt_bias",
+        "ssm_norm": f"{at}.norm",
+        "ssm_out": f"{at}.out_proj",
+    }
 
 
 def centred(names: dict[str, str]) -> Names:

@@ -3,12 +3,15 @@
 import math
 from typing import Any
 
+from warmstate.runtime.models.families import gguf
 from warmstate.runtime.models.families.config import LINEAR, attention_dims, layer_types, require, require_groups
 from warmstate.runtime.models.mixers.attention import AttentionSpec
 from warmstate.runtime.models.mixers.mamba2 import Mamba2Spec
 from warmstate.runtime.models.mixers.mlp import MlpSpec
 from warmstate.runtime.models.mixers.moe import MoeSpec
 from warmstate.runtime.models.spec import BlockSpec, Dims
+from warmstate.runtime.protocol.values import Json
+from warmstate.runtime.weights.gguf.architecture import Architecture, Keys, Names
 
 RENAMES = (
     ("block_sparse_moe.input_linear.weight", "block_sparse_moe.experts.gate_up_proj"),
@@ -72,3 +75,42 @@ def _feed_forward(config: Any, at: str) -> BlockSpec:
         shared_name="shared_mlp",
     )
     return BlockSpec(moe, at, norm)
+
+
+def _gguf_config(keys: Keys) -> Json:
+    """The converter calls a model with no Mamba layer `granite` or `granitemoe`, as it does Granite 3."""
+    config, types = gguf.decoder_config(keys), gguf.layer_types(keys)
+    width, experts = keys["feed_forward_length"], keys.get("expert_count", 0)
+    if LINEAR in types:
+        config |= gguf.mamba2_config(keys) | {"mamba_expand": keys["ssm.inner_size"] // config["hidden_size"]}
+    else:
+        config["mamba_n_heads"] = 1  # transformers checks it all the same
+    return config | {
+        "layer_types": types,
+        "position_embedding_type": "rope" if keys.get("rope.scaling.finetuned", True) else "nope",
+        "intermediate_size": width,
+        "shared_intermediate_size": keys.get("expert_shared_feed_forward_length", 0 if experts else width),
+        "num_local_experts": experts,
+        "num_experts_per_tok": keys["expert_used_count"] if experts else 0,
+        "attention_multiplier": keys.get("attention.scale") or config["head_dim"] ** -0.5,
+        "embedding_multiplier": keys.get("embedding_scale") or 1.0,
+        "residual_multiplier": keys.get("residual_scale") or 1.0,
+        "logits_scaling": keys.get("logit_scale") or 1.0,
+    }
+
+
+def _gguf_layer(config: Json, depth: int) -> Names:
+    suffix = "_shexp" if config["num_local_experts"] else ""
+    return {
+        **gguf.NORMS,
+        **gguf.mamba2("mamba"),
+        **gguf.attention(config, paired=True),
+        **gguf.mlp("shared_mlp", suffix, ("input_linear", "input_linear", "output_linear")),
+        **gguf.experts("block_sparse_moe", "router"),
+    }
+
+
+GGUF = [
+    Architecture(name, "granitemoehybrid", _gguf_config, _gguf_layer, gguf.OUTSIDE)
+    for name in ("granite", "granitemoe", "granitehybrid")
+]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from warmstate.runtime.models.families import gguf
 from warmstate.runtime.models.families.config import attention_dims, layer_types, require
 from warmstate.runtime.models.mixers.attention import AttentionSpec
 from warmstate.runtime.models.mixers.interface import MixerSpec
@@ -10,6 +11,8 @@ from warmstate.runtime.models.mixers.mlp import MlpSpec
 from warmstate.runtime.models.mixers.moe import MoeSpec, SigmoidScores
 from warmstate.runtime.models.mixers.short_conv import ShortConvSpec
 from warmstate.runtime.models.spec import BlockSpec, Dims
+from warmstate.runtime.protocol.values import Json
+from warmstate.runtime.weights.gguf.architecture import Architecture, Keys, Names
 
 
 def describe(config: Any) -> Dims:
@@ -61,3 +64,45 @@ def _adjusted_size(config: Any) -> int:
         return size
     size = int(config.block_ffn_dim_multiplier * size)
     return int(size + -size % config.block_multiple_of)
+
+
+def _gguf_config(keys: Keys) -> Json:
+    config = gguf.decoder_config(keys, "norm_eps") | {
+        "layer_types": gguf.layer_types(keys, "conv"),
+        "conv_L_cache": keys["shortconv.l_cache"],
+        "intermediate_size": keys["feed_forward_length"],
+    }
+    if keys.get("attention.sliding_window"):
+        config["layer_types"] = [kind.replace("full", "sliding") for kind in config["layer_types"]]
+    if not keys.get("expert_count"):
+        return config | {"block_auto_adjust_ff_dim": False}
+    return config | {
+        "num_dense_layers": keys["leading_dense_block_count"],
+        "num_experts": keys["expert_count"],
+        "num_experts_per_tok": keys["expert_used_count"],
+        "moe_intermediate_size": keys["expert_feed_forward_length"],
+        "use_expert_bias": bool(keys.shape(keys.layers - 1, "exp_probs_b.bias")),
+        "routed_scaling_factor": keys.get("expert_weights_scale") or 1.0,
+        "norm_topk_prob": True,  # the file does not say, and llama.cpp always does it
+    }
+
+
+def gguf_layer(config: Json, depth: int) -> Names:
+    return {
+        "attn_norm": "operator_norm",
+        "ffn_norm": "ffn_norm",
+        **{f"shortconv.{name}": f"conv.{name}" for name in ("in_proj", "conv", "out_proj")},
+        **gguf.attention(config, out="out_proj"),
+        "attn_q_norm": "self_attn.q_layernorm",
+        "attn_k_norm": "self_attn.k_layernorm",
+        **gguf.mlp("feed_forward", names=("w1", "w3", "w2")),
+        **gguf.experts("feed_forward"),
+        "exp_probs_b.bias": "feed_forward.expert_bias",
+    }
+
+
+GGUF_OUTSIDE = gguf.OUTSIDE | dict.fromkeys(["token_embd_norm", "output_norm"], "model.embedding_norm")
+GGUF = [
+    Architecture("lfm2", "lfm2", _gguf_config, gguf_layer, GGUF_OUTSIDE),
+    Architecture("lfm2moe", "lfm2_moe", _gguf_config, gguf_layer, GGUF_OUTSIDE),
+]

@@ -77,6 +77,8 @@ def describe_hybrid(config: Any, linear_spec: type[GatedDeltaSpec], mlp_at: Call
 def gguf_config(keys: Keys) -> Json:
     interval, value_heads = keys.get("full_attention_interval", 4), keys["ssm.time_step_rank"]
     recurrent = keys.get("attention.recurrent_layers") or [(depth + 1) % interval for depth in range(keys.layers)]
+    if isinstance(keys.get("attention.head_count_kv"), list):  # in Ollama's files
+        recurrent = [not heads for heads in keys.by_layer("attention.head_count_kv")]
     return (gguf_moe_config(keys) if keys.get("expert_count") else gguf.dense_config(keys)) | {
         "layer_types": [LINEAR if is_recurrent else ATTENTION for is_recurrent in recurrent[: keys.layers]],
         "linear_conv_kernel_dim": keys["ssm.conv_kernel"],
@@ -103,7 +105,7 @@ def gguf_linear(config: Json, tiled: bool = True) -> Names:
         **{key: stacked({f"{at}.in_proj_{part}": rows[part] for part in parts}) for key, parts in GGUF_INPUTS.items()},
         "ssm_conv1d": Piece(f"{at}.conv1d", rows["qkv"]),
         "ssm_a": gguf.a_log(f"{at}.A_log", heads),
-        "ssm_dt.bias": Piece(f"{at}.dt_bias", columns=heads),
+        **dict.fromkeys(["ssm_dt.bias", "ssm_dt"], Piece(f"{at}.dt_bias", columns=heads)),  # the second is Ollama's
         "ssm_norm": f"{at}.norm",
         "ssm_out": Piece(f"{at}.out_proj", columns=values),
     }
@@ -132,7 +134,8 @@ def gguf_draft_head(config: Json) -> Names:
 
 
 GGUF_OUTSIDE = {**gguf.OUTSIDE, **gguf.centred({"output_norm": "model.norm"})}
+OLLAMA_EXTRAS = ("v.", "mm.", "mtp.")  # its files hold the tower and the draft head too, in layouts of their own
 GGUF = [
-    Architecture("qwen35", "qwen3_5_text", gguf_config, gguf_layer, GGUF_OUTSIDE, gguf_draft_head),
-    Architecture("qwen35moe", "qwen3_5_moe_text", gguf_config, gguf_layer, GGUF_OUTSIDE, gguf_draft_head),
+    Architecture(name, model_type, gguf_config, gguf_layer, GGUF_OUTSIDE, gguf_draft_head, OLLAMA_EXTRAS)
+    for name, model_type in (("qwen35", "qwen3_5_text"), ("qwen35moe", "qwen3_5_moe_text"))
 ]

@@ -62,6 +62,11 @@ class Keys:
         """Gives a size that may be stored for each block, with 0 for those that lack the part."""
         return int(max(self.by_layer(key)))
 
+    def shape(self, depth: int, name: str) -> tuple[int, ...]:
+        """Gives the shape of a layer's tensor, which is empty if there is none."""
+        stored = self.file.tensors.get(f"blk.{depth}.{name}")
+        return stored.shape if stored else ()
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -72,6 +77,7 @@ class Architecture:
     outside: Names  # the tensors of no layer
     # The tensors in blocks after the layers that are no part of "mtp.layers.N". Without it those blocks are not read.
     draft_head: Callable[[Json], Names] | None = None
+    unread: tuple[str, ...] = ()  # how the names of tensors start that are passed over
 
 
 def stacked(orders: Mapping[str, Order]) -> list[Piece]:

@@ -17,8 +17,8 @@ import numpy as np
 from warmstate.runtime.protocol.errors import StartupError, first_line
 from warmstate.runtime.protocol.values import Json
 from warmstate.runtime.weights.gguf.architecture import EMBEDDING, ROPE_DIVISORS, Architecture, Keys, as_written
-from warmstate.runtime.weights.gguf.file import GgufFile
-from warmstate.runtime.weights.gguf.tokenizer import build_tokenizer, end_token_ids, tokenizer_config
+from warmstate.runtime.weights.gguf.file import GgufFile, read_head
+from warmstate.runtime.weights.gguf.tokenizer import build_tokenizer, end_token_ids, splitting_of, tokenizer_config
 
 SAMPLING_KEYS = {
     "temp": "temperature",
@@ -88,6 +88,8 @@ def _write_temporary(contents: dict[str, bytes]) -> Path:
 
 def model_config(file: GgufFile, architecture: Architecture) -> Json:
     """Gives the contents of a config.json."""
+    if EMBEDDING not in file.tensors:
+        raise StartupError(f"{file.path} lacks the tensor {EMBEDDING}")
     config = {"model_type": architecture.model_type} | architecture.config(Keys(file))
     if ROPE_DIVISORS in file.tensors:  # Llama 3's scaling, already worked out
         config["rope_divisors"] = file.tensors[ROPE_DIVISORS].read(range(1)).numpy().view(np.float32)[0].tolist()
@@ -112,6 +114,13 @@ def architecture_of(file: GgufFile, known: Mapping[str, Architecture]) -> Archit
         raise StartupError(f"unknown GGUF architecture {file.architecture!r} in {file.path}; supported: {supported}")
     if any(key.startswith("prism.hadamard.") for key in file.metadata):
         raise StartupError(f"{file.path} has a Hadamard rotation in its weights, which is not supported")
-    if EMBEDDING not in file.tensors:
-        raise StartupError(f"{file.path} lacks the tensor {EMBEDDING}")
     return known[file.architecture]
+
+
+def check_head(name: Path, head: bytes, known: Mapping[str, Architecture]) -> None:
+    """Refuses a model that we cannot run, as far as the first bytes of its first part show that."""
+    if file := read_head(name, head):
+        architecture = architecture_of(file, known)
+        splitting_of(file)
+        if EMBEDDING in file.tensors and not file.metadata.get("split.count"):  # a config may need any tensor's shape
+            architecture.config(Keys(file))

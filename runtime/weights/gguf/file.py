@@ -6,6 +6,8 @@ The gguf package does the parsing. transformers' reader refuses Q5_0 tensors, an
 import contextlib
 import math
 import struct
+import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -87,16 +89,36 @@ def is_gguf(path: Path) -> bool:
     return False
 
 
+def read_head(name: Path, head: bytes) -> GgufFile | None:
+    """Reads one part's header from its first bytes, or gives None if they lack some of it. No tensor can be read."""
+    _check_magic(name, head)
+    with tempfile.NamedTemporaryFile() as copy, contextlib.suppress(_DamagedError):
+        copy.write(head)
+        copy.flush()
+        return _parse(name, lambda: _HeadReader(copy.name))
+    return None
+
+
 def _read_part(path: Path, open_reader: type[GGUFReader]) -> GgufFile:
-    _check_magic(path)
     try:
-        reader = open_reader(path)
+        with path.open("rb") as file:
+            _check_magic(path, file.read(2 * len(MAGIC)))
+    except FileNotFoundError:
+        raise StartupError(f"the part {path} is missing") from None
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    return _parse(path, lambda: open_reader(path))
+
+
+def _parse(path: Path, open_reader: Callable[[], GGUFReader]) -> GgufFile:
+    try:
+        reader = open_reader()
         metadata = {key: field.contents() for key, field in reader.fields.items()}
     except (ValueError, KeyError, IndexError, OverflowError, struct.error) as error:
         cause = first_line(error)
         if GGMLQuantizationType.__name__ in cause:
             raise StartupError(f"{path} has a tensor type that the installed gguf package lacks: {cause}") from error
-        raise StartupError(f"{path} is truncated or damaged: {cause}") from error
+        raise _DamagedError(f"{path} is truncated or damaged: {cause}") from error
     tensors = {}
     for tensor in reader.tensors:
         shape = tuple(reversed(tensor.shape.tolist()))
@@ -106,18 +128,15 @@ def _read_part(path: Path, open_reader: type[GGUFReader]) -> GgufFile:
     return GgufFile((path,), metadata, tensors)
 
 
-def _check_magic(path: Path) -> None:
-    try:
-        with path.open("rb") as file:
-            magic, version = file.read(len(MAGIC)), file.read(4)
-    except FileNotFoundError:
-        raise StartupError(f"the part {path} is missing") from None
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from error
-    if magic != MAGIC:
+def _check_magic(path: Path, head: bytes) -> None:
+    if not head.startswith(MAGIC):
         raise StartupError(f"{path} is not a GGUF file, nor a model's folder")
-    if version.startswith(b"\0\0"):
+    if head.startswith(b"\0\0", len(MAGIC)):  # the version
         raise StartupError(f"{path} is big-endian, which is not supported")
+
+
+class _DamagedError(StartupError):
+    """A header does not fit its file."""
 
 
 class _BulkReader(GGUFReader):
@@ -157,3 +176,12 @@ class _SkippingReader(_BulkReader):
         for _ in range(count):
             offset += STRING_HEADER.size + STRING_HEADER.unpack_from(data, offset)[0]
         return np.array([], dtype=object), offset
+
+
+class _HeadReader(_SkippingReader):
+    """Takes every tensor for zeros, so that the file may end with its header."""
+
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+        if hasattr(self, "data_offset"):  # it is set once the header has been read
+            return np.broadcast_to(np.zeros(1, dtype), count)
+        return super()._get(offset, dtype, count, override_order)

@@ -1,6 +1,5 @@
 """Finds each of transformers' tensors in a GGUF file, by the names that the file's architecture declares."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -15,7 +14,6 @@ from warmstate.runtime.weights.gguf.architecture import ROPE_DIVISORS, Architect
 from warmstate.runtime.weights.gguf.config import architecture_of, model_config
 from warmstate.runtime.weights.gguf.file import GgufFile, GgufTensor
 
-BLOCK = re.compile(r"blk\.(\d+)\.")
 SCALE_SUFFIXES = (".scale", ".input_scale")  # these go with a matrix, and are no tensors of the model
 
 
@@ -57,13 +55,14 @@ def locate_tensors(file: GgufFile, known: Mapping[str, Architecture]) -> dict[st
     """Gives the parts of every tensor, by its name in transformers. One that has no such name is a `StartupError`."""
     architecture, keys = architecture_of(file, known), Keys(file)
     config = model_config(file, architecture)
+    unread = (ROPE_DIVISORS, *architecture.unread)
+    if not architecture.draft_head:
+        unread += tuple(f"blk.{depth}." for depth in range(keys.layers, keys["block_count"]))
     left = {
         name: stored
         for name, stored in file.tensors.items()
-        if name != ROPE_DIVISORS and not name.endswith(SCALE_SUFFIXES)
+        if not name.startswith(unread) and not name.endswith(SCALE_SUFFIXES)
     }
-    if not architecture.draft_head:
-        left = {name: stored for name, stored in left.items() if not keys.layers <= _block(name) < keys["block_count"]}
     found = defaultdict(list)
     for block, at, names in _tables(architecture, config, keys):
         for key, entry in names.items():
@@ -87,11 +86,6 @@ def _tables(architecture: Architecture, config: Json, keys: Keys) -> Iterator[tu
         for depth in range(keys.layers, keys["block_count"]):
             yield f"blk.{depth}.", "", architecture.draft_head(config)
             yield f"blk.{depth}.", f"mtp.layers.{depth - keys.layers}.", architecture.layer(config, depth)
-
-
-def _block(name: str) -> int:
-    block = BLOCK.match(name)
-    return int(block[1]) if block else -1
 
 
 def _check_sizes(stored: GgufTensor, pieces: list[Piece]) -> None:

@@ -16,8 +16,10 @@ from warmstate.runtime.weights.gguf.file import GgufFile
 PREFIX = "tokenizer.ggml."
 SPACE = "▁"
 # A file names one end token, where the model's generation config may have had several.
-END_TOKENS = ("<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>")
+END_TOKENS = ("<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|role_end|>")
 NAMED_TOKENS = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+SPACES = (r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+")
 
 
 class Splitting(NamedTuple):
@@ -31,37 +33,52 @@ class Splitting(NamedTuple):
 
 def _words(letters: str, digits: str) -> str:
     """Gives the pattern that Llama 3 and Qwen share."""
-    contraction = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
     word = rf"[^\r\n\p{{L}}\p{{N}}]?[{letters}]+"
     punctuation = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
-    return "|".join([contraction, word, digits, punctuation, r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"])
+    return "|".join([CONTRACTION, word, digits, punctuation, *SPACES])
+
+
+def _cased_words(digits: str, letters: str = "", ending: str = "", after_punctuation: str = "") -> str:
+    """Gives a pattern that starts a word at each capital. `letters` narrows the classes of letters."""
+    start = r"[^\r\n\p{L}\p{N}]?"
+    upper, lower = (rf"[{case}\p{{Lm}}\p{{Lo}}\p{{M}}{letters}]" for case in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
+    words = f"{start}{upper}*{lower}+{ending}", f"{start}{upper}+{lower}*{ending}"
+    return "|".join([*words, digits, rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_punctuation}]*", *SPACES])
 
 
 GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+KIMI_WORDS = r"[\p{Han}]+|" + _cased_words(r"\p{N}{1,3}", r"&&[^\p{Han}]", f"{CONTRACTION}?")
 LLAMA3 = Splitting((_words(r"\p{L}", r"\p{N}{1,3}"),), whole_words=True, add_bos=True)
 QWEN2 = Splitting((_words(r"\p{L}", r"\p{N}"),), nfc=True)
+STARCODER = Splitting((r"\p{N}", GPT2_WORDS))
+TEKKEN = Splitting((_cased_words(r"\p{N}", after_punctuation="/"),), whole_words=True, add_bos=True)
 SPLITTINGS = {
+    "bailingmoe": QWEN2,  # Ling writes the same pattern in another way
+    "bailingmoe2": QWEN2,
+    "dbrx": Splitting(LLAMA3.patterns),  # Granite 4
     "deepseek-r1-qwen": QWEN2,
+    "falcon-h1": LLAMA3,
     "gpt-2": Splitting((GPT2_WORDS,)),
+    "kimi-k2": Splitting((KIMI_WORDS,), whole_words=True),
+    "lfm2": LLAMA3,
     "llama-bpe": LLAMA3,
     "llama-v3": LLAMA3,
     "llama3": LLAMA3,
+    "pixtral": TEKKEN,  # Nemotron
     "qwen2": QWEN2,
     "qwen35": Splitting((_words(r"\p{L}\p{M}", r"\p{N}"),), nfc=True),
-    "smollm": Splitting((r"\p{N}", GPT2_WORDS)),
+    "refact": STARCODER,  # Granite 3
+    "smollm": STARCODER,
+    "tekken": TEKKEN,
 }
 
 
 def build_tokenizer(file: GgufFile) -> Tokenizer:
     """Gives the tokenizer that a tokenizer.json would hold."""
-    model = file.require(f"{PREFIX}model")
-    if model == "gpt2":
-        splitting = _splitting(file)
+    if splitting := splitting_of(file):
         tokenizer, add_bos = _byte_level(file, splitting), splitting.add_bos
-    elif model == "llama":
-        tokenizer, add_bos = _sentencepiece(file), True
     else:
-        raise StartupError(f"unknown tokenizer {model!r} in {file.path}; supported: gpt2, llama")
+        tokenizer, add_bos = _sentencepiece(file), True
     special = _tokens_of_type(file, TokenType.CONTROL, TokenType.UNKNOWN)
     tokenizer.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in special])
     ordinary = _tokens_of_type(file, TokenType.USER_DEFINED)
@@ -93,7 +110,13 @@ def end_token_ids(file: GgufFile) -> list[int]:
     return sorted(token_id for token_id in named | known if token_id is not None)
 
 
-def _splitting(file: GgufFile) -> Splitting:
+def splitting_of(file: GgufFile) -> Splitting | None:
+    """Gives None for SentencePiece. A tokenizer that we cannot build is a `StartupError`."""
+    model = file.require(f"{PREFIX}model")
+    if model == "llama":
+        return None
+    if model != "gpt2":
+        raise StartupError(f"unknown tokenizer {model!r} in {file.path}; supported: gpt2, llama")
     name = file.require(f"{PREFIX}pre")
     if name not in SPLITTINGS:
         raise StartupError(f"unknown pre-tokenizer {name!r} in {file.path}; supported: {', '.join(SPLITTINGS)}")
