@@ -27,7 +27,7 @@ CMAKE = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_BUILD_TESTS=
 CMAKE += ["-DLLAMA_OPENSSL=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF"]  # the build downloads nothing
 # The converter knows tokenizers by their hash. Ours is new to it, and splits text as GPT-2's does.
 CONVERT = """
-import os, sys, convert_hf_to_gguf, conversion.base, conversion.qwen
+import json, os, sys, convert_hf_to_gguf, conversion.base, conversion.qwen
 known = conversion.base.TextModel.get_vocab_base_pre
 def known_or_gpt2(model, tokenizer):
     try:
@@ -39,6 +39,9 @@ def no_tokenizer_model(model):  # said without importing sentencepiece
     raise FileNotFoundError
 if not os.path.exists(os.path.join(sys.argv[1], "tokenizer.model")):
     conversion.base.TextModel._set_vocab_sentencepiece = no_tokenizer_model
+stated = json.load(open(os.path.join(sys.argv[1], "config.json")))
+if stated["model_type"] == "bailing_hybrid":  # the converter needs the published keys, which transformers renames
+    conversion.base.ModelBase.load_hparams = staticmethod(lambda *_, **__: dict(stated))
 if "--older-layout" in sys.argv:
     sys.argv.remove("--older-layout")
     conversion.qwen.Qwen3_5TextModel._SHARED_INPUT_MERGES = ()

@@ -120,6 +120,8 @@ def random_weights(
     name: str, shape: Sequence[int], norms_are_centred: bool, random: torch.Generator | None = None
 ) -> Tensor:
     values = torch.randn(shape, generator=random)
+    if name.endswith(("forget_gate.A_log", "forget_gate.dt_bias")):  # KDA's. Its bias is what makes a state last
+        return values / 4 if name.endswith("A_log") else values - 7
     if name.endswith("A_log"):
         # States that last for 50 to 2,000 tokens. With the usual initialisation they fade within
         # a few, and a cache that lost them would go unnoticed.

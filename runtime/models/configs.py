@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from warmstate.runtime.models.families import FAMILIES, olmo_hybrid
+from warmstate.runtime.models.families import FAMILIES, bailing_hybrid, olmo_hybrid
 from warmstate.runtime.models.families.config import UnsupportedConfig, require_causal
 from warmstate.runtime.models.overrides import (
     GENERATION_KEYS,
@@ -75,7 +75,8 @@ def _describe(name: str, folder: Path, model_type: str, top: dict[str, Any], gen
     text = top.get("text_config", top)
     scheme = read_scheme(top, text)
     text_type = model_type + "_text" if model_type.startswith("qwen3_5") else model_type
-    config: Any = AutoConfig.for_model(**text | {"model_type": text_type})
+    fields = bailing_hybrid.mend_config(text) if model_type == "bailing_hybrid" else text
+    config: Any = AutoConfig.for_model(**fields | {"model_type": text_type})
     require_causal(config, top.get("architectures"))
     dims = FAMILIES[model_type](config)
     if not 0 <= dims.norm_eps < 1:

@@ -132,7 +132,9 @@ def _open_text_weights(spec: ModelSpec, progress: Progress, wide: torch.dtype, i
         file = read_gguf(spec.gguf_parts[0], with_vocabulary=False)
         return GgufSource(file, locate_tensors(file, GGUF_ARCHITECTURES), progress, wide)
     renames, has_centred_norms = spec.dims.renames, bool(spec.dims.norm_offset)
-    return SafetensorsSource(spec.weights_folder, spec.scheme, renames, has_centred_norms, progress, wide, is_sliced)
+    source = SafetensorsSource(spec.weights_folder, spec.scheme, renames, has_centred_norms, progress, wide, is_sliced)
+    source.discard(spec.dims.unused)
+    return source
 
 
 def open_tower_weights(spec: ModelSpec, mmproj: Path | None, wide: torch.dtype = torch.float32) -> WeightSource:

@@ -52,6 +52,7 @@ class Dims:
     logit_scale: float = 1.0
     streams: StreamsSpec | None = None  # in place of a plain residual
     renames: tuple[tuple[str, str], ...] = ()  # (part of a published tensor name, what it is called here)
+    unused: tuple[str, ...] = ()  # how the names begin of tensors that a checkpoint may have, and that are not read
     possible_head: DraftHeadSpec | None = None  # the MTP head that the family's checkpoints may have
     draft_head: DraftHeadSpec | None = None  # the same, if it is to be loaded
 

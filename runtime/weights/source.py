@@ -91,8 +91,8 @@ class WeightSource(ABC):
         """Whether any unread tensor's name starts with `prefix`."""
         return any(name.startswith(prefix) for name in self._unread)
 
-    def discard(self, prefix: str) -> list[str]:
-        """Gives up the unread tensors whose names start with `prefix`, and returns those names."""
+    def discard(self, prefix: str | tuple[str, ...]) -> list[str]:
+        """Gives up the unread tensors whose names start with `prefix`, or one of several, and returns those names."""
         names = [name for name in self._unread if name.startswith(prefix)]
         for name in names:
             del self._unread[name]

@@ -13,7 +13,7 @@ from warmstate.runtime.worker.sampling import SCORED_AT_ONCE
 GREEDY = SamplingParams(max_tokens=7, temperature=0, logprobs=0, ignore_eos=True)
 EXACT = 2e-4
 HYBRIDS = ("dense", "moe", "next", "granite", "granite_moe", "nemotron", "lfm2", "lfm2_moe", "olmo")
-HYBRIDS += ("lfm3", "falcon")
+HYBRIDS += ("lfm3", "falcon", "kimi", "ling")
 VARIANTS = ("lfm3_plain", "falcon_norm", "falcon_norm_first")
 
 
@@ -129,7 +129,7 @@ def test_these_checks_notice_any_lost_field_of_a_state(model, monkeypatch, name)
 
     def lossy(kernels, states, ops, has_initial_state):
         failed = restore(kernels, states, ops, has_initial_state)
-        lost[:, ops[0].linear_state_id] = 0
+        lost.zero_()
         return failed
 
     for field in llm._engine.worker.memory.tensors.keys() - {"kv"}:

@@ -69,7 +69,7 @@ def test_other_layouts_of_a_tied_model_give_the_same_model(model, copy, change):
     assert is_tied(llm) and error_against(llm, model()) < EXACT
 
 
-@pytest.mark.parametrize("name", ["granite_moe", "nemotron_latent", "lfm2_moe", "olmo", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["granite_moe", "nemotron_latent", "lfm2_moe", "olmo", "qwen3_moe", "kimi", "ling"])
 def test_a_model_loads_as_transformers_saves_it(model, copy, name):
     folder = copy(name)
     oracle(model(name)).save_pretrained(folder)
@@ -164,7 +164,7 @@ def test_mlx_files_are_refused_by_that_name(copy, export):
     ],
 )
 def test_an_unknown_family_or_variant_is_named_beside_what_is_served(copy, name, changes, named):
-    with pytest.raises(StartupError, match=f"{named}.*supported: granitemoehybrid, lfm2, .*qwen3_next") as error:
+    with pytest.raises(StartupError, match=f"{named}.*supported: .*granitemoehybrid, .*qwen3_next") as error:
         open_model(str(edit_config(copy(name), **changes)))
     assert "\n" not in str(error.value)
 

@@ -130,6 +130,49 @@ OLMO = COMMON | {
     "linear_key_head_dim": 24,
     "linear_value_head_dim": 48,
 }
+LATENT = COMMON | {"num_attention_heads": 4, "num_key_value_heads": 4, "kv_lora_rank": 64, "qk_rope_head_dim": 16}
+LATENT |= {"qk_nope_head_dim": 32, "v_head_dim": 32, "first_k_dense_replace": 1, "num_experts": 12}
+LATENT |= {"moe_intermediate_size": 48, "num_shared_experts": 1}
+KIMI = LATENT | {
+    "model_type": "kimi_linear",
+    "num_hidden_layers": 5,
+    "linear_attn_config": {"kda_layers": [1, 3, 5], "full_attn_layers": [2, 4], "num_heads": 2, "head_dim": 32},
+    "head_dim": 24,
+    "mla_use_nope": True,
+    "num_experts_per_token": 3,
+    "num_expert_group": 1,
+    "moe_renormalize": True,
+    "moe_router_activation_func": "sigmoid",
+    "moe_layer_freq": 1,
+    "use_grouped_topk": True,
+    "rope_theta": 1e4,
+    "rope_scaling": None,
+}
+KIMI["linear_attn_config"]["short_conv_kernel_size"] = 3
+LING = LATENT | {
+    "model_type": "bailing_hybrid",
+    "num_hidden_layers": 4,
+    "layer_group_size": 2,
+    "head_dim": 32,
+    "q_lora_rank": 32,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "expert_swiglu_limit_list": [0, 0, 1, 0.5],
+    "share_expert_swiglu_limit_list": [0, 0.7, 0, 1],
+    "moe_shared_expert_intermediate_size": 48,
+    "num_nextn_predict_layers": 1,
+    "kda_safe_gate": True,
+    "kda_lower_bound": -4.0,
+    "no_kda_lora": True,
+    "gated_attention_proj_granularity_type": "head_wise",
+    "score_function": "sigmoid",
+    "num_kv_heads_for_linear_attn": 0,
+    "partial_rotary_factor": 0.5,
+    "rotary_dim": 16,
+    "rope_theta": 6000,
+    "rope_scaling": None,
+}
 # As in the largest real tower, neither a head nor the MLP fills whole vectors.
 TOWER = {"depth": 2, "hidden_size": 96, "num_heads": 4, "intermediate_size": 112, "num_position_embeddings": 36}
 TOWER |= {"deepstack_visual_indexes": [], "hidden_act": "gelu_pytorch_tanh"}
@@ -266,6 +309,31 @@ def published_olmo(tensors):
     return tensors
 
 
+def published_kda(tensors):
+    for name in [name for name in tensors if name.endswith(".conv1d.weight")]:
+        parts = zip("qkv", tensors.pop(name).chunk(3), strict=True)
+        tensors |= {name.replace("conv1d", f"{part}_conv1d"): weight for part, weight in parts}
+    return rename(tensors, ("forget_gate.", ""))
+
+
+def published_kimi(tensors):
+    moved = [(f"mlp.{name}", f"block_sparse_moe.{name}") for name in ("experts", "shared_experts", "gate.")]
+    return rename(split_experts(published_kda(tensors), ("w1", "w3"), "w2"), *moved)
+
+
+def published_ling(tensors):
+    """With a part of an MTP layer."""
+    tensors["model.layers.4.enorm.weight"] = tensors["model.norm.weight"]
+    latent = [(f"{depth}.self_attn.o_proj", f"{depth}.self_attn.dense") for depth in (1, 3)]
+    others = ("self_attn", "attention"), ("embed_tokens", "word_embeddings"), ("e_score_correction", "expert")
+    return rename(split_experts(published_kda(tensors)), *latent, *others)
+
+
+def write_ling(folder):
+    edit_tensors(write_model(folder, LING), published_ling)
+    return edit_config(folder, architectures=["BailingMoeV3ForCausalLM"])
+
+
 def to_fp8(tensors, widen):
     """Quantises projections in blocks of 128 by 128. With `widen`, stores what that stands for."""
     random = torch.Generator().manual_seed(0)
@@ -310,6 +378,8 @@ RECIPES = {
     "granite_moe": lambda f: edit_tensors(write_model(f, GRANITE_MOE), published_granite),
     "nemotron": lambda f: edit_tensors(write_model(f, NEMOTRON), published_nemotron),
     "nemotron_latent": lambda f: write_model(f, NEMOTRON | {"moe_latent_size": 32, "norm_topk_prob": False}),
+    "kimi": lambda f: edit_tensors(write_model(f, KIMI), published_kimi),
+    "ling": write_ling,
     "lfm2": lambda f: write_model(f, LFM2),
     "lfm2_moe": lambda f: edit_tensors(write_model(f, LFM2_MOE), lambda t: split_experts(t, ("w1", "w3"), "w2")),
     "lfm3": lambda f: edit_tensors(write_model(f, LFM3), lambda t: rename(t, ("g_proj", "gate_proj"))),

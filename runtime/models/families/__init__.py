@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from warmstate.runtime.models.families import (
+    bailing_hybrid,
     falcon_h1,
     granite,
+    kimi_linear,
     lfm2,
     lfm3,
     llama,
@@ -18,8 +20,10 @@ from warmstate.runtime.models.families import (
 from warmstate.runtime.models.spec import Dims
 
 FAMILIES: dict[str, Callable[[Any], Dims]] = {
+    "bailing_hybrid": bailing_hybrid.describe,
     "falcon_h1": falcon_h1.describe,
     "granitemoehybrid": granite.describe,
+    "kimi_linear": kimi_linear.describe,
     "lfm2": lfm2.describe,
     "lfm2_moe": lfm2.describe_moe,
     "lfm3": lfm3.describe,
@@ -35,6 +39,8 @@ FAMILIES: dict[str, Callable[[Any], Dims]] = {
 GGUF_ARCHITECTURES = {
     architecture.name: architecture
     for architecture in (
+        *bailing_hybrid.GGUF,
+        *kimi_linear.GGUF,
         *lfm3.GGUF,
         *granite.GGUF,
         *lfm2.GGUF,

@@ -1,4 +1,4 @@
-"""What Gated DeltaNet and Mamba-2 share: a conv, the recurrence, and a gated norm."""
+"""What Gated DeltaNet, KDA and Mamba-2 share: a conv, the recurrence, and a gated norm."""
 
 from __future__ import annotations
 
@@ -44,8 +44,21 @@ class RecurrentLayer:
             gates = kernels.matmul(x, self.gates_proj)
         if self.gates_scale != 1:
             kernels.scale(gates, self.gates_scale)
+        return self.mix(kernels, cache, batch, qkv, z, gates)
+
+    def mix(
+        self,
+        kernels: Kernels,
+        cache: CacheTensors,
+        batch: Batch,
+        qkv: Tensor,
+        z: Tensor,
+        gates: Tensor,
+        channels: Tensor | None = None,
+    ) -> Tensor:
+        """Runs all that follows the input projections."""
         window, state = cache["conv"][self.index], cache["ssm"][self.index]
         qkv = batch.run_logged(partial(kernels.causal_conv, qkv, self.conv, window, batch))
-        y = batch.run_logged(partial(kernels.recurrence, qkv, gates, self.rule, state, batch))
+        y = batch.run_logged(partial(kernels.recurrence, qkv, gates, self.rule, state, batch, channels))
         y = kernels.gated_rms_norm(y, z, self.norm) if isinstance(self.norm, GatedNorm) else self.norm(kernels, y, z)
         return kernels.matmul(y, self.out_proj)
