@@ -20,7 +20,7 @@ from warmstate.runtime.models.draft_head import PREFIX, DraftHead
 from warmstate.runtime.models.loader import Loader
 from warmstate.runtime.models.mixers.interface import CacheField, CacheTensors, Mixer
 from warmstate.runtime.models.parallel.collectives import Collectives, VocabShard
-from warmstate.runtime.models.residual import PlainReader, Reader, ResidualSpec
+from warmstate.runtime.models.residual import PlainReader, Reader, Residual, ResidualSpec
 from warmstate.runtime.models.spec import Dims, ModelSpec
 from warmstate.runtime.models.vision.spec import WITHOUT_TOWER
 from warmstate.runtime.models.vision.tower import Tower, load_tower
@@ -63,7 +63,8 @@ class Decoder:
                 kernels.rms_norm(residual.delta, block.post_norm)
         hidden = self.read_out(kernels, residual)
         if self.draft_head:
-            self.draft_head.follow(kernels, self._embed(batch), hidden, cache, batch)
+            followed = self.residual.for_draft_head(residual, hidden)
+            self.draft_head.follow(kernels, self._embed(batch), followed, cache, batch)
         return hidden
 
     def logits(self, hidden: Tensor, adapters: Sequence[int] = ()) -> Tensor:
@@ -78,9 +79,11 @@ class Decoder:
         return self.draft_head.guess(self.kernels, self._embed(batch), previous, cache, batch)
 
     def draft_logits(self, hidden: Tensor) -> Tensor:
+        assert self.draft_head, "the model has no draft head"
         if deltas := self.head.deltas:
             deltas.selection.set(())
-        return self.vocab.logits(self.kernels, hidden, self.head, self.coarse_head)
+        x = self.draft_head.read_out(self.kernels, Residual(hidden))
+        return self.vocab.logits(self.kernels, x, self.head, self.coarse_head)
 
     def sample(self, logits: Tensor, draws: list[Draw]) -> Tensor:
         """Picks a token from each row. All workers take the first one's, so that rounding cannot make them diverge."""

@@ -49,6 +49,10 @@ class ResidualSpec(ABC):
         """Builds the output head's."""
 
     @abstractmethod
+    def for_draft_head(self, residual: Residual, last_read: Tensor) -> Tensor:
+        """Gives what a draft head takes as the model's hidden state."""
+
+    @abstractmethod
     def kernel_cases(self, is_read_whole: bool) -> list[KernelCase]:
         """Lists the kernels of a reader that has no tensors, or of one that has."""
 
@@ -78,6 +82,9 @@ class PlainSpec(ResidualSpec):
         norm = load.norm(at, self.hidden)
         norm.weight.mul_(self.logit_scale)  # the head is linear, and may share its weights with the embedding
         return PlainReader(norm, self.delta_scale)
+
+    def for_draft_head(self, residual: Residual, last_read: Tensor) -> Tensor:
+        return last_read
 
     def kernel_cases(self, is_read_whole: bool) -> list[KernelCase]:
         return [KernelCase("add" if is_read_whole else "add_rms_norm", self.hidden)]
@@ -118,6 +125,9 @@ class StreamsSpec(ResidualSpec):
 
     def last_reader(self, load: Loader, at: str) -> Reader:
         return self._gated_reader(load, at, writes=False)
+
+    def for_draft_head(self, residual: Residual, last_read: Tensor) -> Tensor:
+        return residual.values
 
     def kernel_cases(self, is_read_whole: bool) -> list[KernelCase]:
         if is_read_whole:

@@ -71,7 +71,7 @@ class Runner:
         rows = min(tokens, capacity.max_num_seqs)
         pages = rows * max(2, capacity.layout.pages_for(capacity.max_model_len))
         self._inputs = torch.zeros(Batch.flat_size(tokens, rows, pages), dtype=torch.int32, device=self._device)
-        shape = max(self.sizes(Kind.HEAD), default=0), model.head.inputs
+        shape = max(self.sizes(Kind.HEAD), default=0), model.draft_head.width if model.draft_head else 0
         self._previous = torch.zeros(shape, dtype=model.kernels.activation_dtype, device=self._device)
         self._features = self._new_features(max(self.sizes(Kind.MIXED), default=0)) if model.tower else None
 

@@ -103,19 +103,19 @@ def test_every_tensor_is_replaced_and_the_old_ones_are_gone_before_the_new_are_r
     llm.update_weights(second)
     assert alive == [None, None]
     ours, theirs = worker.model, fresh._engine.worker.model
-    assert ours.draft_head.fc.data.equal(theirs.draft_head.fc.data)
+    assert ours.draft_head.join.fc.data.equal(theirs.draft_head.join.fc.data)
     assert ours.coarse_head.data.equal(theirs.coarse_head.data)
     assert worker._runner.has_graph(1, 1)
 
 
 def test_a_draft_head_that_the_trainer_left_out_stays(llm, second, fresh, tmp_path, caplog):
-    head = llm._engine.worker.model.draft_head.fc.data.clone()
+    head = llm._engine.worker.model.draft_head.join.fc.data.clone()
     folder = edit_tensors(shutil.copytree(second, tmp_path / "model"), without("mtp."))
     (folder / "config.json").unlink()
     for _ in range(2):
         llm.update_weights(folder)
     assert "no draft head" in caplog.text
-    assert llm._engine.worker.model.draft_head.fc.data.equal(head)
+    assert llm._engine.worker.model.draft_head.join.fc.data.equal(head)
     assert reply(llm)[0] == reply(fresh)[0]
 
 
