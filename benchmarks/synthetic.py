@@ -66,8 +66,12 @@ def write_model(folder: Path, config: Config = TINY, template: str = CHATML) -> 
     if hf_config.tie_word_embeddings:
         del shapes["lm_head.weight"]
     random = torch.Generator().manual_seed(1)
-    centred = hf_config.model_type.startswith(("qwen3_5", "qwen3_next"))
+    centred = hf_config.model_type.startswith(("qwen3_5", "qwen3_next", "qwen4"))
     tensors = {name: random_weights(name, shape, centred, random).bfloat16() for name, shape in shapes.items()}
+    for at, module in skeleton.named_modules():
+        if at.endswith(".ple_embedding"):
+            table = tensors.pop(f"{at}.ngram_embedding.weight")
+            tensors |= _ngram_tensors(at, module, table.chunk(hf_config.split_ngram_parts), random)
     folder.mkdir(parents=True, exist_ok=True)
     stated = DEFAULTS | config | {"architectures": [type(skeleton).__name__]}
     (folder / "config.json").write_text(json.dumps(stated, indent=2))
@@ -130,6 +134,16 @@ def random_weights(
         is_centred = norms_are_centred and "linear_attn" not in name
         return values / 8 if is_centred else 1 + values / 8
     return values * (1.5 if "embed" in name else 1) / math.sqrt(shape[-1])
+
+
+def _ngram_tensors(at: str, module: Any, shards: Sequence[Tensor], random: torch.Generator) -> dict[str, Tensor]:
+    """Gives Qwen4's hash constants, and its table in shards as it is published."""
+    return {
+        f"{at}.layer_multipliers": torch.randint(1 << 44, [module.ngram_size], generator=random) | 1,
+        f"{at}.ngram_heads_vocab_sizes": torch.tensor(module.head_vocab_sizes),
+        f"{at}.ngram_heads_offsets": torch.tensor(module.head_offsets),
+        **{f"{at}.ngram_embedding.shard_{index}.weight": shard.clone() for index, shard in enumerate(shards)},
+    }
 
 
 def _tower_weights(name: str, shape: Sequence[int], random: torch.Generator) -> Tensor:

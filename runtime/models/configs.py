@@ -74,7 +74,7 @@ def _describe(name: str, folder: Path, model_type: str, top: dict[str, Any], gen
 
     text = top.get("text_config", top)
     scheme = read_scheme(top, text)
-    text_type = model_type + "_text" if model_type.startswith("qwen3_5") else model_type
+    text_type = model_type + "_text" if model_type.startswith(("qwen3_5", "qwen4")) else model_type
     fields = bailing_hybrid.mend_config(text) if model_type == "bailing_hybrid" else text
     config: Any = AutoConfig.for_model(**fields | {"model_type": text_type})
     require_causal(config, top.get("architectures"))

@@ -181,7 +181,7 @@ def _read_gguf_spec(path: Path, name: str, overrides: Json | None = None) -> Mod
 
 def _open_tower(spec: ModelSpec, mmproj: Path | None) -> VisionSpec | None:
     if mmproj and not (spec.gguf_parts and spec.model_type in WITH_TOWERS):
-        raise StartupError(f"--mmproj goes with a GGUF file of Qwen3.5, which {spec.name} is not")
+        raise StartupError(f"--mmproj goes with a GGUF file of Qwen3.5 or Qwen4, which {spec.name} is not")
     if spec.model_type not in WITH_TOWERS:
         return None
     if not spec.gguf_parts:

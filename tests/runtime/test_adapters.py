@@ -97,7 +97,9 @@ def bits(completions):
     return [(completion.token_ids, completion.logprobs) for completion in completions]
 
 
-@pytest.mark.parametrize("name", ["dense", "next", "llama", "qwen3_moe", "olmo", "lfm2", "kimi", "ling", *CONFIGS])
+@pytest.mark.parametrize(
+    "name", ["dense", "next", "llama", "qwen3_moe", "olmo", "lfm2", "qwen4", "qwen4_exp", "kimi", "ling", *CONFIGS]
+)
 def test_every_family_matches_pefts_merged_model(engine, saved, name):
     assert error_of(engine(name), saved(name)) < TOLERANCE
 

@@ -34,6 +34,7 @@ def cold_then_warm(llm):
 @pytest.mark.parametrize(
     ("name", "oracle_name"),
     [(name, name) for name in (*HYBRIDS, *VARIANTS, "nemotron_latent", "olmo_rope", "llama", "qwen3", "qwen3_moe")]
+    + [(name, name) for name in ("qwen4", "qwen4_moe", "qwen4_exp")]
     + [("published", "dense"), ("moe_published", "moe"), ("fp8", "fp8_widened")],
 )
 def test_every_family_and_layout_matches_transformers_cold_and_warm(model, name, oracle_name):

@@ -85,6 +85,7 @@ def draw_turn(rng, histories):
     ("name", "precision", "engines"),
     [("mtp", "bf16", 4), ("mtp", "int8", 4), ("mtp", "float32", 1), ("mtp_moe", "bf16", 2), ("mtp_moe", "int8", 2)]
     + [("mtp_moe", "int4", 1), ("gguf", "bf16", 1), ("mtp", "fp8 kv", 1)]
+    + [("qwen4_mtp", "bf16", 2), ("qwen4_mtp", "fp8 kv", 1), ("qwen4", "int8", 1), ("qwen4_moe", "int4", 1)]
     + [("kimi", "bf16", 1), ("ling", "int8", 1)]
     + [
         (name, precision, 1)

@@ -31,7 +31,9 @@ def worst_error(llm, folder):
     return max(completion_error(folder, completion) for completion in cold + warm)
 
 
-@pytest.mark.parametrize("name", ["moe", "next", "granite_moe", "nemotron_latent", "lfm2_moe", "olmo", "kimi", "ling"])
+@pytest.mark.parametrize(
+    "name", ["moe", "next", "granite_moe", "nemotron_latent", "lfm2_moe", "olmo", "qwen4", "qwen4_moe", "kimi", "ling"]
+)
 def test_every_mixer_matches_transformers_cold_and_warm(model, name):
     llm = SplitLLM(model(name), 2)
     assert llm.group.info.warnings == []

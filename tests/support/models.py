@@ -15,6 +15,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
 from benchmarks.synthetic import PROCESSOR, TINY, add_tower, write_model
+from support import qwen4
 from warmstate import SamplingParams
 from warmstate.runtime.models.shapes import with_experts
 
@@ -368,6 +369,11 @@ RECIPES = {
     "vision": write_vision,
     "vision_moe": lambda f: write_vision(f, MOE),
     "vision_mtp": lambda f: add_tower(write_with_head(f, TINY), TOWER, TINY_PROCESSOR),
+    "qwen4": lambda f: write_model(f, qwen4.DENSE),
+    "qwen4_moe": lambda f: edit_tensors(write_model(f, qwen4.MOE), split_experts),
+    "qwen4_exp": lambda f: write_model(f, qwen4.EXP),
+    "qwen4_mtp": lambda f: edit_tensors(write_model(f, qwen4.EXP), qwen4.add_draft_head),
+    "qwen4_vision": lambda f: write_vision(f, qwen4.EXP),
     "next": write_next,
     "fp8": lambda f: edit_config(edit_tensors(write_next(f), lambda t: to_fp8(t, False)), quantization_config=FP8),
     "fp8_widened": lambda f: edit_tensors(write_next(f), lambda t: to_fp8(t, True)),

@@ -16,6 +16,7 @@ from warmstate.runtime.models.families import (
     qwen3,
     qwen3_5,
     qwen3_next,
+    qwen4,
 )
 from warmstate.runtime.models.spec import Dims
 
@@ -35,6 +36,9 @@ FAMILIES: dict[str, Callable[[Any], Dims]] = {
     "qwen3_5": qwen3_5.describe,
     "qwen3_5_moe": qwen3_5.describe_moe,
     "qwen3_next": qwen3_next.describe,
+    "qwen4": qwen4.describe,
+    "qwen4_exp": qwen4.describe_moe,
+    "qwen4_moe": qwen4.describe_moe,
 }
 GGUF_ARCHITECTURES = {
     architecture.name: architecture
@@ -49,5 +53,6 @@ GGUF_ARCHITECTURES = {
         *qwen3.GGUF,
         *qwen3_5.GGUF,
         *qwen3_next.GGUF,
+        *qwen4.GGUF,
     )
 }

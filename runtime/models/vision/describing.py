@@ -13,7 +13,7 @@ from warmstate.runtime.protocol.values import Json
 if TYPE_CHECKING:
     from warmstate.runtime.weights.gguf.file import GgufFile
 
-WITH_TOWERS = ("qwen3_5", "qwen3_5_moe")
+WITH_TOWERS = ("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_exp", "qwen4_moe")
 PROJECTOR = "qwen3vl_merger"
 TOKENS = {"start_token_id": "<|vision_start|>", "image_token_id": "<|image_pad|>", "end_token_id": "<|vision_end|>"}
 

@@ -74,7 +74,7 @@ class Architecture:
     model_type: str
     config: Callable[[Keys], Json]  # the rest of a config.json, whose bytes are in the disk cache's identity
     layer: Callable[[Json, int], Names]  # from that config and a depth; within "blk.N." and "model.layers.N."
-    outside: Names  # the tensors of no layer
+    outside: Names | Callable[[Json], Names]  # the tensors of no block
     # The tensors in blocks after the layers that are no part of "mtp.layers.N". Without it those blocks are not read.
     draft_head: Callable[[Json], Names] | None = None
     unread: tuple[str, ...] = ()  # how the names of tensors start that are passed over

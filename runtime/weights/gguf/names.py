@@ -79,7 +79,7 @@ def locate_tensors(file: GgufFile, known: Mapping[str, Architecture]) -> dict[st
 
 def _tables(architecture: Architecture, config: Json, keys: Keys) -> Iterator[tuple[str, str, Names]]:
     """Gives each table of names, after what its stored names and transformers' start with."""
-    yield "", "", architecture.outside
+    yield "", "", architecture.outside(config) if callable(architecture.outside) else architecture.outside
     for depth in range(keys.layers):
         yield f"blk.{depth}.", f"model.layers.{depth}.", architecture.layer(config, depth)
     if architecture.draft_head:
