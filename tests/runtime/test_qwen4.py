@@ -6,10 +6,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from huggingface_hub import constants
 from test_drafts import GREEDY, OFF, THREE, engine
 from test_lower_tiers import lose_device, run, start
 
 from support.drafts import force_drafts
+from support.gguf_files import write_qwen4_gguf
 from support.images import asking, noise, oracle_error
 from support.models import completion_error, edit_config, token_ids, without_fla
 from support.shards import SplitLLM
@@ -79,13 +81,17 @@ def oracle_draft_logits(model, tmp_path_factory):
     return logits_after
 
 
-def test_the_heads_logits_match_transformers_cold_and_after_hits(model, oracle_draft_logits):
-    """The second hit is on a snapshot. Each prompt's first drafts stay within one group of the indexer."""
-    llm, seen = force_drafts(engine(model("qwen4_mtp"), speculative_config=THREE)), []
-    decoder = llm._engine.worker.model
+def record_draft_logits(llm):
+    decoder, seen = llm._engine.worker.model, []
     draft_logits, decoder.coarse_head = decoder.draft_logits, None
     decoder.draft_logits = lambda hidden: seen.append(draft_logits(hidden).clone()) or seen[-1]
-    prompt, cached = token_ids(49), []
+    return seen
+
+
+def test_the_heads_logits_match_transformers_cold_and_after_hits(model, oracle_draft_logits):
+    """The second hit is on a snapshot. Each prompt's first drafts stay within one group of the indexer."""
+    llm = force_drafts(engine(model("qwen4_mtp"), speculative_config=THREE))
+    seen, prompt, cached = record_draft_logits(llm), token_ids(49), []
     for _ in range(3):
         seen.clear()
         [reply] = llm.generate([prompt], GREEDY)
@@ -103,6 +109,19 @@ def test_two_workers_draft_and_match_transformers(model):
     [reply] = llm.generate([token_ids(50)], GREEDY)
     assert llm.group.info.warnings == [] and llm.cache_stats()["drafts"]["accepted"]
     assert completion_error(model("qwen4_mtp"), reply) < EXACT
+
+
+@pytest.mark.parametrize("joined", [True, False])
+def test_a_gguf_file_matches_transformers_and_drafts_as_its_safetensors_do(model, tmp_path, monkeypatch, joined):
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    file, prompt, guesses = write_qwen4_gguf(tmp_path, model("qwen4_mtp"), joined), token_ids(50), []
+    for source in file, tmp_path:
+        llm = force_drafts(engine(source, speculative_config=THREE))
+        seen = record_draft_logits(llm)
+        [reply] = llm.generate([prompt], GREEDY)
+        assert llm._engine.worker.info.warnings == [] and completion_error(tmp_path, reply) < EXACT
+        guesses.append(torch.cat(seen))
+    torch.testing.assert_close(*guesses, atol=EXACT, rtol=0)
 
 
 def test_images_match_transformers_and_a_hit_inside_one_has_the_same_bits(model):

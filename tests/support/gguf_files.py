@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import gguf
 import numpy as np
@@ -49,7 +50,17 @@ NAMES = {
     "linear_attn.out_proj": "ssm_out",
     r"linear_attn.(norm|conv1d)": r"ssm_\1",
 }
+QWEN4_NAMES = {
+    "model.hyper_connection_mixer.": "output_hc_",
+    "mtp.hyper_connection_mixer.": "mtp.layers.0.nextn.hc_head_",
+    "attn_hyper_connection.": "hc_attn_",
+    "mlp_hyper_connection.": "hc_ffn_",
+    "(?<!output)_(?:hc|input_mix_weight|block)_(norm|down|up|inject)(_weight)?": r"_\1",
+    r"self_attn.(indexer.[qk]_)(layer)?": r"\1",
+    r"\.ple\.(\w+?)(_proj)?\.": r".ple_\1.",
+}
 JOINS = {
+    **{f"hc_{at}_down_inject": [f"hc_{at}_down", f"hc_{at}_inject"] for at in ("attn", "ffn")},
     "attn_qkv_gate": ["attn_qkv", "attn_gate"],
     "ssm_beta_alpha": ["ssm_beta", "ssm_alpha"],
     "attn_qkv": ["attn_q", "attn_k", "attn_v"],
@@ -82,12 +93,60 @@ def write_gguf(folder, architecture="qwen35", kind=Type.Q8_0, joined=True, draft
     return write_file(folder / "model.gguf", architecture, keys, stored, kind, parts)
 
 
+def write_qwen4_gguf(folder, source, joined):
+    """Copies a `qwen4_exp` model with a draft head to Q8_0. The folder's safetensors hold the same weights, widened."""
+    weights = load_file(shutil.copytree(source, folder, dirs_exist_ok=True) / "model.safetensors")
+    config, stored = make_config(json.loads((folder / "config.json").read_text())), {}
+
+    def is_quantized(name, tensor):
+        return tensor.dim() > 1 and "conv1d" not in name
+
+    for name, tensor in weights.items():
+        if is_quantized(name, tensor):
+            weights[name] = torch.tensor(gguf.dequantize(gguf.quantize(tensor.float().numpy(), Type.Q8_0), Type.Q8_0))
+    save_file(weights, folder / "new", {"format": "pt"})
+    (folder / "new").replace(folder / "model.safetensors")
+    ngrams = {name.partition("ple_embedding.")[2]: weights.pop(name) for name in sorted(weights) if "ple_emb" in name}
+    weights["per_layer_token_embd.weight"] = torch.cat([shard for name, shard in ngrams.items() if "shard" in name])
+    weights["mtp.fc.weight"] = torch.cat([weights.pop(f"mtp.fc_{part}.weight") for part in ("embedding", "hidden")], 1)
+    for name in [name for name in weights if "index_qk_proj" in name]:
+        for part, rows in zip("qk", weights.pop(name).tensor_split([-config.indexer_head_dim]), strict=True):
+            weights[name.replace("index_qk", part)] = rows
+    for name, tensor in weights.items():
+        for ours, theirs in QWEN4_NAMES.items():
+            name = re.sub(ours, theirs, name)
+        name = _gguf_name(name, config.num_hidden_layers)
+        values = _changed(name, _moved(name, tensor.float(), "qwen35", config).squeeze(), "qwen35").numpy()
+        stored[name] = gguf.quantize(values, Type.Q8_0) if is_quantized(name, tensor) else values
+    own = {
+        "hyper_connection.count": config.hc_count,
+        "hyper_connection.low_rank": config.hc_lowrank,
+        "attention.indexer.head_count": config.indexer_n_heads,
+        "attention.indexer.key_length": config.indexer_head_dim,
+        "attention.indexer.top_k": config.indexer_budget,
+        "attention.compress_ratios": [4 * (kind != "linear_attention") for kind in (*config.layer_types, "the head's")],
+        "embedding_length_per_layer_input": weights["per_layer_token_embd.weight"].shape[1],
+        "ple.layers": [layer - 1 for layer in config.ple_layer_ids],
+        "ple.ngram_size": config.ngram_size,
+        "ple.heads_per_ngram": config.heads_per_ngram,
+        "ple.conv_kernel": config.ple_conv_kernel_size,
+        "ple.eos_token_id": config.eos_token_id,
+        "ple.layer_multipliers": ngrams["layer_multipliers"].tolist(),
+        "ple.head_offsets": ngrams["ngram_heads_offsets"].tolist(),
+        "ple.head_vocab_sizes": ngrams["ngram_heads_vocab_sizes"].tolist(),
+    }
+    keys = _model_keys("qwen4exp", config, True) | {f"qwen4exp.{key}": value for key, value in own.items()}
+    stored = _joined(stored) if joined else _experts_apart(stored)
+    return write_file(folder / "model.gguf", "qwen4exp", keys | tokenizer_keys(folder), stored, Type.Q8_0)
+
+
 def write_file(path, architecture, keys, tensors=None, kind=None, parts=1):
     tensors = tensors or {}
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=-(-len(tensors) // parts) if parts > 1 else 0)
     for key, value in keys.items():
         if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            items = gguf.GGUFValueType.UINT64 if key.endswith("multipliers") else None
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), items)
     for name, data in tensors.items():
         writer.add_tensor(name, data, raw_dtype=kind if data.dtype == np.uint8 else None)
     writer.write_header_to_file()

@@ -121,7 +121,9 @@ def gguf_layer(config: Json, depth: int) -> Names:
         **_gguf_reader("hc_ffn", "mlp_hyper_connection", config),
         **{f"indexer.{part}_proj": f"{indexer}.index_qk_proj" for part in "qk"},
         **gguf.centred({f"indexer.{part}_norm": f"{indexer}.{part}_layernorm" for part in "qk"}),
-        "ple_key": "ple.key_proj", "ple_value": "ple.value_proj", "ple_conv1d": "ple.conv1d",
+        "ple_key": "ple.key_proj",
+        "ple_value": "ple.value_proj",
+        "ple_conv1d": "ple.conv1d",
         **gguf.centred({f"ple_norm_{part}": f"ple.norm_{part}" for part in ngram_norms}),
     }
 
