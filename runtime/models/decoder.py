@@ -20,7 +20,7 @@ from warmstate.runtime.models.draft_head import PREFIX, DraftHead
 from warmstate.runtime.models.loader import Loader
 from warmstate.runtime.models.mixers.interface import CacheField, CacheTensors, Mixer
 from warmstate.runtime.models.parallel.collectives import Collectives, VocabShard
-from warmstate.runtime.models.residual import PlainReader, Reader, Residual, ResidualSpec
+from warmstate.runtime.models.residual import Reader, Residual, ResidualSpec
 from warmstate.runtime.models.spec import Dims, ModelSpec
 from warmstate.runtime.models.vision.spec import WITHOUT_TOWER
 from warmstate.runtime.models.vision.tower import Tower, load_tower
@@ -133,9 +133,7 @@ def build_blocks(load: Loader, dims: Dims) -> tuple[list[DecoderBlock], Reader]:
     for block in dims.blocks:
         fields = block.mixer.cache_fields()
         [index] = {layers[field] for field in fields} or {0}  # a layer has one place in all its fields
-        read = dims.residual.reader(load, block.pre_norm)
-        if isinstance(read, PlainReader) and read.norm:
-            read.norm.weight.mul_(block.input_scale)
+        read = dims.residual.reader(load, block.pre_norm, block.input_scale)
         post_norm = load.norm(block.post_norm, dims.hidden) if block.post_norm else None
         blocks.append(DecoderBlock(read, block.mixer.build(load, block.at, index), post_norm))
         layers.update(fields)

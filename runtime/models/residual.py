@@ -41,8 +41,8 @@ class ResidualSpec(ABC):
     def start(self, kernels: Kernels, embedded: Tensor) -> Residual: ...
 
     @abstractmethod
-    def reader(self, load: Loader, at: str | None) -> Reader:
-        """Builds a block's. Every shard has all of it."""
+    def reader(self, load: Loader, at: str | None, scale: float = 1.0) -> Reader:
+        """Builds a block's, whose normed input is times `scale`. Every shard has all of it."""
 
     @abstractmethod
     def last_reader(self, load: Loader, at: str) -> Reader:
@@ -75,13 +75,15 @@ class PlainSpec(ResidualSpec):
     def start(self, kernels: Kernels, embedded: Tensor) -> Residual:
         return Residual(embedded)
 
-    def reader(self, load: Loader, at: str | None) -> Reader:
-        return PlainReader(load.norm(at, self.hidden) if at else None, self.delta_scale)
+    def reader(self, load: Loader, at: str | None, scale: float = 1.0) -> Reader:
+        norm = load.norm(at, self.hidden) if at else None
+        if norm:
+            norm.weight.mul_(scale)
+        return PlainReader(norm, self.delta_scale)
 
     def last_reader(self, load: Loader, at: str) -> Reader:
-        norm = load.norm(at, self.hidden)
-        norm.weight.mul_(self.logit_scale)  # the head is linear, and may share its weights with the embedding
-        return PlainReader(norm, self.delta_scale)
+        """Takes the scale of the logits: the head is linear, and may share its weights with the embedding."""
+        return self.reader(load, at, self.logit_scale)
 
     def for_draft_head(self, residual: Residual, last_read: Tensor) -> Tensor:
         return last_read
@@ -120,7 +122,8 @@ class StreamsSpec(ResidualSpec):
     def start(self, kernels: Kernels, embedded: Tensor) -> Residual:
         return Residual(kernels.spread_streams(embedded, self.dims.count))
 
-    def reader(self, load: Loader, at: str | None) -> Reader:
+    def reader(self, load: Loader, at: str | None, scale: float = 1.0) -> Reader:
+        assert scale == 1, "the gates come from the norm too, so no scale can be folded into it"
         return self._gated_reader(load, at, writes=True) if at else AllStreamsReader(self.dims.count)
 
     def last_reader(self, load: Loader, at: str) -> Reader:

@@ -151,7 +151,7 @@ def _map_weights(change: Callable[[Weight, Any], Weight], node: T, twin: Any) ->
     own: Any = node
     if isinstance(own, Weight):
         own = change(own, twin)
-    elif isinstance(own, tuple):
+    elif isinstance(own, tuple) and twin is not None:  # it lacks RoPE's tables
         items = [_map_weights(change, *pair) for pair in zip(own, twin, strict=True)]
         own = getattr(own, "_make", tuple)(items)
     elif is_dataclass(own) and not isinstance(own, type):
