@@ -16,6 +16,7 @@ EXP |= {"mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False, "mamb
 EXP |= {"mtp": {"hybrid": True, "layer_types": ["full_attention"], "num_hidden_layers": 1, "rope_theta": 1e6}}
 MOE = EXP | {"model_type": "qwen4_moe_text", "ple_layer_ids": [1, 3], "ngram_size": 2, "norm_topk_prob": False}
 MOE |= {"eos_token_id": [2, 0], "output_gate_type": None}
+HEADED = EXP | {"num_hidden_layers": 4, "layer_types": EXP["layer_types"][:4]}  # transformers copies the last layer
 
 
 def add_draft_head(tensors):
