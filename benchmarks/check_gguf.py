@@ -40,6 +40,11 @@ KINDS = ("Q4_K_M", "IQ4_XS", "Q3_K_M")
 # Three value heads to a key head: with two and two, the converter's reordering would be its own inverse.
 DENSE = SMALL | {"num_hidden_layers": 5, "layer_types": TINY["layer_types"], "linear_num_value_heads": 6}
 MOE = with_experts(DENSE | {"intermediate_size": 256}, 6, top_k=2, intermediate=256)
+QWEN4 = MOE | {"model_type": "qwen4_exp_text", "output_gate_type": "sigmoid", "hc_count": 4, "hc_lowrank": 64}
+QWEN4 |= {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 32}
+QWEN4 |= {"indexer_compress_ratio": 4, "ple_layer_ids": [3], "ple_embed_dim": 256, "heads_per_ngram": 2}
+QWEN4 |= {"ngram_size": 3, "ple_conv_kernel_size": 4, "ngram_vocab_size_base": 200, "split_ngram_parts": 4}
+QWEN4 |= {"vocab_size": 1024, "num_experts": 4}
 PLAIN = {key: SMALL[key] for key in ("vocab_size", "hidden_size", "intermediate_size", "head_dim", "rms_norm_eps")}
 PLAIN |= {"num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2}
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -79,6 +84,7 @@ CONFIGS = PUBLISHED | {
     "qwen35": DENSE,
     "qwen35moe": MOE,
     "qwen3next": MOE | {"model_type": "qwen3_next"},
+    "qwen4exp": QWEN4,
     "qwen3": PLAIN | {"model_type": "qwen3", "rope_parameters": YARN_ROPE | CONTEXT},
     "qwen3moe": PLAIN | EXPERTS | {"model_type": "qwen3_moe"},
     "llama": PLAIN | {"model_type": "llama", "rope_parameters": LLAMA3_ROPE | CONTEXT},
@@ -163,7 +169,7 @@ def check_towers(names: list[str]) -> bool:
     images = [Image.fromarray(pixels), Image.fromarray(pixels[:, :250])]
     chat = [{"role": "user", "content": [{"type": "image_pil", "image_pil": image} for image in images]}]
     params = SamplingParams(max_tokens=12, temperature=0, logprobs=5, ignore_eos=True)
-    for name, kind in itertools.product(sorted({"qwen35", "qwen35moe"}.intersection(names)), ("f32", "bf16")):
+    for name, kind in itertools.product(sorted({"qwen35", "qwen35moe", "qwen4exp"}.intersection(names)), ("f32", "bf16")):
         folder = WORK / f"check-{name}-vision"
         if not (folder / "preprocessor_config.json").exists():
             add_tower(write_model(folder, CONFIGS[name]), TOWER)

@@ -143,7 +143,7 @@ def _write(writer: gguf.GGUFWriter) -> None:
 def _draft_head_flags(model: Path) -> tuple[str, ...]:
     """Tells the converter of a Qwen hybrid that has no draft head, since it insists on one."""
     config = (model / "config.json").read_text()
-    is_hybrid = "qwen3_5" in config or "qwen3_next" in config
+    is_hybrid = any(family in config for family in ("qwen3_5", "qwen3_next", "qwen4"))
     return ("--no-mtp",) if is_hybrid and "mtp_num_hidden_layers" not in config else ()
 
 
