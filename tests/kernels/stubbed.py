@@ -25,8 +25,9 @@ from warmstate.kernels.cuda.backend import CudaKernels
 from warmstate.kernels.cuda.chunked import load_chunked_rule
 from warmstate.kernels.cuda.ways import Way
 from warmstate.kernels.formats import matrix
-from warmstate.kernels.params import AttentionDims, IndexerDims, KernelCase, SparseDims
+from warmstate.kernels.params import AttentionDims, IndexerDims, KernelCase, LatentDims, SparseDims
 from warmstate.kernels.reference import FP8
+from warmstate.runtime.models.mixers.latent_attention import LatentAttentionSpec
 from warmstate.runtime.models.shapes import CONFIGS, SHAPES
 from warmstate.runtime.worker import runner, startup
 
@@ -151,6 +152,14 @@ def test_sparse_attention_fits_the_gpu(dtype, kv_dtype, fresh_variants):
     dims = SparseDims(AttentionDims(24, 2, 256, 64, qk_norm=True, output_gate=True), IndexerDims(4, 128, 2048, 4))
     cases = [KernelCase(name, dims) for name in ("pool_and_store", "pick_groups", "sparse_attention")]
     assert [check.fault for check in selfcheck.check_and_repair(kernels, cases)] == [None] * 3
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.bfloat16, FP8], ids=str)
+def test_latent_attention_fits_the_gpu(kv_dtype, fresh_variants):
+    kernels, spec = Stubbed(), LatentAttentionSpec(1536, LatentDims(16, 512, 64, True, True), 128, 128, 256)
+    kernels.kv_dtype = kv_dtype
+    assert not any(check.fault for check in selfcheck.check_and_repair(kernels, spec.kernel_cases()))
+    assert {"store_latents", "attend", "matmul_by_head"} <= {variant.name for variant in DRIVER.variants}
 
 
 def test_adapters_kernels_fit_the_gpu(fresh_variants):

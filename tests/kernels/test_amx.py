@@ -13,7 +13,7 @@ from warmstate.kernels.cpu import _native
 from warmstate.kernels.cpu.backend import CpuKernels, instruction_sets
 from warmstate.kernels.formats.matrix import Matrix
 from warmstate.kernels.interface import Batch, BatchRow
-from warmstate.kernels.params import Activation, AttentionDims, KernelCase
+from warmstate.kernels.params import Activation, AttentionDims, KernelCase, LatentDims
 
 pytestmark = pytest.mark.skipif(not can_model_amx(), reason="needs AVX-512 BF16, and no AMX")
 
@@ -31,7 +31,7 @@ def product(kernels, x, matrix):
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
-@pytest.mark.parametrize("name", ["matmul", "experts"])
+@pytest.mark.parametrize("name", ["matmul", "matmul_by_head", "experts"])
 def test_products_match_the_reference(model, name, quantization):
     kernels = CpuKernels(torch.bfloat16, 2, quantization)
     assert max(compare(kernels, case, outputs=33) for case in AWKWARD[name]) <= tolerance(kernels)
@@ -73,6 +73,14 @@ def test_attention_matches_the_reference(model, dims, block_size):
     kernels, case = CpuKernels(torch.bfloat16, 2), KernelCase("attention", dims)
     assert compare(kernels, case, rows=rows, block_size=block_size) < 1e-2
     assert model.bf16_products.value
+
+
+@pytest.mark.parametrize(("shared_dim", "uses_amx"), [(32, True), (16, False)])
+def test_latent_attention_matches_the_reference(model, shared_dim, uses_amx):
+    case = KernelCase("latent_attention", LatentDims(3, 64, shared_dim, output_gate=True))
+    for block_size in 16, 5:
+        assert compare(CpuKernels(torch.bfloat16, 2), case, rows=[(0, 19), (255, 2)], block_size=block_size) < 1e-2
+    assert bool(model.bf16_products.value) == uses_amx
 
 
 def test_a_querys_attention_on_amx_has_the_same_bits_in_any_chunk(model):
