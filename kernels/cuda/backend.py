@@ -6,8 +6,8 @@ batch's class of size, so the self-check meets every variant, and none is compil
 
 import os
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
