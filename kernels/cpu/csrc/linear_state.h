@@ -137,9 +137,11 @@ INLINE Floats next_state(Floats s, float decay, Floats k, Floats update) { retur
 
 // Runs a strip of the state's columns through all tokens. Columns do not interact, and a strip fits
 // the first-level cache. One pass over it decays it, writes this token and reads its output. The
-// delta rule also recalls, in that pass, what the next token's key will find.
+// delta rule also recalls, in that pass, what the next token's key will find. Inlined, that pass
+// would spill its pointers.
 template <int VECTORS, Rule RULE>
-void run_strip(const RecurrentHead head, long column, long slot, bool warm, const float* first_recalled, float* strip) {
+__attribute__((noinline)) void run_strip(const RecurrentHead head, long column, long slot, bool warm,
+                                         const float* first_recalled, float* strip) {
     constexpr long WIDTH = VECTORS * LANES;
     constexpr bool DELTA_RULE = RULE != MAMBA;
     float* state = head.states + slot * head.slot_stride + column;
