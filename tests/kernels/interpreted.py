@@ -362,7 +362,7 @@ def test_captured_drafts_that_are_taken_back_leave_the_state_that_transformers_h
     assert completion_error(model("mtp"), reply) < 2e-4
 
 
-@pytest.mark.parametrize("name", ["fp8", "granite", "nemotron_latent", "lfm2", "olmo"])
+@pytest.mark.parametrize("name", ["fp8", "granite", "nemotron_latent", "lfm2", "olmo", "ling"])
 def test_captured_mixed_steps_and_decodes_match_transformers_through_a_save_and_a_restore(model, start, name):
     llm = start(model(name), speculative_config={"method": "none"})
     kernels = llm._engine.worker.model.kernels

@@ -215,10 +215,14 @@ def test_mambas_gates_get_their_delta_where_int4_packs_them_apart(model, saved, 
     assert llm._engine.worker.model.blocks[0].mixer.gates_proj and error_of(llm, saved("granite_moe")) < TOLERANCE
 
 
-@pytest.mark.parametrize("name", ["moe", "nemotron_latent"])
+@pytest.mark.parametrize("name", ["moe", "nemotron_latent", "ling"])
 def test_shards_take_their_own_parts(model, saved, name):
     llm = SplitLLM(model(name), 2, lora_modules={"a": saved(name).folder}, enforce_eager=True)
     assert saved(name).error(llm.generate([token_ids(19)], SCORED, lora_request="a")[0]) < TOLERANCE
+
+
+def test_an_adapter_on_kv_b_proj_alone_reaches_both_its_halves(model, engine, tmp_path):
+    assert error_of(engine("ling"), write_adapter(tmp_path, model("ling"), target_modules=["kv_b_proj"])) < TOLERANCE
 
 
 def test_a_gguf_base_with_moved_heads_takes_the_adapter_of_its_source(tmp_path, monkeypatch):

@@ -30,7 +30,8 @@ def test_the_native_kernels_round_as_pytorch_does_and_match_the_reference(isa):
     kernels.kv_dtype = FP8
     assert torch.equal(*fp8_rounding(kernels))
     cases = awkward_cases(lanes=16)
-    assert max(compare(kernels, case) for case in [*cases["rotate_and_store"], *cases["attention"]]) < 1e-4
+    names = "rotate_and_store", "attention", "store_latents", "latent_attention"
+    assert max(compare(kernels, case) for name in names for case in cases[name]) < 1e-4
 
 
 class RoundingCache(DynamicCache):
@@ -39,7 +40,7 @@ class RoundingCache(DynamicCache):
 
 
 @pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
-@pytest.mark.parametrize("name", ["dense", "llama"])
+@pytest.mark.parametrize("name", ["dense", "llama", "ling"])
 def test_it_matches_transformers_with_a_cache_that_rounds_cold_and_warm(model, name):
     llm, theirs = engine(model(name), kv_cache_dtype="fp8"), oracle(model(name))
     [cold] = llm.generate([token_ids(40)], GREEDY)
