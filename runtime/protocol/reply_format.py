@@ -16,6 +16,7 @@ class TagPair(NamedTuple):
 
 
 NO_TAGS = TagPair("", "")
+ANY_TAG = r"(<[^<>\s]+>)"  # a pattern
 
 
 class ReplyStart(Enum):
@@ -39,11 +40,22 @@ class ReplyFormat(NamedTuple):
     function: TagPair  # a name and ">" complete its opening tag; NO_TAGS in a style that has none
     parameter: TagPair  # likewise
     call_style: str  # what stands between a call's tags: a key of CALL_STYLES
+    inner: tuple[str, ...] = ()  # the further tags of a style, in the order in which they come in a call
+    call_id: str = ""  # a pattern with {name} and {number}, if the model writes its calls' ids itself
+    # The white space that the template prints, and so the model is used to.
+    between_calls: str = "\n"
+    after_calls: str = ""
+    breaks_line_after_thought: bool = True
     can_think: bool = False
     can_call: bool = False
     # Whether the template prints earlier thinking and calls. If the model has them and it does not, we write them.
     prints_thinking: bool = False
     prints_calls: bool = False
+
+    @property
+    def whole_tags(self) -> tuple[str, ...]:
+        """Those that may be tokens of their own."""
+        return *self.think, *self.call, *self.inner
 
     def start_after(self, prompt: str, opens_turn: bool) -> ReplyStart:
         """Where a prompt leaves the model. `opens_turn` says that it ends with the generation prompt."""
@@ -107,7 +119,7 @@ class ThinkBlock(NamedTuple):
 
     opening: TokenTag | None  # None if the prompt has opened the block
     closing: TokenTag
-    line_break: int  # templates print one before the closing tag
+    line_break: int | None  # most templates print one before the closing tag
     call_token: int | None
     budget: int | None
     space_tokens: frozenset[int] = frozenset()  # white space, which may come before the opening tag
@@ -151,7 +163,7 @@ class ThinkingState:
     def forced_token(self, ahead: int = 0) -> int | None:
         """The token that the budget forces next, or after `ahead` drafts that `count_before_tag` has counted.
 
-        The budget's last token is a line break, and the closing tag follows. A tag that has begun is finished.
+        The budget's last token is any line break, and the closing tag follows. A tag that has begun is finished.
         """
         if not self.is_open or not self.may_force_within(ahead):
             return None

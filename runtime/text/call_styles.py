@@ -1,10 +1,10 @@
-"""The styles in which models write tool calls. A new one is a `CallStyle`'s three parts, and a row here."""
+"""The styles in which models write tool calls. A new one is a file in styles/, and a row here."""
 
 import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from warmstate.runtime.protocol.reply_format import NO_TAGS, ReplyFormat, TagPair
+from warmstate.runtime.protocol.reply_format import ANY_TAG, NO_TAGS, ReplyFormat, TagPair
 from warmstate.runtime.text.conversation import GrammarSpec, Tool
 from warmstate.runtime.text.grammars.calls import write_calls
 from warmstate.runtime.text.grammars.python_calls import write_call_lines, write_call_list
@@ -13,13 +13,13 @@ from warmstate.runtime.text.replies.calls import Outcome, QwenCallReader
 from warmstate.runtime.text.replies.events import Event
 from warmstate.runtime.text.replies.python_calls import PythonCallReader
 from warmstate.runtime.text.replies.scanner import Lexeme, Reading, Scanner
+from warmstate.runtime.text.styles import pairs, sections
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 TAG_NAME = r"[\w:.-]+"
 LFM_CALL = TagPair("<|tool_call_start|>", "<|tool_call_end|>")
-_ANY_TAG = r"(<[^<>\s]+>)"
 
 
 class CallReader(Protocol):
@@ -55,13 +55,19 @@ def _find_json(rendered: str, base: ReplyFormat) -> ReplyFormat | None:
 
 
 def _find_python_list(rendered: str, base: ReplyFormat) -> ReplyFormat | None:
-    found = re.search(rf"{_ANY_TAG}\s*\[probe\(key=.value.\)\]\s*{_ANY_TAG}", rendered)
+    found = re.search(rf"{ANY_TAG}\s*\[probe\(key=.value.\)\]\s*{ANY_TAG}", rendered)
     return with_python_calls(base, TagPair(found[1], found[2])) if found else None
 
 
 def _find_python_lines(rendered: str, base: ReplyFormat) -> ReplyFormat | None:
-    found = re.search(rf"{_ANY_TAG}\s*probe\(key=.value.\)\s*{_ANY_TAG}", rendered)
+    found = re.search(rf"{ANY_TAG}\s*probe\(key=.value.\)\s*{ANY_TAG}", rendered)
     return with_python_calls(base, TagPair(found[1], found[2])) if found else None
+
+
+def find_described(listing: str, base: ReplyFormat) -> ReplyFormat | None:
+    """Takes a template's list of tools. Falcon's says there that calls are JSON, and prints none."""
+    found = re.search(rf"<({TAG_NAME})>\s*\{{(?=.*\Warguments\W)(?=.*\Wname\W).*\}}\s*</\1>", listing)
+    return base._replace(call=TagPair(f"<{found[1]}>", f"</{found[1]}>"), call_style="json") if found else None
 
 
 def with_python_calls(base: ReplyFormat, tags: TagPair) -> ReplyFormat:
@@ -74,4 +80,6 @@ CALL_STYLES = {
     "json": CallStyle(_find_json, QwenCallReader, write_calls),
     "python_list": CallStyle(_find_python_list, PythonCallReader, write_call_list),  # LFM's
     "python_lines": CallStyle(_find_python_lines, PythonCallReader, write_call_lines),  # Olmo's
+    "pairs": CallStyle(pairs.find, pairs.PairReader, pairs.write_grammar),  # Ling's
+    "sections": CallStyle(sections.find, sections.SectionReader, sections.write_grammar),  # Kimi's
 }

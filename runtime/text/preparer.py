@@ -82,7 +82,8 @@ class Preparer:
         self._template = template
         self._format = template.reply_format
         self._call_token = intake.tokenizer.added_token_ids(self._format.call.open).get(self._format.call.open)
-        self._line_break = intake.tokenizer.encode("\n", 8, add_special_tokens=False).ids[-1]
+        line_break = intake.tokenizer.encode("\n", 8, add_special_tokens=False).ids[-1]
+        self._line_break = line_break if self._format.breaks_line_after_thought else None
 
     def prompts(
         self, request: ChatRequest | TextRequest, cache_salt: str | None, adapter: Adapter | None = None

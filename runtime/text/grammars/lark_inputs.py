@@ -71,13 +71,13 @@ class LarkInput:
         self._lark = _IMPORT.sub(_written_out, _LEXEME.sub(_tidied, lark))
         self._statements = [statement.strip() for statement in _STATEMENT_START.split(self._lark)]
         self._ignored = [line.removeprefix("%ignore") for line in self._statements if line.startswith("%ignore")]
-        self._is_regular = not self._ignored and not _fault(_as_terminal(self._lark, "RULE__START__"))
-        if not self._is_regular:
+        self.is_regular = not self._ignored and not _fault(_as_terminal(self._lark, "RULE__START__"))
+        if not self.is_regular:
             self._check_inner_terminals()
 
     def in_tags(self, allowed: str, ending: str) -> str:
         """`allowed` is a terminal for all the text that a value may hold, and `ending` one for what follows it."""
-        if self._is_regular:
+        if self.is_regular:
             return self._rules.grammar(_as_terminal(self._lark, f"(RULE__START__ & {allowed}) {ending}"))
         for terminal in self._terminals(only_last=True):
             if self._goes_on(terminal, "\n"):
@@ -104,9 +104,9 @@ class LarkInput:
         """`needed` has the characters that must be escaped, and `banned` is the class of those that cannot be bare."""
         if found := {lexeme[0] for lexeme in _LEXEME.finditer(self._lark)} & {"%json", "%regex", "%lark"}:
             raise self._refusal(f"this model writes the input as a string, where {min(found)} is not supported")
-        escapes = needed + _CONTROLS if self._is_regular else needed
+        escapes = needed + _CONTROLS if self.is_regular else needed
         lark, mark = _LEXEME.sub(lambda lexeme: _escaped(lexeme, escapes, banned), self._lark), literal(quote)
-        if self._is_regular:
+        if self.is_regular:
             return self._rules.grammar(_as_terminal(lark, rf"{mark} (RULE__START__ & /([^{banned}]|\\.)*/) {mark}"))
         self._check_escapes(needed)
         grammar = self._rules.grammar(f"{lark}\nstart: start__ {mark}")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from warmstate.runtime.protocol.errors import RequestError
 from warmstate.runtime.protocol.values import Json
-from warmstate.runtime.text.conversation import CUSTOM_INPUT, ToolSchema
+from warmstate.runtime.text.conversation import CUSTOM_INPUT, GrammarSpec, ToolSchema
 from warmstate.runtime.text.grammars.lark_inputs import LarkInput
 from warmstate.runtime.text.grammars.rules import MAX_TRACKED_ITEMS, Rules, choice, literal
 from warmstate.runtime.text.grammars.schemas import (
@@ -72,18 +72,19 @@ class ToolRules:
         self._root: Json = strictly_enforceable(schema, "tools") if tool.strict else enforceable(schema, False, "tools")
 
     def json(self) -> str:
-        """The whole object, with its name and its arguments."""
+        """The whole object, with its name and its arguments. Falcon's template prints no space before those."""
+        head = literal(f'{{"name": {literal(self._tool.name)}, "arguments":')
+        return self._rules.rule(f'{head} " "? {self.json_arguments()} "}}"')
+
+    def json_arguments(self) -> str:
         try:
             if self._tool.parameters is None:
-                arguments = self._rules.json({"type": "object"})
-            elif self._lark:
-                arguments = " ".join([literal(f'{{"{CUSTOM_INPUT}": '), self._lark.in_json(), '"}"'])
-            else:
-                arguments = choice([self._json_arguments(shape) for shape in self._objects()])
+                return self._rules.json({"type": "object"})
+            if self._lark:
+                return " ".join([literal(f'{{"{CUSTOM_INPUT}": '), self._lark.in_json(), '"}"'])
+            return choice([self._json_object(shape) for shape in self._objects()])
         except InexpressibleError:  # llguidance keeps the schema's order
-            arguments = self._rules.json({"type": "object"} | self._root)
-        head = literal(f'{{"name": {literal(self._tool.name)}, "arguments": ')
-        return self._rules.rule(f'{head} {arguments} "}}"')
+            return self._rules.json({"type": "object"} | self._root)
 
     def _objects(self) -> list[Shape]:
         shapes, schemas = [], self._alternatives(self._root)
@@ -103,7 +104,7 @@ class ToolRules:
             shapes.append(Shape(allowed, required, others))
         return shapes
 
-    def _json_arguments(self, shape: Shape) -> str:
+    def _json_object(self, shape: Shape) -> str:
         items = {key: f"{literal(f'{literal(key)}: ')} {self._json_value(s)}" for key, s in shape.properties.items()}
         others = []
         if shape.others is not False:
@@ -149,6 +150,27 @@ class ToolRules:
                 break
             pending += [_merged(rest, branch) for branch in reversed(branches)]
         raise InexpressibleError
+
+
+def forced(call: str, separator: str, spec: GrammarSpec) -> str:
+    """The calls of a reply that must have one."""
+    return f"{call} ({separator} {call}){{0,{MAX_FORCED_CALLS - 1}}}" if spec.parallel else call
+
+
+def forced_blocks(block: str, spec: GrammarSpec) -> str:
+    """The same, where each call has its own tags. A model that ends on a line break is not made to call again."""
+    between, after = spec.reply_format.between_calls, spec.reply_format.after_calls
+    return forced(block, literal(between), spec) + (f" {literal(after)}?" if after else "")
+
+
+def among_text(rules: Rules, spec: GrammarSpec, opening: str, rest: str) -> str:
+    """Text runs up to an opening tag, be that a token or spelt out. `rest` is what must follow the tag."""
+    text, rest = rules.terminal("/(?s:.+)/"), rules.rule(rest)
+    spelt = rules.rule(f"/(?s:.*){re.escape(spec.reply_format.call.open)}/", "[lazy]")
+    blocks = [f"{spelt} {rest}"]
+    if opening != literal(spec.reply_format.call.open):
+        blocks.append(f"{text}? {opening} {rest}")
+    return f"{choice(blocks)}* {text}?"
 
 
 def _constraints(schema: Any) -> Json:

@@ -6,17 +6,17 @@ The quotes in a string must be escaped, so the parser has nothing to guess.
 
 import contextlib
 import json
-import re
 from typing import TYPE_CHECKING, Any
 
 from warmstate.runtime.protocol.values import Json
 from warmstate.runtime.text.conversation import CUSTOM_INPUT, GrammarSpec, ToolSchema
 from warmstate.runtime.text.grammars.parameters import (
-    MAX_FORCED_CALLS,
     InexpressibleError,
     Shape,
     ToolRules,
     allowed_literals,
+    among_text,
+    forced,
     other_than,
     string_conditions,
 )
@@ -41,9 +41,9 @@ def write_call_list(rules: Rules, spec: GrammarSpec, tokenizer: "LLTokenizer") -
     opening, closing = (tag_expression(tag, tokenizer) for tag in spec.reply_format.call)
     call = _any_call(rules, spec)
     if spec.allows_text:
-        return _among_text(rules, spec, opening, f'"[" {call} (", " {call})* "]" {closing}')
+        return among_text(rules, spec, opening, f'"[" {call} (", " {call})* "]" {closing}')
     separator = choice(['", "', f'"]" {closing} {opening} "["'])
-    return f'{opening} "[" {_forced(call, separator, spec)} "]" {closing}'
+    return f'{opening} "[" {forced(call, separator, spec)} "]" {closing}'
 
 
 def write_call_lines(rules: Rules, spec: GrammarSpec, tokenizer: "LLTokenizer") -> str:
@@ -51,8 +51,8 @@ def write_call_lines(rules: Rules, spec: GrammarSpec, tokenizer: "LLTokenizer") 
     opening, closing = (tag_expression(tag, tokenizer) for tag in spec.reply_format.call)
     call, separator = _any_call(rules, spec), literal("\n")
     if spec.allows_text:
-        return _among_text(rules, spec, opening, f"{call} ({separator} {call})* {closing}")
-    return f"{opening} {_forced(call, separator, spec)} {closing}"
+        return among_text(rules, spec, opening, f"{call} ({separator} {call})* {closing}")
+    return f"{opening} {forced(call, separator, spec)} {closing}"
 
 
 def _any_call(rules: Rules, spec: GrammarSpec) -> str:
@@ -66,20 +66,6 @@ def _any_call(rules: Rules, spec: GrammarSpec) -> str:
     anything = rules.recursive(any_value)
     calls = [_PythonRules(rules, tool, anything) for tool in spec.tools]
     return rules.rule(choice([call.python() or call.json() for call in calls]))
-
-
-def _forced(call: str, separator: str, spec: GrammarSpec) -> str:
-    return f"{call} ({separator} {call}){{0,{MAX_FORCED_CALLS - 1}}}" if spec.parallel else call
-
-
-def _among_text(rules: Rules, spec: GrammarSpec, opening: str, rest: str) -> str:
-    """Text runs up to an opening tag, be that a token or spelt out. `rest` is what must follow the tag."""
-    text, rest = rules.terminal("/(?s:.+)/"), rules.rule(rest)
-    spelt = rules.rule(f"/(?s:.*){re.escape(spec.reply_format.call.open)}/", "[lazy]")
-    blocks = [f"{spelt} {rest}"]
-    if opening != literal(spec.reply_format.call.open):
-        blocks.append(f"{text}? {opening} {rest}")
-    return f"{choice(blocks)}* {text}?"
 
 
 class _PythonRules(ToolRules):

@@ -1,9 +1,10 @@
 """Turns a conversation into the messages that chat templates expect, mending what they would refuse."""
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby, takewhile
+from itertools import count, groupby, takewhile
 
 from warmstate.runtime.protocol.errors import RequestError
 from warmstate.runtime.protocol.reply_format import ReplyFormat
@@ -93,7 +94,10 @@ def template_messages(
     it passes as a user message or, inside a tool loop, as a tool result: a user message there would
     make the template rewrite the loop.
     """
-    plain = [_plain(message, reply_format) for message in results_in_call_order(messages)]
+    messages = results_in_call_order(messages)
+    if reply_format.call_id:
+        messages = _with_own_ids(messages, reply_format.call_id)
+    plain = [_plain(message, reply_format) for message in messages]
     leading = list(takewhile(lambda message: message["role"] == "system", plain))
     preamble = [leading[0] | {"content": "\n\n".join(message["content"] for message in leading)}] if leading else []
     turns: list[Json] = []
@@ -108,11 +112,10 @@ def template_messages(
 
 
 def written_out(message: Json, reply_format: ReplyFormat) -> Json:
-    """Puts a reply's thinking and calls where its template finds them. For some of LFM's, that is in the content."""
+    """Puts a reply's thinking and calls where its template finds them. For some, that is in the content."""
     reasoning, content = message.get("reasoning_content"), message["content"]
     if "tool_calls" in message and reply_format.can_call and not reply_format.prints_calls:
-        calls = ", ".join(_python_call(**call["function"]) for call in message["tool_calls"])
-        content += f"{reply_format.call.open}[{calls}]{reply_format.call.close}"
+        content = _with_calls(content, [call["function"] for call in message["tool_calls"]], reply_format)
     if not reasoning:
         return message | {"content": content}
     if reply_format.can_think and not reply_format.prints_thinking:
@@ -126,7 +129,7 @@ def shape_of(message: Message, reply_format: ReplyFormat) -> tuple[object, ...]:
 
 
 def results_in_call_order(messages: Sequence[Message]) -> list[Message]:
-    """Sorts each run of tool results. Templates print no call ids, so the model pairs them by position."""
+    """Sorts each run of tool results. Few templates print call ids, so the model pairs them by position."""
     ordered: list[Message] = []
     for role, group in groupby(messages, lambda message: message.role):
         run = list(group)
@@ -136,6 +139,35 @@ def results_in_call_order(messages: Sequence[Message]) -> list[Message]:
                 run.sort(key=lambda result: positions[result.call_id or ""])
         ordered += run
     return ordered
+
+
+def _with_own_ids(messages: Sequence[Message], pattern: str) -> list[Message]:
+    """Gives calls and results the ids that the model wrote, which count through the conversation.
+
+    Where the client's ids do not tell which call a result answers, its position does.
+    """
+    numbers, renamed = count(), []
+    by_id: dict[str | None, str] = {}
+    by_position: Iterator[str] = iter(())
+    for message in messages:
+        if message.calls:
+            calls = [replace(call, id=pattern.format(name=call.name, number=next(numbers))) for call in message.calls]
+            by_id = {theirs.id: ours.id for theirs, ours in zip(message.calls, calls, strict=True)}
+            by_id, by_position = by_id if len(by_id) == len(calls) else {}, (call.id for call in calls)
+            message = replace(message, calls=calls)
+        elif message.role == "tool":
+            message = replace(message, call_id=by_id.get(message.call_id, next(by_position, message.call_id)))
+        renamed.append(message)
+    return renamed
+
+
+def _with_calls(content: str, calls: Sequence[Json], reply_format: ReplyFormat) -> str:
+    """For the templates that print none: some of LFM's, and Falcon-H1's."""
+    opening, closing = reply_format.call
+    if reply_format.call_style == "python_list":
+        return f"{content}{opening}[{', '.join(_python_call(**call) for call in calls)}]{closing}"
+    blocks = (f"{opening}\n{json.dumps(call, ensure_ascii=False)}\n{closing}" for call in calls)
+    return "\n".join(filter(None, [content, *blocks]))
 
 
 def _plain(message: Message, reply_format: ReplyFormat) -> Json:

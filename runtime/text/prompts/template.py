@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 from warmstate.runtime.protocol.errors import RequestError, StartupError, first_line
 from warmstate.runtime.protocol.reply_format import QWEN_FORMAT, ReplyFormat, ReplyStart, TagPair
 from warmstate.runtime.protocol.values import Json
-from warmstate.runtime.text.call_styles import CALL_STYLES, LFM_CALL, TAG_NAME, with_python_calls
+from warmstate.runtime.text.call_styles import CALL_STYLES, LFM_CALL, TAG_NAME, find_described, with_python_calls
 from warmstate.runtime.text.conversation import ChatRequest, Message, Thinking
 from warmstate.runtime.text.prompts.history import template_messages, written_out
+from warmstate.runtime.text.styles.sections import CALL_ID
 from warmstate.runtime.text.tokenizer import Tokenizer
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
@@ -29,9 +30,10 @@ EFFORT_SWITCHES = {"low_effort": EFFORTS[:2], "medium_effort": EFFORTS[:3]}
 _THOUGHT = "a thought"
 _USER: Json = {"role": "user", "content": MARK}
 _ASSISTANT: Json = {"role": "assistant", "content": MARK}
-_CALL: Json = {"id": "call", "type": "function", "function": {"name": "probe", "arguments": {"key": "value"}}}
-_TOOL: Json = {"type": "function", "function": {"name": "probe", "description": "", "parameters": {"properties": {}}}}
-_RESULT: Json = {"role": "tool", "content": MARK, "tool_call_id": "call"}
+_CALL_ID = CALL_ID.format(name="probe", number=0)  # some of Kimi's templates print the id, and not the name
+_CALL: Json = {"id": _CALL_ID, "type": "function", "function": {"name": "probe", "arguments": {"key": "value"}}}
+_TOOL: Json = {"type": "function", "function": {"name": "a_tool", "description": "", "parameters": {"properties": {}}}}
+_RESULT: Json = {"role": "tool", "content": MARK, "tool_call_id": _CALL_ID}
 
 
 class Quoter:
@@ -114,7 +116,7 @@ class ChatTemplate:
         self.reply_format = self._with_calls(self._with_thinking(QWEN_FORMAT, thought), tokenizer)
         self._thinks_in_other_tags = _THOUGHT in thought and not self.reply_format.prints_thinking
         if not allow_special_tokens:
-            tags = "".join((*self.reply_format.think, *self.reply_format.call))
+            tags = "".join(self.reply_format.whole_tags)
             self._quoter = Quoter(tokenizer.control_tokens(f"{self._source or self._hf.chat_template}{tags}"))
 
     def options(self, chat: ChatRequest) -> Json:
@@ -150,7 +152,8 @@ class ChatTemplate:
         if found := re.search(rf"<({TAG_NAME})>\s*{_THOUGHT}\s*</\1>", thought):
             base = base._replace(think=TagPair(f"<{found[1]}>", f"</{found[1]}>"))
         if base.think.close in thought:
-            return base._replace(can_think=True, prints_thinking=True)
+            breaks_line = _THOUGHT + base.think.close not in thought
+            return base._replace(can_think=True, prints_thinking=True, breaks_line_after_thought=breaks_line)
         # A template that expects thinking inside the content shows it by cutting that out of an earlier turn.
         reply = _ASSISTANT | {"content": f"{base.think.open}{_THOUGHT}{base.think.close}an answer"}
         later = self._probe([_USER, reply, _USER, _ASSISTANT, _USER])
@@ -158,15 +161,25 @@ class ChatTemplate:
 
     def _with_calls(self, base: ReplyFormat, tokenizer: Tokenizer) -> ReplyFormat:
         """Adds the style and the tags of calls."""
-        call = self._probe([_USER, _ASSISTANT | {"tool_calls": [_CALL]}, _RESULT])
+        call = self._probe_calls(1)
         for name, style in CALL_STYLES.items():
             if found := style.find(call, base):
-                return found._replace(call_style=name, can_call=True, prints_calls=True)
+                spaced = _with_spacing(found, self._probe_calls(2))
+                return spaced._replace(call_style=name, can_call=True, prints_calls=True)
+        listing = self._probe([_USER], {"tools": [_TOOL]})
+        if "a_tool" not in listing or "probe" in call:
+            return base
         # Some of LFM's templates list the tools and print no calls. Only the vocabulary tells of their style.
-        lists_tools = "probe" in self._probe([_USER], {"tools": [_TOOL]})
-        if lists_tools and "probe" not in call and LFM_CALL.open in tokenizer.added_token_ids(LFM_CALL.open):
+        if tokenizer.added_token_ids(LFM_CALL.open):
             return with_python_calls(base, LFM_CALL)._replace(call_style="python_list", can_call=True)
-        return base
+        described = find_described(listing, base)
+        return described._replace(can_call=True) if described else base
+
+    def _probe_calls(self, count: int) -> str:
+        """Renders a turn with calls. Falcon-H1R's template prints them only if there are tools."""
+        messages = [_USER, _ASSISTANT | {"tool_calls": [_CALL] * count}, *[_RESULT] * count]
+        rendered = self._probe(messages)
+        return rendered if "probe" in rendered else self._probe(messages, {"tools": [_TOOL]})
 
     def _find_fault(self) -> str | None:
         """Says why no chat could be answered through this template, if that is so."""
@@ -268,10 +281,17 @@ def _with_synonyms(options: Mapping[str, Any]) -> Json:
     return synonyms | dict(options)
 
 
+def _with_spacing(base: ReplyFormat, two_calls: str) -> ReplyFormat:
+    """Adds the white space between and after calls, where each has its own tags."""
+    opening, closing = map(re.escape, base.call)
+    found = re.search(rf"probe.*?{closing}(\s*){opening}.*?{closing}(\s*)", two_calls, re.DOTALL)
+    return base._replace(between_calls=found[1], after_calls=found[2]) if found else base
+
+
 def _turn_end_ids(turns: str, tokenizer: Tokenizer) -> frozenset[int]:
     """The special token that follows the reply in a rendering of three turns. Olmo's is not its `eos_token`."""
     texts = turns.split(MARK)
-    following = texts[2] if len(texts) == 4 else ""
+    following = texts[2].lstrip() if len(texts) == 4 else ""
     endings = [token for token in tokenizer.control_tokens("") if following.startswith(token)]
     return frozenset(tokenizer.added_token_ids(*endings).values())
 

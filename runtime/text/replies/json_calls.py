@@ -10,7 +10,17 @@ from typing import Any
 
 from warmstate.runtime.text.replies.arguments import ArgumentWriter, parse_literal, to_json
 from warmstate.runtime.text.replies.events import ArgumentText, CallBegun, Event
-from warmstate.runtime.text.replies.scanner import CALL_CLOSE, CALL_OPEN, END, SPACE, TEXT, Lexeme, Reading, Scanner
+from warmstate.runtime.text.replies.scanner import (
+    CALL_CLOSE,
+    CALL_OPEN,
+    END,
+    INNER,
+    SPACE,
+    TEXT,
+    Lexeme,
+    Reading,
+    Scanner,
+)
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _QUOTES = ("'", '"')
@@ -38,14 +48,25 @@ class JsonCallReader:
             return False
         return True
 
+    def read_arguments(self, name: str) -> Reading[bool]:
+        """Reads from the opening brace of the arguments, in a style that has the name before it."""
+        try:
+            yield from self._stream_call(name)
+        except ValueError:
+            return False
+        return True
+
+    def _stream_call(self, name: str) -> Reading[None]:
+        self.has_begun = True
+        self._events.append(CallBegun(name))
+        writer = ArgumentWriter(self._events)
+        yield from self._read_object(lambda key: self._read_argument(key, writer))
+        writer.close()
+
     def _read_member(self, key: str) -> Reading[None]:
         following = yield from self._scanner.skip_space()
         if key in _ARGUMENT_KEYS and following.text == "{" and self._name and not self.has_begun:
-            self.has_begun = True
-            self._events.append(CallBegun(self._name))
-            writer = ArgumentWriter(self._events)
-            yield from self._read_object(lambda key: self._read_argument(key, writer))
-            writer.close()
+            yield from self._stream_call(self._name)
             return
         value = yield from self._read_literal()
         if key in _ARGUMENT_KEYS:
@@ -64,7 +85,7 @@ class JsonCallReader:
         """Takes the call's closing tag for any braces that are missing."""
         scanner = self._scanner
         scanner.position += 1
-        while (lexeme := (yield from scanner.skip_space())).kind != CALL_CLOSE:
+        while (lexeme := (yield from scanner.skip_space())).kind not in (CALL_CLOSE, INNER):
             if lexeme.text in ("}", ","):
                 scanner.position += 1
                 if lexeme.text == "}":

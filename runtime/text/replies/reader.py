@@ -75,7 +75,7 @@ class ReplyReader:
     def __init__(self, tokenizer: Tokenizer, request: Request, syntax: ReplySyntax | None = None) -> None:
         self.request = request
         self.num_tokens = self.cached_tokens = 0
-        tags = (*syntax.reply_format.think, *syntax.reply_format.call) if syntax else ()
+        tags = syntax.reply_format.whole_tags if syntax else ()
         syntax, params = syntax or ReplySyntax(), request.params
         self._detokenizer = Detokenizer(tokenizer, request, visible_ids=tokenizer.added_token_ids(*tags).values())
         self._thinking = ThinkingState(syntax.think_block) if syntax.think_block else None

@@ -16,8 +16,10 @@ THINK_OPEN, THINK_CLOSE = "think_open", "think_close"
 CALL_OPEN, CALL_CLOSE = "call_open", "call_close"
 FUNCTION_OPEN, FUNCTION_CLOSE = "function_open", "function_close"
 PARAMETER_OPEN, PARAMETER_CLOSE = "parameter_open", "parameter_close"
+INNER = "inner"  # any of a style's further tags
 
-_NAME = r"[^<>\n]{1,256}"
+MAX_NAME_CHARACTERS = 256
+_NAME = rf"[^<>\n]{{1,{MAX_NAME_CHARACTERS}}}"
 _WORD = r"""[^\s<{}()\[\],:="'\\]+"""
 
 
@@ -38,6 +40,7 @@ class Lexeme:
 class Scanner:
     def __init__(self, reply_format: ReplyFormat, *, call_tags: bool) -> None:
         """`call_tags` says whether to look for the tags of calls. Think tags come through `feed_tag`."""
+        self.reply_format = reply_format
         self._tags: dict[str, str] = {}  # spellings, by kind
         self._named_tags: dict[str, str] = {}  # those that a name and ">" complete
         if call_tags:
@@ -47,6 +50,9 @@ class Scanner:
             self._named_tags[PARAMETER_OPEN], self._tags[PARAMETER_CLOSE] = reply_format.parameter
         tags = [f"(?P<{kind}>{re.escape(tag)})" for kind, tag in self._tags.items()]
         tags += [f"(?P<{kind}>{re.escape(tag)}{_NAME}>)" for kind, tag in self._named_tags.items()]
+        self._inner_tags = reply_format.inner if call_tags else ()
+        if self._inner_tags:
+            tags.append(f"(?P<{INNER}>{'|'.join(map(re.escape, self._inner_tags))})")
         self._pattern = re.compile("|".join([_WORD, rf"(?P<{SPACE}>\s+)", *tags, "."]))
         self._unfinished = ""  # what may yet become a tag
         self._starts_line = True
@@ -125,6 +131,21 @@ class Scanner:
         self.position, lexeme = yield from self.past_space(self.position)
         return lexeme
 
+    def take_tag(self, tag: str) -> Reading[bool]:
+        """Takes this tag, if it comes next after any white space."""
+        index, lexeme = yield from self.past_space(self.position)
+        if lexeme.text == tag:
+            self.position = index + 1
+        return lexeme.text == tag
+
+    def name_from(self, start: int) -> Reading[tuple[int, str]]:
+        """The index of the next tag, and the name that stands before it. If that text is no name, `start` and ""."""
+        index, text = start, ""
+        while len(text) <= MAX_NAME_CHARACTERS and (lexeme := (yield from self.lexeme(index))).kind in (TEXT, SPACE):
+            index, text = index + 1, text + lexeme.text
+        is_name = len(text) <= MAX_NAME_CHARACTERS and "\n" not in text.strip()
+        return (index, text.strip()) if is_name else (start, "")
+
     def spells(self, text: str) -> Reading[bool]:
         """Whether the reply goes on with `text`."""
         index = self.position
@@ -142,7 +163,7 @@ class Scanner:
         for tag in self._named_tags.values():
             if tag.startswith(text) or (text.startswith(tag) and re.fullmatch(_NAME, text[len(tag) :])):
                 return True
-        return any(tag.startswith(text) and tag != text for tag in self._tags.values())
+        return any(tag.startswith(text) and tag != text for tag in (*self._tags.values(), *self._inner_tags))
 
     def _flush(self) -> None:
         self._scan(self._unfinished)
