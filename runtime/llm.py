@@ -84,7 +84,7 @@ class LLM:
         spec, config = with_adapters(opened.spec.with_image_limit(image_config), config, adapters)
         self._copies = Copies(config.updates_dir) if config.enable_weight_updates else None
         spec = keep_first_version(spec, self._copies) if self._copies else spec
-        config, tokenizer = fit_config(config, spec), Tokenizer(spec.folder)
+        config, tokenizer = fit_config(config, spec), Tokenizer(spec.tokenizer_folder)
         template = ChatTemplate(
             tokenizer,
             os.fspath(chat_template) if chat_template else opened.chat_template,

@@ -34,6 +34,7 @@ from warmstate.runtime.text.tokenizer import Tokenizer
 from warmstate.runtime.text.validation import parse_json, request_error
 from warmstate.runtime.weights.hub import locate
 from warmstate.runtime.weights.identity import readable
+from warmstate.runtime.weights.tiktoken import with_tokenizer_json
 
 MAX_FILE_BYTES = ServerConfig.max_body_size
 MAX_TOKENS = 1 << 23
@@ -138,7 +139,7 @@ def _describe(change: Change, a: Sequence[int], b: Sequence[int], tokenizer: Tok
 
 class _Renderer:
     def __init__(self, server: ServerConfig) -> None:
-        self.tokenizer = Tokenizer(_tokenizer_folder(server))
+        self.tokenizer = Tokenizer(with_tokenizer_json(_tokenizer_folder(server)))
         options = server.chat_template, server.default_chat_template_kwargs, server.allow_special_tokens
         self._template = ChatTemplate(self.tokenizer, *options, server.keep_tool_order)
         self._encoder = ChatEncoder(self.tokenizer, self._template.separator)

@@ -35,6 +35,7 @@ from warmstate.runtime.weights.inventory import Footprint
 from warmstate.runtime.weights.safetensors import SafetensorsSource
 from warmstate.runtime.weights.shards import WEIGHTS_FILE, read_header, shard_names
 from warmstate.runtime.weights.source import PATCH_EMBEDDING, Progress, WeightSource
+from warmstate.runtime.weights.tiktoken import with_tokenizer_json
 
 log = logging.getLogger(__name__)
 
@@ -59,15 +60,23 @@ def open_model(
     with unchanged(files) as stamps:
         if not language_model_only:
             spec = replace(spec, vision=_open_tower(spec, mmproj))
-        tokenizer = digest_of(list(spec.folder.glob("tokenizer.json")))
+        if (converted := with_tokenizer_json(spec.folder)) != spec.folder:
+            origin = name if spec.commit else str(spec.folder)
+            spec = replace(spec, other_tokenizer=OtherTokenizer(origin, converted, spec.commit))
+        tokenizer = digest_of(list(spec.tokenizer_folder.glob("tokenizer.json")))
         return replace(weighed(spec), identity=Identity(spec.identity.config, digest_of(files), tokenizer, stamps))
 
 
 def with_tokenizer(spec: ModelSpec, name: str, revision: str | None = None) -> ModelSpec:
     """Takes the tokenizer and the chat template from another folder or hub model."""
-    other = OtherTokenizer(name, *locate_tokenizer(name, revision))
+    other = _find_tokenizer(name, revision)
     identity = spec.identity._replace(tokenizer=digest_of(list(other.folder.glob("tokenizer.json"))))
     return replace(spec, other_tokenizer=other, identity=identity)
+
+
+def _find_tokenizer(name: str, revision: str | None) -> OtherTokenizer:
+    found = locate_tokenizer(name, revision)
+    return OtherTokenizer(name, with_tokenizer_json(found.path), found.commit)
 
 
 def _find_model(
@@ -99,7 +108,7 @@ def read_config(name: str) -> ModelSpec:
 def on_this_host(spec: ModelSpec) -> ModelSpec:
     """Finds the model's files on another host of a cluster than the one that opened it."""
     if (other := spec.other_tokenizer) and not other.folder.is_dir():
-        spec = replace(spec, other_tokenizer=replace(other, folder=locate_tokenizer(other.name, other.commit).path))
+        spec = replace(spec, other_tokenizer=_find_tokenizer(other.name, other.commit))
     if spec.folder.is_dir() and all(part.is_file() for part in spec.gguf_parts):
         return spec
     is_local_file = spec.gguf_parts and not spec.commit

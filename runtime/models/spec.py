@@ -129,7 +129,7 @@ class Dims:
 
 @dataclass(frozen=True)
 class OtherTokenizer:
-    """One that is used in place of the model's own."""
+    """One that is used in place of the model's own, or that was converted from it."""
 
     name: str  # a hub name or a folder
     folder: Path

@@ -17,7 +17,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")  # PEFT's
 # Ask only for files that we read. Offline, the client refuses a cache that lacks any file that matches.
 SMALL_FILES = ["config.json", "generation_config.json", INDEX_FILE, "chat_template.jinja", "tokenizer_config.json"]
-SMALL_FILES += ["tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"]
+SMALL_FILES += ["tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json", "merges.txt"]
 SMALL_FILES += ["special_tokens_map.json", "added_tokens.json", "additional_chat_templates/*.jinja", ADAPTER_CONFIG]
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 

@@ -3,12 +3,7 @@
 The bytes of config.json are hashed into the disk cache's identity, so any change to them orphans its entries.
 """
 
-import atexit
-import hashlib
 import json
-import shutil
-import tempfile
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -16,6 +11,7 @@ import numpy as np
 
 from warmstate.runtime.protocol.errors import StartupError, first_line
 from warmstate.runtime.protocol.values import Json
+from warmstate.runtime.weights.derived import derived_folder
 from warmstate.runtime.weights.gguf.architecture import EMBEDDING, ROPE_DIVISORS, Architecture, Keys, as_written
 from warmstate.runtime.weights.gguf.file import GgufFile, read_head
 from warmstate.runtime.weights.gguf.tokenizer import build_tokenizer, end_token_ids, splitting_of, tokenizer_config
@@ -30,19 +26,8 @@ SAMPLING_KEYS = {
 
 
 def write_folder(file: GgufFile, architecture: Architecture) -> Path:
-    """Gives a folder with the model's config, tokenizer and template.
-
-    It lies in the hub client's cache, or is temporary if that cannot be written. It is named after
-    its contents, so it is never stale, and all quantisations of a model share one.
-    """
-    from huggingface_hub import constants
-
-    contents = _contents(file, architecture)
-    name = hashlib.sha256(b"".join(contents.values())).hexdigest()[:32]
-    try:
-        return _write(Path(constants.HF_ASSETS_CACHE, "warmstate", "gguf", name).absolute(), contents)
-    except OSError:
-        return _write_temporary(contents)
+    """Gives a folder with the model's config, tokenizer and template. All quantisations of a model share one."""
+    return derived_folder("gguf", _contents(file, architecture))
 
 
 def _contents(file: GgufFile, architecture: Architecture) -> dict[str, bytes]:
@@ -59,31 +44,6 @@ def _contents(file: GgufFile, architecture: Architecture) -> dict[str, bytes]:
     except Exception as error:  # the tokenizers library raises nothing narrower
         raise StartupError(f"the metadata of {file.path} is not valid: {first_line(error)}") from error
     return {name: text.encode() for name, text in texts.items()}
-
-
-def _write(folder: Path, contents: dict[str, bytes]) -> Path:
-    """Writes each file that is absent or has been changed. Another process sees all of a file or none."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, content in contents.items():
-        path = folder / name
-        if path.exists() and path.read_bytes() == content:
-            continue
-        partial = folder / f"{uuid.uuid4().hex}.partial"
-        try:
-            partial.write_bytes(content)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    return folder
-
-
-def _write_temporary(contents: dict[str, bytes]) -> Path:
-    try:
-        folder = Path(tempfile.mkdtemp(prefix="warmstate-gguf-"))
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-        return _write(folder, contents)
-    except OSError as error:
-        raise StartupError(f"found no folder to write the model's tokenizer to: {first_line(error)}") from error
 
 
 def model_config(file: GgufFile, architecture: Architecture) -> Json:
