@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 
+from benchmarks.synthetic import CHATML, write_tokenizer
 from support.chat import intake_for
 from warmstate.runtime.protocol.grammar import Grammar, load_tokenizer
 from warmstate.runtime.protocol.request import Output, SamplingParams
@@ -35,6 +36,43 @@ _OLMO_TURN = (
     "{% endfor %}){{ '' if loop.last else '\\n' }}{% endfor %}</function_calls>{% endif %}"
 )
 OLMO, OLMO_THINK = chatml(_OLMO_TURN), chatml(_OLMO_TURN, "<think>")
+
+
+def _each_call(spelling, between=""):
+    return "{% for c in m.tool_calls or [] %}" + spelling + "{{ '' if loop.last else '" + between + "' }}{% endfor %}"
+
+
+def _each_argument(spelling):
+    bare = spelling.replace("VALUE", "{{ value if value is string else value | tojson }}")
+    return "{% for key, value in c.function.arguments.items() %}" + bare + "{% endfor %}"
+
+
+_THOUGHT = "{% if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+_THINK_SWITCH = "<think>{{ '</think>' if enable_thinking is false else '' }}"
+KIMI_TAGS = [f"<|tool_{name}|>" for name in ("calls_section_begin", "call_begin", "call_argument_begin", "call_end")]
+KIMI_TAGS.append("<|tool_calls_section_end|>")
+KIMI = chatml(
+    "{% if m.role == 'tool' %}From {{ m.tool_call_id }}: {% endif %}{{ m.content }}{% if m.tool_calls %}"
+    + KIMI_TAGS[0]
+    + _each_call(KIMI_TAGS[1] + "{{ c.id }}" + KIMI_TAGS[2] + "{{ c.function.arguments | tojson }}" + KIMI_TAGS[3])
+    + KIMI_TAGS[4]
+    + "{% endif %}"
+)
+LING_TAGS = ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
+_PAIRS = _each_argument("<arg_key>{{ key }}</arg_key>\n<arg_value>VALUE</arg_value>")
+LING = chatml(
+    _THOUGHT + _each_call("<tool_call>{{ c.function.name }}\n" + _PAIRS + "{{ '\n' }}</tool_call>", "\n"), _THINK_SWITCH
+)
+_PARAMETERS = _each_argument("<parameter={{ key }}>\nVALUE\n</parameter>\n")
+_TAGGED = "<tool_call>\n<function={{ c.function.name }}>\n" + _PARAMETERS + "</function>\n</tool_call>"
+LFM3 = chatml(_THOUGHT + _each_call(_TAGGED, "\n\n"), _THINK_SWITCH)
+# One describes calls and prints none. The other prints them only if there are tools.
+FALCON = "{% if tools %}Call so: <tool_call>\n{'arguments': <dict>, 'name': <name>}\n</tool_call>{% endif %}" + LFM
+_TIGHT_JSON = '{"name": "{{ c.function.name }}", "arguments":{{ c.function.arguments | tojson }}}'
+FALCON_THINK = chatml(
+    "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}{{ m.content }}"
+    "{% if tools %}" + _each_call("<tool_call>\n" + _TIGHT_JSON + "\n</tool_call>\n") + "{% endif %}"
+)
 
 
 def lfm(folder, tmp_path_factory):
@@ -110,3 +148,10 @@ class Model:
 
 def is_allowed(edit, token):
     return not edit.mask or bool(int.from_bytes(edit.mask, "little") >> token & 1)
+
+
+def with_special_tokens(folder, tmp_path_factory, tags):
+    """A copy of a model, in which each of these tags is a special token."""
+    folder = shutil.copytree(folder, tmp_path_factory.mktemp("family") / "model")
+    write_tokenizer(folder, 1000, CHATML, tags)
+    return folder
