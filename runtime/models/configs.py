@@ -15,6 +15,7 @@ from warmstate.runtime.models.overrides import (
 )
 from warmstate.runtime.models.rope import max_positions, rope_table
 from warmstate.runtime.models.spec import ModelSpec
+from warmstate.runtime.models.unread_keys import refuse_unread_keys
 from warmstate.runtime.protocol.errors import StartupError
 from warmstate.runtime.protocol.values import Json
 from warmstate.runtime.weights.identity import Identity, config_digest, readable
@@ -78,6 +79,7 @@ def _describe(name: str, folder: Path, model_type: str, top: dict[str, Any], gen
     fields = bailing_hybrid.mend_config(text) if model_type == "bailing_hybrid" else text
     config: Any = AutoConfig.for_model(**fields | {"model_type": text_type})
     require_causal(config, top.get("architectures"))
+    refuse_unread_keys(config, text)
     dims = FAMILIES[model_type](config)
     if not 0 <= dims.norm_eps < 1:
         raise ValueError(f"its norms have an epsilon of {dims.norm_eps}")

@@ -6,6 +6,7 @@ import torch
 
 from warmstate.runtime.models.families.config import SLIDING, UnsupportedConfig
 from warmstate.runtime.models.mixers.interface import Rope, RopeTable
+from warmstate.runtime.models.unread_keys import refuse_unread_rope_keys
 
 FIXED_ROPE_TYPES = ("linear", "llama3", "proportional", "yarn")
 
@@ -14,6 +15,7 @@ def rope_table(config: Any, rope: Rope) -> RopeTable:
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     parameters = _parameters(config, rope)
+    refuse_unread_rope_keys(parameters)
     rope_type, scale = parameters["rope_type"], 1.0
     if rope_type in FIXED_ROPE_TYPES:
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](config, layer_type=rope.layer_type)

@@ -14,15 +14,6 @@ RANKS_FILE = "tiktoken.model"
 KIMI_CLASS = "TikTokenTokenizer"
 _KEPT_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 
-_PREFIX = r"[^\r\n\p{L}\p{N}]?"
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-KIMI_WORDS = (
-    rf"\p{{Han}}+|{_PREFIX}{_UPPER}*{_LOWER}+{_SUFFIX}|{_PREFIX}{_UPPER}+{_LOWER}*{_SUFFIX}"
-    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-
 
 def with_tokenizer_json(folder: Path) -> Path:
     """Gives the folder itself, unless it has only a tiktoken.model: then one with its tokenizer and its template."""
@@ -42,6 +33,8 @@ def with_tokenizer_json(folder: Path) -> Path:
 def _convert(path: Path, added: dict[str, dict[str, object]]) -> str:
     from tokenizers import AddedToken
     from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    from warmstate.runtime.weights.gguf.tokenizer import KIMI_WORDS
 
     ranks = {base64.b64decode(token): int(rank) for token, rank in map(bytes.split, path.read_bytes().splitlines())}
     if len(ranks) < 256 or sorted(ranks.values()) != list(range(len(ranks))):

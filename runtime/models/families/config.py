@@ -55,6 +55,13 @@ def rotary_dim(config: Any) -> int:
     return int(head_dim(config) * rope.get("partial_rotary_factor", 1))
 
 
+def require_whole_rope(config: Any) -> None:
+    """For the families in which transformers ignores a `partial_rotary_factor`, and other servers obey it."""
+    if rotary_dim(config) != head_dim(config):
+        factor = config.rope_parameters["partial_rotary_factor"]
+        raise UnsupportedConfig(f"partial_rotary_factor={factor!r}", "this family with RoPE on all of a head")
+
+
 def attention_dims(config: Any, rope: bool = True, qk_norm: bool = False, output_gate: bool = False) -> AttentionDims:
     require(config, attention_bias=False)
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads

@@ -7,7 +7,13 @@ norm, and the others make up for that in the conv, the gated norm, the scores an
 import math
 from typing import Any
 
-from warmstate.runtime.models.families.config import UnsupportedConfig, attention_dims, require, require_groups
+from warmstate.runtime.models.families.config import (
+    UnsupportedConfig,
+    attention_dims,
+    require,
+    require_groups,
+    require_whole_rope,
+)
 from warmstate.runtime.models.mixers.attention import AttentionSpec
 from warmstate.runtime.models.mixers.mamba2 import Mamba2Spec, Multipliers, NormPlace
 from warmstate.runtime.models.mixers.mlp import MlpSpec
@@ -22,6 +28,7 @@ MULTIPLIER_COUNTS |= {"ssm_multipliers": 5, "mlp_multipliers": 2}
 def describe(config: Any) -> Dims:
     require(config, hidden_act="silu", mlp_bias=False, mamba_proj_bias=False, projectors_bias=False)
     require(config, mamba_use_mlp=True, attn_layer_indices=None)
+    require_whole_rope(config)
     _require_positive_multipliers(config)
     hidden = config.hidden_size
     mlp_input, down = config.mlp_multipliers

@@ -4,7 +4,14 @@ import math
 from typing import Any
 
 from warmstate.runtime.models.families import gguf
-from warmstate.runtime.models.families.config import LINEAR, attention_dims, layer_types, require, require_groups
+from warmstate.runtime.models.families.config import (
+    LINEAR,
+    attention_dims,
+    layer_types,
+    require,
+    require_groups,
+    require_whole_rope,
+)
 from warmstate.runtime.models.mixers.attention import AttentionSpec
 from warmstate.runtime.models.mixers.mamba2 import Mamba2Spec
 from warmstate.runtime.models.mixers.mlp import MlpSpec
@@ -22,6 +29,7 @@ RENAMES = (
 
 def describe(config: Any) -> Dims:
     require(config, hidden_act="silu", mamba_proj_bias=False, normalization_function="rmsnorm")
+    require_whole_rope(config)
     dims = attention_dims(config, rope=config.position_embedding_type == "rope")
     attention = AttentionSpec(config.hidden_size, dims, scale=float(config.attention_multiplier))
     blocks = []

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from warmstate.runtime.models.families import gguf
-from warmstate.runtime.models.families.config import attention_dims, layer_types, require
+from warmstate.runtime.models.families.config import attention_dims, layer_types, require, require_whole_rope
 from warmstate.runtime.models.mixers.attention import AttentionSpec
 from warmstate.runtime.models.mixers.interface import MixerSpec
 from warmstate.runtime.models.mixers.mlp import MlpSpec
@@ -34,7 +34,10 @@ def describe_moe(config: Any) -> Dims:
 
 
 def _describe(config: Any, mlp_at: Callable[[int], MixerSpec]) -> Dims:
-    require(config, conv_bias=False)
+    require(config, conv_bias=False, block_use_swiglu=True)
+    if hasattr(config, "theta"):  # an older name, which transformers no longer reads
+        require(config, theta=config.rope_parameters["rope_theta"])
+    require_whole_rope(config)
     hidden = config.hidden_size
     dims = attention_dims(config, qk_norm=True)
     attention = AttentionSpec(hidden, dims, norm_names=("q_layernorm", "k_layernorm"), out_name="out_proj")

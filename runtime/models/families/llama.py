@@ -3,7 +3,13 @@
 from typing import Any
 
 from warmstate.runtime.models.families import gguf
-from warmstate.runtime.models.families.config import attention_dims, layer_types, pre_norm_layer, require
+from warmstate.runtime.models.families.config import (
+    attention_dims,
+    layer_types,
+    pre_norm_layer,
+    require,
+    require_whole_rope,
+)
 from warmstate.runtime.models.mixers.attention import AttentionSpec
 from warmstate.runtime.models.mixers.mlp import MlpSpec
 from warmstate.runtime.models.spec import Dims
@@ -13,6 +19,7 @@ from warmstate.runtime.weights.gguf.architecture import Architecture, Names
 
 def describe(config: Any) -> Dims:
     require(config, hidden_act="silu", mlp_bias=False)
+    require_whole_rope(config)
     attention = AttentionSpec(config.hidden_size, attention_dims(config))
     mlp = MlpSpec(config.hidden_size, config.intermediate_size)
     blocks = []

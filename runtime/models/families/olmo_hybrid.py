@@ -11,6 +11,7 @@ from warmstate.runtime.models.families.config import (
     layer_types,
     pre_norm_layer,
     require,
+    require_whole_rope,
 )
 from warmstate.runtime.models.mixers.attention import AttentionSpec
 from warmstate.runtime.models.mixers.gated_delta import GatedDeltaSpec
@@ -60,6 +61,7 @@ def has_null_rope(config: dict[str, Any]) -> bool:
 
 def describe(config: Any) -> Dims:
     require(config, hidden_act="silu")
+    require_whole_rope(config)
     hidden = config.hidden_size
     has_rope = (config.rope_parameters or {}).get("rope_theta") is not None
     attention = AttentionSpec(hidden, attention_dims(config, rope=has_rope), full_qk_norm=True)

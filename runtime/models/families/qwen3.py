@@ -4,7 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from warmstate.runtime.models.families import gguf
-from warmstate.runtime.models.families.config import attention_dims, layer_types, pre_norm_layer, require
+from warmstate.runtime.models.families.config import (
+    attention_dims,
+    layer_types,
+    pre_norm_layer,
+    require,
+    require_whole_rope,
+)
 from warmstate.runtime.models.mixers.attention import AttentionSpec
 from warmstate.runtime.models.mixers.interface import MixerSpec
 from warmstate.runtime.models.mixers.mlp import MlpSpec
@@ -37,6 +43,7 @@ def has_experts(config: Any, depth: int) -> bool:
 
 def _describe(config: Any, mlp_at: Callable[[int], MixerSpec]) -> Dims:
     require(config, hidden_act="silu", mlp_bias=False)
+    require_whole_rope(config)
     attention = AttentionSpec(config.hidden_size, attention_dims(config, qk_norm=True))
     blocks = []
     for depth in range(len(layer_types(config))):

@@ -58,7 +58,7 @@ def experts(config: Any) -> MoeSpec:
 
 
 def describe_hybrid(config: Any, linear_spec: type[GatedDeltaSpec], mlp_at: Callable[[int], MixerSpec]) -> Dims:
-    require(config, hidden_act="silu", mlp_bias=False)
+    require(config, hidden_act="silu", mlp_bias=False, attn_output_gate=True)
     if getattr(config, "output_gate_type", None) != "silu":
         require(config, output_gate_type="swish")
     hidden, eps = config.hidden_size, config.rms_norm_eps

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-from warmstate.runtime.models.families.config import require
+from warmstate.runtime.models.families.config import UnsupportedConfig, require
 from warmstate.runtime.models.vision.spec import CHANNELS, VisionSpec
 from warmstate.runtime.protocol.errors import StartupError
 from warmstate.runtime.protocol.values import Json
@@ -27,6 +27,8 @@ def from_configs(top: Json, processor: Json) -> VisionSpec:
     require(tower, hidden_act="gelu_pytorch_tanh", in_channels=CHANNELS, deepstack_visual_indexes=[])
     if tower.out_hidden_size != config.text_config.hidden_size:
         raise ValueError(f"its out_hidden_size is {tower.out_hidden_size}, which is not the model's hidden_size")
+    if config.text_config.rope_parameters.get("mrope_interleaved") is False:
+        raise UnsupportedConfig("mrope_interleaved=False", "interleaved positions")
     size = processor.get("size") or {}
     optional = {
         "min_pixels": processor.get("min_pixels") or size.get("shortest_edge") or size.get("min_pixels"),
