@@ -13,7 +13,7 @@ from warmstate.kernels.cpu import _native
 from warmstate.kernels.cpu.backend import CpuKernels, instruction_sets
 from warmstate.kernels.formats.matrix import Matrix
 from warmstate.kernels.interface import Batch, BatchRow
-from warmstate.kernels.params import Activation, AttentionDims, KernelCase, LatentDims
+from warmstate.kernels.params import Activation, AttentionDims, IndexerDims, KernelCase, LatentDims, SparseDims
 
 pytestmark = pytest.mark.skipif(not can_model_amx(), reason="needs AVX-512 BF16, and no AMX")
 
@@ -81,6 +81,13 @@ def test_latent_attention_matches_the_reference(model, shared_dim, uses_amx):
     for block_size in 16, 5:
         assert compare(CpuKernels(torch.bfloat16, 2), case, rows=[(0, 19), (255, 2)], block_size=block_size) < 1e-2
     assert bool(model.bf16_products.value) == uses_amx
+
+
+@pytest.mark.parametrize("name", ["pick_groups", "sparse_attention"])
+def test_sparse_attention_matches_the_reference(model, name):
+    case = KernelCase(name, SparseDims(AttentionDims(3, 1, 32, 0), IndexerDims(4, 32, 264, 4)))
+    assert compare(CpuKernels(torch.bfloat16, 2), case, rows=[(18, 12), (1100, 2)]) < 1e-2
+    assert model.bf16_products.value
 
 
 def test_a_querys_attention_on_amx_has_the_same_bits_in_any_chunk(model):

@@ -137,6 +137,26 @@ def test_a_long_contexts_groups_are_picked_in_waves(isa):
     assert torch.equal(got, want)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])
+def test_a_querys_picks_and_sparse_attention_have_the_same_bits_in_any_chunk(isa, dtype):
+    """Its picked keys fill two splits, and the open group is a third. Index keys repeat, so that their scores tie."""
+    length, groups = 1200, Groups(4, 128, 0)
+    q, index_q, kv = torch.randn(length, 6 * 32), torch.randn(length, 3 * 32), torch.randn(75, 2, 2, 16, 32).to(dtype)
+    keys = torch.randn(5, 4, 32).repeat(15, 1, 1).to(dtype)
+
+    def attend(start, end, threads):
+        batch = Batch.of([BatchRow([0] * (end - start), start, 0, 0, range(75))], 16, CPU)
+        kernels = CpuKernels(torch.bfloat16, threads, None, isa)
+        picks = kernels.pick_groups(index_q[start:end], groups, keys, batch)
+        return kernels.sparse_attention(q[start:end], None, 0.2, kv, picks, groups, batch).clone()
+
+    whole = attend(0, length, 2)
+    for threads, (start, end) in enumerate(
+        [(514, 515), (515, 516), (510, 520), (500, 570), (1023, 1030), (1199, 1200)]
+    ):
+        assert torch.equal(attend(start, end, 1 + threads % 3), whole[start:end]), (start, end)
+
+
 @pytest.mark.parametrize("case", EXTREME, ids=lambda case: case.kernel)
 def test_a_kernel_matches_the_reference_at_extreme_sizes(isa, case):
     kernels = CpuKernels(torch.float32, 3, isa=isa)
