@@ -57,7 +57,7 @@ def draw_engine(rng, folder, precision, scratch):
         max_model_len=1024,
         max_num_seqs=rng.choice([2, 4]),
         max_num_batched_tokens=rng.choice([13, 64, 512]),
-        block_size=rng.choice([5, 16]),
+        block_size=rng.choice([12 if "qwen4" in folder.name else 5, 16]),  # its pages hold whole groups of four
         enforce_eager=rng.random() < 0.25,
         speculative_config={
             "method": rng.choice(["auto", "mtp", "ngram"]),

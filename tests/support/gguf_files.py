@@ -124,7 +124,7 @@ def write_qwen4_gguf(folder, source, joined):
         "attention.indexer.head_count": config.indexer_n_heads,
         "attention.indexer.key_length": config.indexer_head_dim,
         "attention.indexer.top_k": config.indexer_budget,
-        "attention.compress_ratios": [4 * (kind != "linear_attention") for kind in (*config.layer_types, "the head's")],
+        "attention.compress_ratios": [0, 0, 0, 0, 4] if joined else [0, 4, 0, 4, 4],
         "embedding_length_per_layer_input": weights["per_layer_token_embd.weight"].shape[1],
         "ple.layers": [layer - 1 for layer in config.ple_layer_ids],
         "ple.ngram_size": config.ngram_size,

@@ -29,5 +29,5 @@ def add_draft_head(tensors):
         shapes |= {name.replace(theirs, ours): t.shape for name, t in tensors.items() if name.startswith(theirs)}
     head = {f"mtp.{name}": torch.randn(*shape, generator=random) / shape[-1] ** 0.5 for name, shape in shapes.items()}
     head["mtp.fc_embedding.weight"] = 3 * torch.eye(hidden)
-    leaning = {"lm_head.weight": table.roll(7, 0), "model.embed_tokens.weight": 15 * table}
+    leaning = {"lm_head.weight": table.roll(7, 0), "model.embed_tokens.weight": 3 * table}
     return tensors | leaning | {name: tensor.bfloat16() for name, tensor in head.items()}

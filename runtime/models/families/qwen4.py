@@ -26,6 +26,7 @@ from warmstate.runtime.weights.gguf.architecture import Architecture, Keys, Name
 
 INDEXED = "indexed_attention"  # transformers reads a published config's "full_attention" as this
 LAST_MIXER = "model.hyper_connection_mixer"
+USUAL_GROUP_SIZE = 4  # llama.cpp's converter writes zeros for it, since it looks for the layers by their published name
 
 
 def describe(config: Any) -> Dims:
@@ -97,7 +98,7 @@ def gguf_config(keys: Keys) -> Json:
         "indexer_kv_heads": 1,
         "indexer_head_dim": keys["attention.indexer.key_length"],
         "indexer_budget": keys["attention.indexer.top_k"],
-        "indexer_compress_ratio": keys.widest("attention.compress_ratios"),
+        "indexer_compress_ratio": keys.widest("attention.compress_ratios") or USUAL_GROUP_SIZE,
     }
     if not keys.get("ple.layers"):
         return config
