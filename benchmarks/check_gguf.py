@@ -31,12 +31,13 @@ from benchmarks.common import WORK
 from benchmarks.synthetic import PROCESSOR, SMALL, TINY, add_tower, make_config, write_model
 from benchmarks.tables import print_table
 from warmstate import LLM, Completion, SamplingParams
+from warmstate.runtime.models.families.falcon_h1 import MULTIPLIER_COUNTS
 from warmstate.runtime.models.shapes import with_experts
 from warmstate.runtime.weights.gguf.file import read_gguf
 from warmstate.runtime.weights.gguf.tokenizer import build_tokenizer
 
 TOLERANCE = 2e-3
-KINDS = ("Q4_K_M", "IQ4_XS", "Q3_K_M")
+KINDS = ("f32", "Q4_K_M", "IQ4_XS", "Q3_K_M")
 # Three value heads to a key head: with two and two, the converter's reordering would be its own inverse.
 DENSE = SMALL | {"num_hidden_layers": 5, "layer_types": TINY["layer_types"], "linear_num_value_heads": 6}
 MOE = with_experts(DENSE | {"intermediate_size": 256}, 6, top_k=2, intermediate=256)
@@ -69,7 +70,15 @@ NEMOTRON_MOE |= {"norm_topk_prob": True, "routed_scaling_factor": 2.5, "n_group"
 LFM2 = OTHER | {"model_type": "lfm2", "layer_types": ["conv", "full_attention", "conv"], "conv_L_cache": 3}
 LFM2 |= {"norm_eps": 1e-5, "rope_theta": 1e6}
 LFM2_WIDTH = {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0, "block_multiple_of": 256}
+FALCON = PLAIN | {"model_type": "falcon_h1", "rope_theta": 1e11, "mamba_d_ssm": 512, "mamba_n_heads": 8}
+FALCON |= {"mamba_d_head": 64, "mamba_d_state": 32, "mamba_n_groups": 2, "mamba_norm_before_gate": False}
+FALCON |= dict.fromkeys(MULTIPLIER_COUNTS, 1.0) | {"ssm_multipliers": [1.0] * 5, "mlp_multipliers": [1.0] * 2}
+MULTIPLIERS = {key: 0.6 + index / 10 for index, key in enumerate(MULTIPLIER_COUNTS)}
+MULTIPLIERS |= {"ssm_multipliers": [0.9, 1.1, 0.8, 1.2, 0.7], "mlp_multipliers": [0.8, 1.3]}
+ONLY_F32 = ("falcon-h1-multipliers",)  # the converter multiplies its weights, and so the numbered ones too
 PUBLISHED = {
+    "falcon-h1": FALCON,
+    "falcon-h1-multipliers": FALCON | MULTIPLIERS | {"mamba_rms_norm": True},
     "granitehybrid": GRANITE,
     "granitehybrid-moe": GRANITE | GRANITE_EXPERTS,
     "granite": GRANITE | GRANITE_ATTENTION,
@@ -93,7 +102,8 @@ TOWER = {"depth": 2, "hidden_size": 96, "num_heads": 4, "intermediate_size": 112
 FUSED = ("--fuse-qkv", "--fuse-gate-up-exps")
 VARIANTS = [(name, ()) for name in CONFIGS]
 VARIANTS += [("qwen35", ("--older-layout",)), ("qwen35", FUSED), ("qwen35moe", FUSED), ("llama", FUSED)]
-VARIANTS += [(name, FUSED) for name in ("granitemoe", "nemotron_h_moe", "lfm2moe")]
+# The converter cannot fuse these ones' experts.
+VARIANTS += [(name, FUSED[:1]) for name in ("granitemoe", "nemotron_h_moe", "lfm2moe")]
 VOCABULARIES = ("qwen35", "qwen2", "llama-bpe", "llama-spm", "gpt-2", "refact")
 
 
@@ -153,7 +163,7 @@ def logprob_errors(file: Path, model: Any) -> tuple[float, float]:
 def check_models(variants: list[tuple[Path, tuple[str, ...]]], kinds: list[str]) -> bool:
     rows, worst = [], 0.0
     for folder, flags in variants:
-        for kind in kinds:
+        for kind in ["f32"] if folder.name.endswith(ONLY_F32) else kinds:
             errors = logprob_errors(peer.convert(folder, kind, *flags), oracle(folder, kind, flags))
             rows.append([folder.name, " ".join(flags), kind, *(f"{error:.1e}" for error in errors)])
             worst = max(worst, *errors)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.synthetic import make_config, write_model
 from support.gguf_files import tokenizer_keys, write_file
-from support.models import GRANITE, LFM2, LFM2_MOE, NEMOTRON, completion_error, rename, token_ids
+from support.models import FALCON, GRANITE, LFM2, LFM2_MOE, NEMOTRON, completion_error, rename, token_ids
 from warmstate import LLM, SamplingParams, StartupError
 from warmstate.runtime.models.opening import open_model
 
@@ -17,7 +17,11 @@ GREEDY = SamplingParams(max_tokens=4, temperature=0, logprobs=0, ignore_eos=True
 GRANITE_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 64}
 NO_MAMBA = {"layer_types": ["attention"] * 5, "position_embedding_type": "rope", "rope_theta": 1e3}
 NEMOTRON_MOE = NEMOTRON | {"moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 96}
+FALCON_AS_FOLDED = {key: value for key, value in FALCON.items() if "multiplier" not in key}
+FALCON_AS_FOLDED |= {"mamba_norm_before_gate": False}
 MODELS = {
+    "falcon-h1": FALCON_AS_FOLDED,
+    "falcon-h1 with a norm": FALCON_AS_FOLDED | {"mamba_rms_norm": True, "mamba_n_groups": 2},
     "granitehybrid": GRANITE,
     "granitehybrid with experts": GRANITE | GRANITE_EXPERTS | {"mamba_conv_bias": False},
     "granitemoe": GRANITE | GRANITE_EXPERTS | NO_MAMBA,
@@ -26,6 +30,7 @@ MODELS = {
     "lfm2": LFM2,
     "lfm2moe": LFM2_MOE | {"moe_intermediate_size": 64},
 }
+WITH_KV = ("full_attention", "hybrid")
 GATE_UP = {"gate_up_proj": ["ffn_gate_exps", "ffn_up_exps"], "up_proj": ["ffn_up_exps"], "down_proj": ["ffn_down_exps"]}
 CONVERTERS_RENAMES = [("dt_bias", "dt_proj.bias"), ("correction_bias", "correction.bias"), ("t_bias", "t_bias.bias")]
 CONVERTERS_RENAMES += [("moe.router.", "moe.router.layer.")]
@@ -100,7 +105,7 @@ def model_keys(config, weights):
         "embedding_length": config.hidden_size,
         "feed_forward_length": config.intermediate_size if w1 is None else len(w1),
         "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": [config.num_key_value_heads * (kind == "full_attention") for kind in types],
+        "attention.head_count_kv": [config.num_key_value_heads * (kind in WITH_KV) for kind in types],
         "attention.key_length": first("head_dim"),
         "attention.layer_norm_rms_epsilon": first("rms_norm_eps", "norm_eps"),
         "attention.layer_norm_epsilon": first("layer_norm_epsilon"),

@@ -45,9 +45,10 @@ GGUF_ARCHITECTURES = {
     for architecture in (
         *bailing_hybrid.GGUF,
         *kimi_linear.GGUF,
-        *lfm3.GGUF,
+        *falcon_h1.GGUF,
         *granite.GGUF,
         *lfm2.GGUF,
+        *lfm3.GGUF,
         *llama.GGUF,
         *nemotron_h.GGUF,
         *qwen3.GGUF,

@@ -7,6 +7,7 @@ norm, and the others make up for that in the conv, the gated norm, the scores an
 import math
 from typing import Any
 
+from warmstate.runtime.models.families import gguf
 from warmstate.runtime.models.families.config import (
     UnsupportedConfig,
     attention_dims,
@@ -19,6 +20,8 @@ from warmstate.runtime.models.mixers.mamba2 import Mamba2Spec, Multipliers, Norm
 from warmstate.runtime.models.mixers.mlp import MlpSpec
 from warmstate.runtime.models.mixers.side_by_side import SideBySideSpec
 from warmstate.runtime.models.spec import BlockSpec, Dims
+from warmstate.runtime.protocol.values import Json
+from warmstate.runtime.weights.gguf.architecture import Architecture, Keys, Names
 
 SINGLE_MULTIPLIERS = ("embedding", "lm_head", "attention_in", "key", "attention_out", "ssm_in", "ssm_out")
 MULTIPLIER_COUNTS = {f"{name}_multiplier": 1 for name in SINGLE_MULTIPLIERS}
@@ -81,3 +84,28 @@ def _require_positive_multipliers(config: Any) -> None:
         values = found if isinstance(found, list) else [found]
         if len(values) != count or not all(value and 0 < value < math.inf for value in values):
             raise UnsupportedConfig(f"{key}={found!r}", f"{count} positive number{'s' * (count > 1)}")
+
+
+def _gguf_config(keys: Keys) -> Json:
+    """A file has the multipliers in its matrices, so those of the config stay at 1."""
+    return {
+        **gguf.dense_config(keys),
+        **gguf.mamba2_config(keys),
+        "mamba_d_ssm": keys["ssm.inner_size"],
+        "mamba_rms_norm": bool(keys.shape(0, "ssm_norm.weight")),
+        "mamba_norm_before_gate": False,  # the file does not say, and llama.cpp always gates first
+    }
+
+
+def _gguf_layer(config: Json, depth: int) -> Names:
+    return {
+        "attn_norm": "input_layernorm",
+        "ffn_norm": "pre_ff_layernorm.weight",  # it is stored with no suffix
+        **gguf.mamba2("mamba"),
+        **gguf.attention(config),
+        **gguf.mlp("feed_forward"),
+    }
+
+
+_GGUF_OUTSIDE = gguf.OUTSIDE | {"output_norm": "model.final_layernorm"}
+GGUF = [Architecture("falcon-h1", "falcon_h1", _gguf_config, _gguf_layer, _GGUF_OUTSIDE)]

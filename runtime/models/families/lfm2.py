@@ -90,7 +90,7 @@ def _gguf_config(keys: Keys) -> Json:
     }
 
 
-def gguf_layer(config: Json, depth: int) -> Names:
+def _gguf_layer(config: Json, depth: int) -> Names:
     return {
         "attn_norm": "operator_norm",
         "ffn_norm": "ffn_norm",
@@ -104,8 +104,8 @@ def gguf_layer(config: Json, depth: int) -> Names:
     }
 
 
-GGUF_OUTSIDE = gguf.OUTSIDE | dict.fromkeys(["token_embd_norm", "output_norm"], "model.embedding_norm")
+_GGUF_OUTSIDE = gguf.OUTSIDE | dict.fromkeys(["token_embd_norm", "output_norm"], "model.embedding_norm")
 GGUF = [
-    Architecture("lfm2", "lfm2", _gguf_config, gguf_layer, GGUF_OUTSIDE),
-    Architecture("lfm2moe", "lfm2_moe", _gguf_config, gguf_layer, GGUF_OUTSIDE),
+    Architecture("lfm2", "lfm2", _gguf_config, _gguf_layer, _GGUF_OUTSIDE),
+    Architecture("lfm2moe", "lfm2_moe", _gguf_config, _gguf_layer, _GGUF_OUTSIDE),
 ]
