@@ -76,6 +76,12 @@ FALCON |= dict.fromkeys(MULTIPLIER_COUNTS, 1.0) | {"ssm_multipliers": [1.0] * 5,
 MULTIPLIERS = {key: 0.6 + index / 10 for index, key in enumerate(MULTIPLIER_COUNTS)}
 MULTIPLIERS |= {"ssm_multipliers": [0.9, 1.1, 0.8, 1.2, 0.7], "mlp_multipliers": [0.8, 1.3]}
 ONLY_F32 = ("falcon-h1-multipliers",)  # the converter multiplies its weights, and so the numbered ones too
+LFM3 = OTHER | {"model_type": "lfm3", "layer_types": ["sliding_attention", "conv", "full_attention"], "head_dim": 128}
+LFM3 |= {"conv_L_cache": 7, "norm_eps": 1e-5, "sliding_window": 40, "bos_token_id": None}
+LFM3["rope_parameters"] = {
+    "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.5},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
 PUBLISHED = {
     "falcon-h1": FALCON,
     "falcon-h1-multipliers": FALCON | MULTIPLIERS | {"mamba_rms_norm": True},
@@ -86,6 +92,7 @@ PUBLISHED = {
     "nemotron_h": NEMOTRON,
     "nemotron_h_moe": NEMOTRON_MOE,
     "nemotron_h_moe-latent": NEMOTRON_MOE | {"moe_latent_size": 128},
+    "lfm3": LFM3,
     "lfm2": LFM2 | LFM2_WIDTH,
     "lfm2moe": LFM2 | EXPERTS | {"model_type": "lfm2_moe", "num_dense_layers": 1},
 }
@@ -179,7 +186,9 @@ def check_towers(names: list[str]) -> bool:
     images = [Image.fromarray(pixels), Image.fromarray(pixels[:, :250])]
     chat = [{"role": "user", "content": [{"type": "image_pil", "image_pil": image} for image in images]}]
     params = SamplingParams(max_tokens=12, temperature=0, logprobs=5, ignore_eos=True)
-    for name, kind in itertools.product(sorted({"qwen35", "qwen35moe", "qwen4exp"}.intersection(names)), ("f32", "bf16")):
+    for name, kind in itertools.product(
+        sorted({"qwen35", "qwen35moe", "qwen4exp"}.intersection(names)), ("f32", "bf16")
+    ):
         folder = WORK / f"check-{name}-vision"
         if not (folder / "preprocessor_config.json").exists():
             add_tower(write_model(folder, CONFIGS[name]), TOWER)

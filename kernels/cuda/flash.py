@@ -38,7 +38,8 @@ def run(launch: Launch, call: Call) -> None:
         if gate is None:
             y[own] = mixed
         else:
-            torch.mul(mixed, gate[own].sigmoid(), out=y[own])
+            by_gate = tokens, gate.shape[1], -1  # a gate may be a whole head's
+            torch.mul(mixed.reshape(by_gate), gate[own, :, None].sigmoid(), out=y[own].view(by_gate))
 
 
 @triton.jit(do_not_specialize=["row", "length"])

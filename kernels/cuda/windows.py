@@ -111,18 +111,19 @@ def attend_window(
 @triton.jit
 def _write_entries(
     to: tl.tensor, fresh: tl.tensor, ring: tl.tensor, start: tl.tensor, past: tl.tensor, count: tl.tensor,
-    is_warm: tl.tensor, skips_old: tl.tensor, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr,
-    WINDOW: tl.constexpr, ENTRIES: tl.constexpr, BLOCK: tl.constexpr,
+    oldest_held: tl.tensor, oldest_written: tl.tensor, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr,
+    PAGE: tl.constexpr, WINDOW: tl.constexpr, ENTRIES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes this program's entries of a ring, as they are after `count` of the row's tokens."""
     head, column = tl.program_id(1), tl.arange(0, BLOCK)[None, :]
     entry, newest = tl.program_id(2) * ENTRIES + tl.arange(0, ENTRIES), past + count - 1
     position = newest - (newest + WINDOW - entry) % WINDOW
-    is_new = position >= past
-    written = (entry < WINDOW) & (is_new | ~skips_old)
-    position = tl.where(is_new, position + WINDOW, entry)  # a window later, so that no old one is negative
-    wanted = written & (is_new | is_warm)
-    values = _history(fresh, ring, head, position, wanted, start, past + WINDOW, KV_HEADS, WIDTH, PAGE, WINDOW, BLOCK)
+    written = (entry < WINDOW) & (position >= oldest_written)
+    # Positions are given a window later, so that none is negative.
+    values = _history(
+        fresh, ring, head, position + WINDOW, written & (position >= oldest_held), start, past + WINDOW,
+        KV_HEADS, WIDTH, PAGE, WINDOW, BLOCK,
+    )  # fmt: skip
     tl.store(to + ((head * WINDOW + entry) * WIDTH)[:, None] + column, values, mask=written[:, None] & (column < WIDTH))
 
 
@@ -140,6 +141,7 @@ def advance_windows(
         return
     past, is_warm = tl.load(lengths + row) - (end - start), tl.load(has_initial_state + row) != 0
     ring = rings + tl.load(slots + row).to(tl.int64) * slot_stride
+    oldest_held = tl.where(is_warm, past - WINDOW, past)
     for base in range(start, end, TOKENS_AT_ONCE):
         token = base + tl.arange(0, TOKENS_AT_ONCE)
         is_saved = tl.load(snapshot_slots + token, mask=token < end, other=-1) >= 0
@@ -148,12 +150,13 @@ def advance_windows(
             saved = tl.min(tl.where(is_saved & (token > saved), token, end))
             to = rings + tl.load(snapshot_slots + saved).to(tl.int64) * slot_stride
             _write_entries(
-                to, fresh, ring, start, past, saved + 1 - start, is_warm, tl.full((), 0, tl.int1),
+                to, fresh, ring, start, past, saved + 1 - start, oldest_held, past - WINDOW,
                 KV_HEADS, WIDTH, PAGE, WINDOW, ENTRIES, BLOCK,
             )  # fmt: skip
     kept = tl.load(kept_lengths + row)
     tl.debug_barrier()  # several threads may have read each entry
     if kept > 0:
         _write_entries(
-            ring, fresh, ring, start, past, kept, is_warm, is_warm, KV_HEADS, WIDTH, PAGE, WINDOW, ENTRIES, BLOCK
-        )
+            ring, fresh, ring, start, past, kept, oldest_held, tl.where(is_warm, past, past - WINDOW),
+            KV_HEADS, WIDTH, PAGE, WINDOW, ENTRIES, BLOCK,
+        )  # fmt: skip

@@ -109,7 +109,9 @@ def test_a_kernel_matches_the_reference(name):
     assert compare(Interpreted(torch.float16), AWKWARD[name][0], rows=ROWS[0], **options) < 5e-3
 
 
-@pytest.mark.parametrize("name", ["causal_conv", "hash_ngrams", "recurrence", "attention"])
+@pytest.mark.parametrize(
+    "name", ["causal_conv", "hash_ngrams", "recurrence", "attention", "window_attention", "advance_windows"]
+)
 def test_rows_with_rejected_drafts_and_empty_rows(name):
     assert compare(Interpreted(), AWKWARD[name][0], rows=DRAFTS, rejects=True) < 1e-4
 
@@ -362,7 +364,7 @@ def test_captured_drafts_that_are_taken_back_leave_the_state_that_transformers_h
     assert completion_error(model("mtp"), reply) < 2e-4
 
 
-@pytest.mark.parametrize("name", ["fp8", "granite", "nemotron_latent", "lfm2", "olmo", "ling"])
+@pytest.mark.parametrize("name", ["fp8", "granite", "nemotron_latent", "lfm2", "olmo", "ling", "lfm3", "falcon"])
 def test_captured_mixed_steps_and_decodes_match_transformers_through_a_save_and_a_restore(model, start, name):
     llm = start(model(name), speculative_config={"method": "none"})
     kernels = llm._engine.worker.model.kernels

@@ -25,7 +25,7 @@ from warmstate.kernels.cuda.backend import CudaKernels
 from warmstate.kernels.cuda.chunked import load_chunked_rule
 from warmstate.kernels.cuda.ways import Way
 from warmstate.kernels.formats import matrix
-from warmstate.kernels.params import AttentionDims, IndexerDims, KernelCase, LatentDims, SparseDims
+from warmstate.kernels.params import AttentionDims, IndexerDims, KernelCase, LatentDims, SparseDims, WindowDims
 from warmstate.kernels.reference import FP8
 from warmstate.runtime.models.mixers.latent_attention import LatentAttentionSpec
 from warmstate.runtime.models.shapes import CONFIGS, SHAPES
@@ -131,6 +131,9 @@ def test_other_families_and_formats_fit_the_gpu(dtype, fresh_variants):
     kernels, awkward = Stubbed(dtype), awkward_cases(lanes=16)
     cases = [case for shape in ("granite-4.0-h-350m", "lfm2-350m") for case in SHAPES[shape].kernel_cases()]
     cases += [case for case in SHAPES["qwen3.5-35b-a3b"].kernel_cases() if dtype == torch.float32]
+    window = WindowDims(AttentionDims(16, 4, 128, 128, qk_norm=True, head_gate=True), 256)  # as in LFM3-1.7B
+    cases += [KernelCase(name, window) for name in ("window_attention", "advance_windows")]
+    cases += [KernelCase("attention", window.attention), awkward["gated_rms_norm"][-1]]
     cases += [*awkward["add"], *awkward["rms_norm"], awkward["matmul"][2], awkward["experts"][1]]
     assert not any(check.fault for check in selfcheck.check_and_repair(kernels, cases))
     by_row = matrix.Matrix.fp8(torch.zeros(64, 12288).to(torch.float8_e4m3fn), torch.ones(64, 1))

@@ -47,6 +47,8 @@ CONFIGS = {
         "target_modules": [*MAMBA, "fc1_latent_proj", "fc2_latent_proj", "shared_experts.up_proj"],
         "target_parameters": ["experts.up_proj", "experts.down_proj"],
     },
+    "lfm3": {"target_modules": ["in_proj", "q_proj", "k_proj", "v_proj", "g_proj", "o_proj", "w1", "w2"]},
+    "falcon": {"target_modules": [*MAMBA, "gate_proj", "up_proj", "down_proj"]},
     "lfm2_moe": {"target_modules": ["in_proj", "q_proj", "w1", "w2", "w3"], "target_parameters": EXPERTS[:1]},
 }
 

@@ -78,7 +78,7 @@ def test_in_bf16_and_int8_a_hit_inside_a_prompt_changes_no_bit(model, name, quan
     assert warm.logprobs == cold.logprobs
 
 
-@pytest.mark.parametrize("name", ["moe", "nemotron_latent", "lfm2_moe", "olmo"])
+@pytest.mark.parametrize("name", ["moe", "nemotron_latent", "lfm2_moe", "olmo", "lfm3"])
 def test_the_reference_kernels_give_the_same_answers(model, monkeypatch, name):
     monkeypatch.setattr(startup, "choose_kernels", lambda device, dtype, *_: (Kernels(device, dtype), "no compiler"))
     llm = engine(model(name))

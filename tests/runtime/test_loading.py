@@ -161,6 +161,12 @@ def test_mlx_files_are_refused_by_that_name(copy, export):
         ("qwen3", {"is_causal": False}, "is_causal=False"),
         ("llama", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("olmo", {"attention_bias": True}, "attention_bias"),
+        ("lfm3", {"sliding_window": None}, "sliding_window=None"),
+        ("falcon", {"ssm_multipliers": [0.0, 1.0, 1.0, 1.0, 1.0]}, "ssm_multipliers"),
+        ("falcon", {"attn_layer_indices": [0]}, "attn_layer_indices"),
+        ("falcon", {"mamba_use_mlp": False}, "mamba_use_mlp"),
+        *[("lfm3", {key: True}, key) for key in ("conv_bias", "attention_bias")],
+        *[("falcon", {key: True}, key) for key in ("attention_bias", "mlp_bias", "mamba_proj_bias", "projectors_bias")],
     ],
 )
 def test_an_unknown_family_or_variant_is_named_beside_what_is_served(copy, name, changes, named):

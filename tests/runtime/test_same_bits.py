@@ -89,7 +89,7 @@ def draw_turn(rng, histories):
     + [("kimi", "bf16", 1), ("ling", "int8", 1)]
     + [
         (name, precision, 1)
-        for name in ("granite_moe", "nemotron", "lfm2", "olmo", "llama")
+        for name in ("granite_moe", "nemotron", "lfm2", "olmo", "lfm3", "falcon_norm", "llama")
         for precision in ("bf16", "int8")
     ],
 )

@@ -32,7 +32,23 @@ def worst_error(llm, folder):
 
 
 @pytest.mark.parametrize(
-    "name", ["moe", "next", "granite_moe", "nemotron_latent", "lfm2_moe", "olmo", "qwen4", "qwen4_moe", "kimi", "ling"]
+    "name",
+    [
+        "moe",
+        "next",
+        "granite_moe",
+        "nemotron_latent",
+        "lfm2_moe",
+        "olmo",
+        "qwen4",
+        "qwen4_moe",
+        "kimi",
+        "ling",
+        "lfm3",
+        "falcon",
+        "falcon_norm",
+        "falcon_norm_first",
+    ],
 )
 def test_every_mixer_matches_transformers_cold_and_warm(model, name):
     llm = SplitLLM(model(name), 2)
