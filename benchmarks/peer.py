@@ -27,7 +27,7 @@ CMAKE = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_BUILD_TESTS=
 CMAKE += ["-DLLAMA_OPENSSL=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF"]  # the build downloads nothing
 # The converter knows tokenizers by their hash. Ours is new to it, and splits text as GPT-2's does.
 CONVERT = """
-import json, os, sys, convert_hf_to_gguf, conversion.base, conversion.qwen
+import json, os, pathlib, sys, convert_hf_to_gguf, conversion.base, conversion.qwen
 known = conversion.base.TextModel.get_vocab_base_pre
 def known_or_gpt2(model, tokenizer):
     try:
@@ -42,6 +42,10 @@ if not os.path.exists(os.path.join(sys.argv[1], "tokenizer.model")):
 stated = json.load(open(os.path.join(sys.argv[1], "config.json")))
 if stated["model_type"] == "bailing_hybrid":  # the converter needs the published keys, which transformers renames
     conversion.base.ModelBase.load_hparams = staticmethod(lambda *_, **__: dict(stated))
+if stated["model_type"].startswith("qwen4"):  # under transformers' name for these layers, it would leave them dense
+    filled = json.dumps(conversion.base.ModelBase.load_hparams(pathlib.Path(sys.argv[1]), False))
+    filled = filled.replace("indexed_attention", "full_attention")
+    conversion.base.ModelBase.load_hparams = staticmethod(lambda *_, **__: json.loads(filled))
 if "--older-layout" in sys.argv:
     sys.argv.remove("--older-layout")
     conversion.qwen.Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
@@ -103,37 +107,11 @@ def uniform_importance(file: Path) -> Path:
         inputs, _, experts, *_ = *tensor.shape.tolist(), 1, 1
         writer.add_tensor(f"{tensor.name}.in_sum2", np.ones((experts, inputs), np.float32))
         writer.add_tensor(f"{tensor.name}.counts", np.ones((experts, 1), np.float32))
-    _write(writer)
+    write(writer)
     return out
 
 
-def repeat_layers(file: Path, times: int) -> Path:
-    """Gives a copy of a GGUF file, made once, in which the run of layers comes this many times."""
-    out = file.with_stem(f"{file.stem}-x{times}")
-    if out.exists():
-        return out
-    reader = gguf.GGUFReader(file)
-    architecture = reader.fields["general.architecture"].contents()
-    layers = reader.fields[f"{architecture}.block_count"].contents()
-    writer = gguf.GGUFWriter(out.with_suffix(".partial"), architecture)
-    for name, field in reader.fields.items():
-        if name == "general.architecture" or name.startswith("GGUF."):
-            continue
-        value = field.contents()
-        is_by_layer = name.endswith(".block_count") or (name.endswith("_layers") and isinstance(value, list))
-        writer.add_key_value(name, value * times if is_by_layer else value, *field.types)
-    for tensor in reader.tensors:
-        names = [tensor.name]
-        if tensor.name.startswith("blk."):
-            _, first, rest = tensor.name.split(".", 2)
-            names = [f"blk.{layer}.{rest}" for layer in range(int(first), layers * times, layers)]
-        for name in names:
-            writer.add_tensor(name, tensor.data, raw_dtype=tensor.tensor_type)
-    _write(writer)
-    return out.with_suffix(".partial").rename(out)
-
-
-def _write(writer: gguf.GGUFWriter) -> None:
+def write(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

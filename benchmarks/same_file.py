@@ -20,20 +20,19 @@ from matplotlib.figure import Figure
 
 from benchmarks import peer
 from benchmarks.child_server import NO_DRAFTS, OURS, ChildServer
-from benchmarks.common import DEFAULT_SHAPE, WORK, model_folder
+from benchmarks.common import DEFAULT_SHAPE, model_folder
+from benchmarks.grown import TABLE, grown_file
 from benchmarks.speeds import GROWTH, Cell, Limits, Speeds, long_speeds, measure_limits, short_speeds
-from benchmarks.synthetic import write_model
 from benchmarks.tables import medians, paired_ratio, print_table
 from warmstate.api.cli.client import Client
 from warmstate.runtime.models.opening import open_model
-from warmstate.runtime.models.shapes import CONFIGS, SHAPES
+from warmstate.runtime.models.shapes import SHAPES
 from warmstate.runtime.models.spec import Dims
 from warmstate.runtime.weights.gguf.file import GgufFile, read_gguf
 from warmstate.runtime.worker.sizing.topology import usable_cores
 
 SERVER_BYTES = 2400 << 20  # beside the weights and the KV, as a mean over our servers and the peers'
 STATES = 20  # that our cache has room for
-PERIOD = 4  # of Qwen's layers. One is quantised and then repeated, since many would not fit in memory as bf16
 PEER_DRAFTS = "--spec-type draft-mtp --spec-draft-n-max"
 
 
@@ -74,16 +73,11 @@ def all_settings(args: argparse.Namespace) -> list[Setting]:
     ]
 
 
-def find_file(model: Path | None, shape: str, layers: int | None) -> Path:
+def find_file(model: Path | None, shape: str, layers: int | None, experts: int | None) -> Path:
     """Gives the GGUF file that is named, or makes the Q4_K_M of a folder or of a shape."""
     if model:
         return model.absolute() if model.is_file() else peer.convert(model.absolute(), "Q4_K_M")
-    if not layers:
-        return peer.convert(model_folder(shape), "Q4_K_M")
-    folder, config = WORK / f"{shape}-{PERIOD}-layers", CONFIGS[shape]
-    if not (folder / "chat_template.jinja").exists():
-        write_model(folder, config | {"num_hidden_layers": PERIOD, "layer_types": config["layer_types"][:PERIOD]})
-    return peer.repeat_layers(peer.convert(folder, "Q4_K_M"), layers // PERIOD)
+    return grown_file(shape, layers, experts) if layers else peer.convert(model_folder(shape), "Q4_K_M")
 
 
 def step_bytes(file: GgufFile, streams: int) -> float:
@@ -93,7 +87,7 @@ def step_bytes(file: GgufFile, streams: int) -> float:
         return int(file.metadata.get(f"{file.architecture}.{key}", 0))
 
     head = f"blk.{number('block_count') - number('nextn_predict_layers')}."
-    unread = (head, "token_embd.") if "output.weight" in file.tensors else (head,)
+    unread = (head, TABLE, "token_embd.") if "output.weight" in file.tensors else (head, TABLE)
     chosen = 1 - (1 - number("expert_used_count") / (number("expert_count") or 1)) ** streams
     read = (tensor for tensor in file.tensors.values() if not tensor.name.startswith(unread))
     return sum(tensor.nbytes * (chosen if "_exps." in tensor.name else 1) for tensor in read)
@@ -189,6 +183,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", type=Path, help="a GGUF file or a folder, in place of --shape")
     parser.add_argument("--shape", choices=SHAPES, default=DEFAULT_SHAPE)
     parser.add_argument("--layers", type=int, help="cut --shape to this many layers, a multiple of 4")
+    parser.add_argument("--experts", type=int, help="with --layers, cut each layer to this many experts")
     parser.add_argument("--contexts", type=int, nargs="*", default=[16000, 64000], help="besides the short cells")
     parser.add_argument("--conversations", type=int, default=4, help="at once, in each context's last cell")
     parser.add_argument("--rounds", type=int, default=3)
@@ -201,7 +196,7 @@ def main() -> None:
     args = parser.parse_args()
 
     peer.build()
-    path = find_file(args.model, args.shape, args.layers)
+    path = find_file(args.model, args.shape, args.layers, args.experts)
     file, dims = read_gguf(path), open_model(str(path)).dims
     has_head = any(".nextn." in name for name in file.tensors)
     may_draft = has_head and "drafts" not in args.without

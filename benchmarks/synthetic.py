@@ -73,10 +73,23 @@ def write_model(folder: Path, config: Config = TINY, template: str = CHATML) -> 
             table = tensors.pop(f"{at}.ngram_embedding.weight")
             tensors |= _ngram_tensors(at, module, table.chunk(hf_config.split_ngram_parts), random)
     folder.mkdir(parents=True, exist_ok=True)
-    stated = DEFAULTS | config | {"architectures": [type(skeleton).__name__]}
+    stated = DEFAULTS | {"architectures": [type(skeleton).__name__]} | config
     (folder / "config.json").write_text(json.dumps(stated, indent=2))
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     write_tokenizer(folder, hf_config.vocab_size, template)
+    return folder
+
+
+def as_published(folder: Path) -> Path:
+    """Gives the tensors of a model from `write_model` the names and layouts that transformers saves them with."""
+    from transformers import AutoModelForCausalLM
+    from transformers.core_model_loading import revert_weight_conversion
+
+    path, config = folder / "model.safetensors", json.loads((folder / "config.json").read_text())
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(make_config(config))
+    tensors = revert_weight_conversion(skeleton, load(path.read_bytes()))
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, path, {"format": "pt"})
     return folder
 
 
@@ -153,6 +166,10 @@ def _tower_weights(name: str, shape: Sequence[int], random: torch.Generator) -> 
     return values / (2 if "pos_embed" in name else math.sqrt(math.prod(shape[1:])))
 
 
+def filler_tokens(first: int, end: int) -> list[str]:
+    return [f"Ġw{i}" for i in range(first, end)]
+
+
 def write_tokenizer(folder: Path, size: int, template: str, more_special: Sequence[str] = ()) -> None:
     """Writes a byte-level BPE in which each of WORDS is one token, padded with numbered fillers."""
     merges = dict.fromkeys((("Ġ" + word)[:i], ("Ġ" + word)[i]) for word in WORDS for i in range(1, len(word) + 1))
@@ -163,7 +180,7 @@ def write_tokenizer(folder: Path, size: int, template: str, more_special: Sequen
         *sorted(pre_tokenizers.ByteLevel.alphabet()),
         *map("".join, merges),
     ]
-    pieces += [f"Ġw{i}" for i in range(len(pieces), size)]
+    pieces += filler_tokens(len(pieces), size)
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, list(merges)))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer.add_special_tokens([*SPECIAL_TOKENS, *more_special])

@@ -175,3 +175,11 @@ def test_the_table_in_the_docs_is_what_replay_works_out():
     for shape, weights, *cells in rows:
         expected = [how_many_fit(shape.strip("`"), weights, int(size), int(count)) for count, size in cards]
         assert list(map(int, cells)) == expected, (shape, weights)
+
+
+def test_sliding_and_sparse_attention_cost_less_than_the_context():
+    dense, sliding, sparse = (SHAPES[name] for name in ("qwen3.5-9b", "lfm3-1.7b", "qwen3.8-flash-next"))
+    assert dense.kv_tokens_read(32_000) == sliding.kv_tokens_read(32_000) == sparse.kv_tokens_read(32_000, 16) == 32_000
+    assert sparse.kv_tokens_read(32_000) == pytest.approx((2048 * 1024 + 32_000 * 32) / (1024 + 32))
+    assert sliding.attention_flops(32_000) == 4 * 2048 * (6 * 32_000 + 5 * 256)
+    assert sparse.attention_flops(32_000) == 12 * (4 * 6144 * 2048 + 2 * 512 * 8000)
