@@ -87,7 +87,9 @@ def test_a_sweep_runs_every_combination_and_plots(replay, tmp_path, model):
 
 def test_the_named_shapes_have_the_published_sizes():
     sizes = [(round(dims.state_bytes(2) / 2**20, 1), dims.kv_bytes_per_token(2) // 1024) for dims in SHAPES.values()]
-    assert sizes == [(18.6, 12), (49.1, 32), (146.8, 64), (61.4, 20), (21.3, 4), (0.0, 12)]
+    assert sizes[:6] == [(18.6, 12), (49.1, 32), (146.8, 64), (61.4, 20), (21.3, 4), (0.0, 12)]
+    billions = [round(dims.body_parameters(active=False) / 1e9, 1) for dims in SHAPES.values()]
+    assert billions[6:] == [124.4, 48.4, 7.4, 1.5, 0.5], "without embeddings and n-gram tables"
 
 
 def test_doctor_checks_and_times_every_kernel(model):
