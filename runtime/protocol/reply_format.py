@@ -42,6 +42,7 @@ class ReplyFormat(NamedTuple):
     call_style: str  # what stands between a call's tags: a key of CALL_STYLES
     inner: tuple[str, ...] = ()  # the further tags of a style, in the order in which they come in a call
     call_id: str = ""  # a pattern with {name} and {number}, if the model writes its calls' ids itself
+    sorts_tool_keys: bool = False  # the model is used to tools whose keys are sorted, at every depth
     # The white space that the template prints, and so the model is used to.
     between_calls: str = "\n"
     after_calls: str = ""

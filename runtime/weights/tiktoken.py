@@ -8,6 +8,7 @@ import json
 from pathlib import Path
 
 from warmstate.runtime.protocol.errors import StartupError, first_line
+from warmstate.runtime.protocol.values import Json
 from warmstate.runtime.weights.derived import derived_folder
 
 RANKS_FILE = "tiktoken.model"
@@ -16,21 +17,21 @@ _KEPT_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_templat
 
 
 def with_tokenizer_json(folder: Path) -> Path:
-    """Gives the folder itself, unless it has only a tiktoken.model: then one with its tokenizer and its template."""
+    """Gives the folder itself, unless it has only Kimi's tiktoken.model: then one with a tokenizer and a template."""
     if (folder / "tokenizer.json").exists() or not (folder / RANKS_FILE).exists():
         return folder
     try:
         contents = {name: (folder / name).read_bytes() for name in _KEPT_FILES if (folder / name).exists()}
         config = json.loads(contents.get("tokenizer_config.json", b"{}"))
         if config.get("tokenizer_class") != KIMI_CLASS:
-            raise ValueError(f"its split regex is unknown, since tokenizer_class is not Kimi's {KIMI_CLASS}")
+            return folder  # its split regex is unknown
         contents["tokenizer.json"] = _convert(folder / RANKS_FILE, config.get("added_tokens_decoder", {})).encode()
     except Exception as error:  # the tokenizers library raises nothing narrower
         raise StartupError(f"cannot read {folder / RANKS_FILE}: {first_line(error)}") from error
     return derived_folder("tiktoken", contents)
 
 
-def _convert(path: Path, added: dict[str, dict[str, object]]) -> str:
+def _convert(path: Path, added: Json) -> str:
     from tokenizers import AddedToken
     from transformers.convert_slow_tokenizer import TikTokenConverter
 

@@ -103,7 +103,7 @@ def test_the_next_prompt_has_the_reply_as_the_model_wrote_it(models, style):
     reply, reasoning = thought + write(TEA, RAIN, PING), "Hm." if thought else ""
     thinking = [Reasoning(reasoning)] if thought else []
     assert model.read(reply, tools=TOOLS) == [*thinking, *events_of(TEA, RAIN, PING), Finished("tool_calls")]
-    assert model.allows(reply, tools=TOOLS, tool_choice=ToolChoice("required")) or style == "falcon, thinking"
+    assert model.allows(reply, tools=[replace(tool, strict=True) for tool in TOOLS])
     following = model.prompt(reply_with(TEA, RAIN, PING, reasoning=reasoning), result("Ok.", "x"), tools=TOOLS)
     assert following.startswith(model.prompt(tools=TOOLS) + reply + "<|im_end|>")
 
@@ -256,6 +256,10 @@ def test_kimis_ids_count_through_the_conversation_whatever_the_client_sends(mode
     for first in (0, 2):
         assert kimi(TEA, PING, first=first) in prompt
         assert f"functions.note:{first}: Noted.<|im_end|><|im_start|>tool From functions.ping:{first + 1}: Po" in prompt
+
+
+def test_kimis_tools_have_their_keys_sorted_as_its_own_tokenizer_sorts_them(models):
+    assert json.dumps([TOOLS[0].envelope()], sort_keys=True) in models["kimi"].prompt(tools=TOOLS[:1])
 
 
 def test_kimis_save_points_hold_in_a_long_tool_loop(models):

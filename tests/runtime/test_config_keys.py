@@ -25,11 +25,24 @@ HARMLESS = {
     *("num_hidden_layers", "get_text_config", "_rope_type_labels"),  # a config checks the first against its layer types
     "video_token_id",  # we take no video
 }
+HASHING = {"seed", "ngram_vocab_size_base", "make_ngram_vocab_size_divisible_by"}  # their results are among the weights
 HARMLESS_IN = {
-    "granitemoehybrid": {"mamba_expand"},  # its config checks this against the heads
-    "nemotron_h": {"time_step_min", "time_step_max"},  # for a new model's weights, as are the next
+    # For a new model's weights.
+    "nemotron_h": {"time_step_min", "time_step_max"},
     "olmo_hybrid": {"linear_a_log_min", "linear_a_log_max", "linear_dt_min", "linear_dt_max", "linear_dt_init_floor"},
+    # The config fixes these, or checks them against keys that we read. Latent attention has keys for each head.
+    "bailing_hybrid": {"head_dim", "limit_after_act", "num_key_value_heads"},
+    "falcon_h1": {"layer_types", "mamba_d_ssm", "mamba_expand"},
+    "granitemoehybrid": {"mamba_expand"},
+    "kimi_linear": {"num_key_value_heads"},
+    "qwen3": {"sliding_window"},  # for sliding layers, which are refused
+    "qwen4": {"indexer_kv_heads"},
+    "qwen4_exp": {"indexer_kv_heads", *HASHING},
+    "qwen4_moe": {"indexer_kv_heads", *HASHING},
 }
+NGRAMS = {"ple_layer_ids": [1], "eos_token_id": 1}
+INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+INDEXER |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
 # What transformers' defaults need, to have every kind of layer.
 COMPLETE = {
     "granitemoehybrid": {
@@ -41,6 +54,8 @@ COMPLETE = {
     "lfm2_moe": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
     "qwen3_moe": {"mlp_only_layers": [0]},
     "qwen3_next": {"mlp_only_layers": [0]},
+    "qwen4_exp": NGRAMS | INDEXER,
+    "qwen4_moe": NGRAMS,
 }
 
 
@@ -125,15 +140,12 @@ def test_stray_keys_that_change_nothing_are_let_be(tmp_path, family):
     assert describe(tmp_path, family, **strays).dims == describe(tmp_path, family).dims
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_partial_rope_is_refused_where_transformers_would_ignore_it(tmp_path, family):
-    ropes = describe(tmp_path, family).ropes
-    if "partial_rotary_factor" in modeling_source(family) or not ropes:
-        return
-    try:
-        assert describe(tmp_path, family, partial_rotary_factor=0.5).ropes == ropes or family == "lfm3"
-    except StartupError as error:
-        assert "partial_rotary_factor" in str(error)
+def test_a_partial_rope_is_refused_where_transformers_would_ignore_it(tmp_path):
+    mended = {"bailing_hybrid", "lfm3"}  # their published configs mean something else by it
+    for family in FAMILIES.keys() - mended:
+        if describe(tmp_path, family).ropes and "partial_rotary_factor" not in modeling_source(family):
+            with pytest.raises(StartupError, match="partial_rotary_factor"):
+                describe(tmp_path, family, partial_rotary_factor=0.5)
 
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 1024}
@@ -146,6 +158,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_pos
         ("qwen3_5", {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ("qwen3", {"rope_parameters": YARN | {"apply_yarn_scaling": False}}, "apply_yarn_scaling"),
         ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen4", {"attn_output_gate": False}, "attn_output_gate"),
         ("qwen3_next", {"use_sliding_window": True}, "use_sliding_window"),
         ("lfm2", {"theta": 5.0}, "theta=5.0"),
         ("lfm2", {"block_use_swiglu": False}, "block_use_swiglu"),

@@ -11,7 +11,23 @@ import pytest
 
 from benchmarks.synthetic import CHATML
 from support.chat import CODE, NOTE, WEATHER, python_call
-from support.families import LFM, LFM_THINK, OLMO, OLMO_THINK, QUESTION, Model, chatml, is_allowed, lfm, olmo
+from support.families import (
+    FALCON,
+    FALCON_THINK,
+    KIMI,
+    LFM,
+    LFM3,
+    LFM_THINK,
+    LING,
+    OLMO,
+    OLMO_THINK,
+    QUESTION,
+    Model,
+    chatml,
+    is_allowed,
+    lfm,
+    olmo,
+)
 from support.models import qwen_template
 from warmstate import LLM, SamplingParams
 from warmstate.runtime.models.families import FAMILIES, GGUF_ARCHITECTURES
@@ -259,13 +275,18 @@ def with_calls(spelling, opening=""):
 # The templates of each row of the table: trl's copies by name, or ours with the same habits where it has none.
 TEMPLATES = {
     "Qwen3.5, 3.6 and 3.8": ["qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_8"],
+    "Qwen4, Qwen3.8-Flash-Next": ["qwen3_8"],
     "Qwen3-Next": ["qwen3_coder_next", "qwen3_thinking_2507"],
     "Olmo Hybrid": ["olmo3_instruct", "olmo3_think"],
+    "Kimi Linear": [KIMI],
+    "Ling 3": [LING],
     "Granite 4.0": [with_calls("<tool_call>{{ c.function | tojson }}</tool_call>")],
     "Nemotron 3 and 3.5": ["nemotron_3_nano", "nemotron_3_super", "nemotron_3_ultra", "nemotron_3_5_lightning"],
     "Nemotron-H, Nemotron Nano v2": [CHATML, with_calls("<TOOLCALL>[{{ c.function | tojson }}]</TOOLCALL>", "<think>")],
+    "Falcon-H1": [FALCON, FALCON_THINK],
     "LFM2": ["lfm2", "lfm2_v2"],
     "LFM2.5": ["lfm2_2_5", "lfm2_2_5_v3", LFM_THINK],
+    "LFM3": [LFM3],
     "Qwen3": ["qwen3"],
     "Llama, SmolLM2": ["llama3_1", "smollm2"],
 }

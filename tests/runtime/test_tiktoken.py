@@ -64,9 +64,12 @@ def test_another_host_and_another_model_get_the_same_tokenizer(kimi, model):
 
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
-    [("tiktoken.model", "IQ== 0\n", "truncated"), ("tokenizer_config.json", "{}", "split regex is unknown")],
+    [
+        ("tiktoken.model", "IQ== 0\n", "tiktoken.model: .*truncated"),
+        ("tokenizer_config.json", "{}", "no tokenizer.json"),
+    ],
 )
 def test_a_file_that_cannot_be_converted_is_named(kimi, name, content, cause):
     (kimi / name).write_text(content)
-    with pytest.raises(StartupError, match=f"tiktoken.model: .*{cause}"):
-        open_model(str(kimi))
+    with pytest.raises(StartupError, match=cause):
+        Tokenizer(open_model(str(kimi)).tokenizer_folder)

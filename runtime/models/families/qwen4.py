@@ -38,7 +38,7 @@ def describe_moe(config: Any) -> Dims:
 
 
 def _describe(config: Any, mlp: MixerSpec, ngram_layers: list[int]) -> Dims:
-    require(config, hidden_act="silu", mlp_bias=False)
+    require(config, hidden_act="silu", mlp_bias=False, attn_output_gate=True)
     if config.hc_lowrank < 1:
         raise ValueError(f"hc_lowrank is {config.hc_lowrank}")
     hidden, eps = config.hidden_size, config.rms_norm_eps

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import json
 import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
@@ -129,6 +130,8 @@ class ChatTemplate:
         # Some clients list their tools in a new order each time, which would change the start of the prompt.
         tools = chat.tools if self._keeps_tool_order else sorted(chat.tools, key=lambda tool: tool.name)
         options["tools"] = [tool.envelope() for tool in tools if not tool.deferred] or None
+        if self.reply_format.sorts_tool_keys:
+            options["tools"] = json.loads(json.dumps(options["tools"], sort_keys=True))
         options["documents"] = list(chat.documents) or None
         if chat.thinking.is_opt_in and not {"enable_thinking", "reasoning_effort"} & {*self._defaults, *options}:
             options["enable_thinking"] = False

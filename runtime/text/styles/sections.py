@@ -26,8 +26,11 @@ def find(rendered: str, base: ReplyFormat) -> ReplyFormat | None:
     found = re.search(r"\s*".join(pieces), rendered)
     if not found:
         return None
+    # The code of Kimi's tokenizer sorts the tools' keys, before the template sees them.
     section, inner = TagPair(found[1], found[5]), found.group(2, 3, 4)
-    return base._replace(call=section, function=NO_TAGS, parameter=NO_TAGS, inner=inner, call_id=CALL_ID)
+    return base._replace(
+        call=section, function=NO_TAGS, parameter=NO_TAGS, inner=inner, call_id=CALL_ID, sorts_tool_keys=True
+    )
 
 
 class SectionReader:
