@@ -2,12 +2,38 @@
 
 import shutil
 
+import numpy as np
 import pytest
+from huggingface_hub import constants
+from safetensors.torch import load_file
 from test_engine import EXACT, GREEDY, engine
 
-from support.models import FALCON, completion_error, edit_config, token_ids
+from support.gguf_files import tokenizer_keys, write_file
+from support.models import FALCON, completion_error, edit_config, rename, token_ids
+from warmstate import StartupError
 from warmstate.runtime.models.families.falcon_h1 import MULTIPLIER_COUNTS
 from warmstate.runtime.models.opening import open_model
+
+GGUF_NAMES = {"model.layers": "blk", "model.embed_tokens": "token_embd", "model.embedding_norm": "output_norm"}
+GGUF_NAMES |= {"post_operator_norm": "post_attention_norm", "post_ffn": "post_ffw", "operator_norm": "attn_norm"}
+GGUF_NAMES |= {"self_attn.o_proj": "attn_output", **{f"self_attn.{x}_proj": f"attn_{x}" for x in (*"qkv", "gate")}}
+GGUF_NAMES |= {"self_attn.": "attn_", "conv.conv": "shortconv.conv", ".conv.in": ".shortconv.in"}
+GGUF_NAMES |= {".conv.out": ".shortconv.out", "feed_forward.": "ffn_", "w1": "gate", "w3": "up", "w2": "down"}
+GGUF_KEYS = {
+    "block_count": 4,
+    "context_length": 2048,
+    "embedding_length": 96,
+    "feed_forward_length": 160,
+    "attention.head_count": 6,
+    "attention.head_count_kv": [2, 0, 2, 2],
+    "attention.key_length": 32,
+    "attention.layer_norm_rms_epsilon": 1e-5,
+    "attention.sliding_window": 21,
+    "attention.sliding_window_pattern": [True, False, False, True],
+    "rope.freq_base": 1e6,
+    "rope.freq_base_swa": 1e4,
+    "shortconv.l_cache": 7,
+}
 
 
 def test_sliding_layers_have_no_pages(model):
@@ -34,3 +60,19 @@ def test_fp8_pages_change_only_the_rounding_and_a_hit_no_bit(model, name):
 def test_no_multiplier_of_the_tested_falcon_can_stand_in_for_another():
     values = [FALCON[key] if count > 1 else [FALCON[key]] for key, count in MULTIPLIER_COUNTS.items()]
     assert len({value for own in values for value in own} - {1}) == 14
+
+
+def write_lfm3_gguf(folder, source, changes):
+    """As llama.cpp's converter writes it, in float32."""
+    tensors = {name: t.float().squeeze().numpy() for name, t in load_file(source / "model.safetensors").items()}
+    tensors = rename(tensors, *GGUF_NAMES.items()) | {"rope_freqs.weight": np.float32([1] * 8 + [1e30] * 8)}
+    keys = {f"lfm3.{key}": value for key, value in (GGUF_KEYS | changes).items()} | tokenizer_keys(source)
+    return write_file(folder / "model.gguf", "lfm3", keys, tensors)
+
+
+def test_an_lfm3_gguf_file_matches_transformers_and_one_that_is_not_causal_is_refused(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    [reply] = engine(write_lfm3_gguf(tmp_path, model("lfm3"), {})).generate([token_ids(50)], GREEDY)
+    assert completion_error(model("lfm3"), reply) < EXACT
+    with pytest.raises(StartupError, match="is_causal=False"):
+        open_model(str(write_lfm3_gguf(tmp_path, model("lfm3"), {"attention.causal": False})))
