@@ -90,7 +90,7 @@ def test_prompts_equal_transformers_token_for_token(intake, name, options, lengt
         ("olmo3_instruct", "python_lines", ReplyStart.ANSWER),
         ("lfm2_2_5_v2", "python_list", ReplyStart.MAY_THINK),
         ("lfm2", None, ReplyStart.ANSWER),
-        ("glm4moe", None, ReplyStart.MAY_THINK),
+        ("glm4moe", "pairs", ReplyStart.MAY_THINK),
         (None, None, ReplyStart.ANSWER),
     ],
 )
