@@ -82,7 +82,18 @@ LFM3["rope_parameters"] = {
     "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.5},
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
 }
+LATENT = OTHER | EXPERTS | {"num_key_value_heads": 4, "num_hidden_layers": 4, "rms_norm_eps": 1e-5, "num_experts": 8}
+LATENT |= {"kv_lora_rank": 256, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 64, "head_dim": 64}
+LATENT |= {"first_k_dense_replace": 1, "num_shared_experts": 1, "routed_scaling_factor": 2.5}
+KDA = {"kda_layers": [1, 3], "full_attn_layers": [2, 4], "num_heads": 4, "head_dim": 64, "short_conv_kernel_size": 4}
+LING = LATENT | {"model_type": "bailing_hybrid", "architectures": ["BailingMoeV3ForCausalLM"], "q_lora_rank": 256}
+LING |= {"layer_group_size": 2, "short_conv_kernel_size": 4, "no_kda_lora": True, "kda_safe_gate": True}
+LING |= {"kda_lower_bound": -5.0, "gated_attention_proj_granularity_type": "head_wise", "rope_theta": 6000}
+LING |= {"n_group": 4, "topk_group": 2, "moe_shared_expert_intermediate_size": 256, "score_function": "sigmoid"}
+LING |= {"expert_swiglu_limit_list": [0, 0, 1, 1], "share_expert_swiglu_limit_list": [0, 1, 0, 0.5]}
 PUBLISHED = {
+    "kimi-linear": LATENT | {"model_type": "kimi_linear", "linear_attn_config": KDA},
+    "bailingmoe3": LING,
     "falcon-h1": FALCON,
     "falcon-h1-multipliers": FALCON | MULTIPLIERS | {"mamba_rms_norm": True},
     "granitehybrid": GRANITE,
@@ -110,7 +121,7 @@ FUSED = ("--fuse-qkv", "--fuse-gate-up-exps")
 VARIANTS = [(name, ()) for name in CONFIGS]
 VARIANTS += [("qwen35", ("--older-layout",)), ("qwen35", FUSED), ("qwen35moe", FUSED), ("llama", FUSED)]
 # The converter cannot fuse these ones' experts.
-VARIANTS += [(name, FUSED[:1]) for name in ("granitemoe", "nemotron_h_moe", "lfm2moe")]
+VARIANTS += [(name, FUSED[:1]) for name in ("granitemoe", "nemotron_h_moe", "kimi-linear", "lfm2moe")]
 VOCABULARIES = ("qwen35", "qwen2", "llama-bpe", "llama-spm", "gpt-2", "refact")
 
 

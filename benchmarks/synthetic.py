@@ -73,7 +73,7 @@ def write_model(folder: Path, config: Config = TINY, template: str = CHATML) -> 
             table = tensors.pop(f"{at}.ngram_embedding.weight")
             tensors |= _ngram_tensors(at, module, table.chunk(hf_config.split_ngram_parts), random)
     folder.mkdir(parents=True, exist_ok=True)
-    stated = DEFAULTS | {"architectures": [type(skeleton).__name__]} | config
+    stated = DEFAULTS | {"architectures": config.get("architectures", [type(skeleton).__name__])} | config
     (folder / "config.json").write_text(json.dumps(stated, indent=2))
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     write_tokenizer(folder, hf_config.vocab_size, template)

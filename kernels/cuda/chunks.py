@@ -48,12 +48,13 @@ def run(
     solved = qkv.new_empty(tokens, heads, 2, size) if dims.delta_rule else scores
     factors = qkv.new_empty(tokens, heads, FACTORS.value, dtype=torch.float32)
     channel_g = factors.new_empty(tokens, heads, dims.key_dim) if dims.channel_decay else None
-    inputs = scores, solved, factors, channel_g, qkv, qkv.stride(0)
+    faded = qkv.new_empty(tokens, heads, 3, dims.key_dim) if dims.channel_decay else None
+    inputs = scores, solved, factors, channel_g, faded, qkv, qkv.stride(0)
     launch(
         prepare,
         (rows + tokens // size, heads),
         *(*inputs, *decaying, batch.query_starts, rows),
-        **rule_shape(dims) | {"KEYS": 32},
+        **rule_shape(dims) | {"KEYS": 16 if dims.channel_decay else 32},
     )
     launch(
         scan,
@@ -108,15 +109,17 @@ def _add_faded_products(
 
 @triton.jit(do_not_specialize=["rows", "channels_stride"])
 def prepare(
-    scores: tl.tensor, solved: tl.tensor, factors: tl.tensor, channel_g: tl.tensor, qkv: tl.tensor, stride: tl.tensor,
-    gates: tl.tensor, gates_stride: tl.tensor, channels: tl.tensor, channels_stride: tl.tensor, decay: tl.tensor,
-    beta_scale: tl.tensor, min_dt: tl.tensor, max_dt: tl.tensor, floor: tl.tensor, starts: tl.tensor, rows: tl.tensor,
-    DELTA_RULE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, KEYS: tl.constexpr,
+    scores: tl.tensor, solved: tl.tensor, factors: tl.tensor, channel_g: tl.tensor, faded: tl.tensor, qkv: tl.tensor,
+    stride: tl.tensor, gates: tl.tensor, gates_stride: tl.tensor, channels: tl.tensor, channels_stride: tl.tensor,
+    decay: tl.tensor, beta_scale: tl.tensor, min_dt: tl.tensor, max_dt: tl.tensor, floor: tl.tensor, starts: tl.tensor,
+    rows: tl.tensor, DELTA_RULE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
+    KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: chunks, heads. `scores` is [tokens, heads, CHUNK], and `solved` is [tokens, heads, 2, CHUNK].
 
     Its second half is what rounding has left of the first. In a run of like keys, those errors would all add up.
     KDA's g goes to `channel_g` [tokens, heads, KEY_DIM], and that among its `factors` is zero.
+    Its `faded` [tokens, heads, 3, KEY_DIM] has exp(g) q, exp(g) k, and k as it has decayed by the chunk's end.
     """
     row, head = find_row(starts, rows, tl.program_id(0), CHUNK), tl.program_id(1)
     start, end = tl.load(starts + row), tl.load(starts + row + 1)
@@ -142,6 +145,11 @@ def prepare(
             log_decay = channel_log_decay(gate, decay + channel, HEADS * KEY_DIM, floor, key < KEY_DIM)
             sums = tl.cumsum(tl.where(inside, tl.maximum(log_decay, FORGOTTEN, tl.PropagateNan.ALL), 0), 0)
             tl.store(channel_g + token[:, None] * (HEADS * KEY_DIM) + channel, sums, mask=inside)
+            faded_at = faded + (token[:, None] * HEADS + head) * (3 * KEY_DIM) + key
+            whole = tl.sum(tl.where(place[:, None] == CHUNK - 1, sums, 0), 0)[None, :]
+            tl.store(faded_at, q * tl.exp(sums), mask=inside)
+            tl.store(faded_at + KEY_DIM, k * tl.exp(sums), mask=inside)
+            tl.store(faded_at + 2 * KEY_DIM, k * tl.exp(whole - sums), mask=inside)
             products, overlaps = _add_faded_products(products, overlaps, q, k, sums)
         if DELTA_RULE:
             q_squares += tl.sum(q.to(tl.float32) * q.to(tl.float32), 1)
@@ -192,24 +200,27 @@ def _long_row(starts: tl.tensor, rows: tl.tensor, index: tl.tensor) -> tl.tensor
 
 @triton.jit
 def _state_after(last: tl.tensor, state: tl.tensor, k: tl.tensor, writes: tl.tensor, g: tl.tensor) -> tl.tensor:
-    """Gives the state after the token at place `last` of a chunk. `g` has one column, or one for each channel."""
-    place = tl.arange(0, CHUNK)[:, None]
-    g_last = tl.sum(tl.where(place == last, g, 0), 0)
-    fades = tl.exp(tl.where(place <= last, g_last[None, :] - g, -float("inf")))
-    if g.shape[1] == 1:
-        writes *= fades
-    else:
-        k = (k * fades).to(k.dtype)
-    return tl.dot(tl.trans(k), writes.to(k.dtype), state * tl.exp(g_last)[:, None], input_precision="ieee")
+    """Gives the state after the token at place `last` of a chunk."""
+    place = tl.arange(0, CHUNK)
+    g_last = tl.sum(tl.where(place == last, g, 0))
+    faded = writes * tl.exp(tl.where(place <= last, g_last - g, -float("inf")))[:, None]
+    return tl.dot(tl.trans(k), faded.to(k.dtype), state * tl.exp(g_last), input_precision="ieee")
+
+
+@triton.jit
+def _kda_state(state: tl.tensor, g_at: tl.tensor, is_key: tl.tensor, k: tl.tensor, writes: tl.tensor) -> tl.tensor:
+    """Gives the state after the token whose g lies at `g_at`. `k` has decayed up to there."""
+    kept = state * tl.exp(tl.load(g_at, mask=is_key, other=0))[:, None]
+    return tl.dot(tl.trans(k), writes.to(k.dtype), kept, input_precision="ieee")
 
 
 @triton.jit(do_not_specialize=["rows"])
 def scan(
-    y: tl.tensor, scores: tl.tensor, solved: tl.tensor, factors: tl.tensor, channel_g: tl.tensor, qkv: tl.tensor,
-    stride: tl.tensor, skip: tl.tensor, states: tl.tensor, slot_stride: tl.tensor, starts: tl.tensor, slots: tl.tensor,
-    has_initial_state: tl.tensor, snapshot_slots: tl.tensor, rows: tl.tensor, DELTA_RULE: tl.constexpr,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEYS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    y: tl.tensor, scores: tl.tensor, solved: tl.tensor, factors: tl.tensor, channel_g: tl.tensor, faded: tl.tensor,
+    qkv: tl.tensor, stride: tl.tensor, skip: tl.tensor, states: tl.tensor, slot_stride: tl.tensor, starts: tl.tensor,
+    slots: tl.tensor, has_initial_state: tl.tensor, snapshot_slots: tl.tensor, rows: tl.tensor,
+    DELTA_RULE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Grid: strips of the state's columns, heads, long rows. Such a row keeps all its tokens."""
     row, head = _long_row(starts, rows, tl.program_id(2)), tl.program_id(1)
@@ -228,21 +239,20 @@ def scan(
         own, vectors = token * HEADS + head, qkv + token[:, None] * stride
         is_key, is_value = is_token[:, None] & (key[None, :] < KEY_DIM), is_token[:, None] & (column < VALUE_DIM)
         q_at, square = vectors + head // (HEADS // KEY_HEADS) * KEY_DIM + key[None, :], own[:, None] * CHUNK + place
-        q, k = tl.load(q_at, mask=is_key, other=0), tl.load(q_at + KEY_HEADS * KEY_DIM, mask=is_key, other=0)
+        if faded is None:
+            q, k = tl.load(q_at, mask=is_key, other=0), tl.load(q_at + KEY_HEADS * KEY_DIM, mask=is_key, other=0)
+        else:
+            faded_at = faded + own[:, None] * (3 * KEY_DIM) + key[None, :]
+            q, k = tl.load(faded_at, mask=is_key, other=0), tl.load(faded_at + KEY_DIM, mask=is_key, other=0)
         v = tl.load(vectors + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + column, mask=is_value, other=0)
         g = tl.load(factors + own * FACTORS, mask=is_token, other=0)
         q_factor = tl.load(factors + own * FACTORS + 1, mask=is_token, other=0)
         k_factor = tl.load(factors + own * FACTORS + 2, mask=is_token, other=0)
 
-        sums, reading_k = g[:, None], k
-        if channel_g is not None:
-            sums = tl.load(channel_g + own[:, None] * KEY_DIM + key[None, :], mask=is_key, other=0)
-            q, reading_k = (q * tl.exp(sums)).to(k.dtype), (k * tl.exp(sums)).to(k.dtype)
-
         narrow, u = state.to(k.dtype), v.to(tl.float32)
         out = tl.dot(q, narrow, input_precision="ieee") * (tl.exp(g) * q_factor)[:, None]
         if DELTA_RULE:
-            u -= tl.dot(reading_k, narrow, input_precision="ieee") * (tl.exp(g) * k_factor)[:, None]
+            u -= tl.dot(k, narrow, input_precision="ieee") * (tl.exp(g) * k_factor)[:, None]
             errors, solved_at = u.to(k.dtype), solved + square + own[:, None] * CHUNK
             u = tl.dot(tl.load(solved_at + CHUNK, mask=is_token[:, None], other=0), errors, input_precision="ieee")
             u = tl.dot(tl.load(solved_at, mask=is_token[:, None], other=0), errors, u, input_precision="ieee")
@@ -257,7 +267,22 @@ def scan(
         last = tl.min(tl.where(is_saved, place, CHUNK))
         while last < CHUNK:
             snapshot = states + tl.load(snapshot_slots + first + last).to(tl.int64) * slot_stride
-            tl.store(snapshot + within, _state_after(last, state, k, writes, sums), mask=inside)
+            if faded is None:
+                saved = _state_after(last, state, k, writes, g)
+            else:
+                g_last = channel_g + ((first + last).to(tl.int64) * HEADS + head) * KEY_DIM + key
+                is_before = is_key & (place <= last)[:, None]
+                fades = tl.load(g_last, mask=key < KEY_DIM, other=0)[None, :]
+                fades -= tl.load(channel_g + own[:, None] * KEY_DIM + key[None, :], mask=is_before, other=0)
+                keys = tl.load(q_at + KEY_HEADS * KEY_DIM, mask=is_before, other=0) * tl.exp(fades)
+                saved = _kda_state(state, g_last, key < KEY_DIM, keys.to(k.dtype), writes)
+            tl.store(snapshot + within, saved, mask=inside)
             last = tl.min(tl.where(is_saved & (place > last), place, CHUNK))
-        state = _state_after(tl.minimum(end - first, CHUNK) - 1, state, k, writes, sums)
+        last = tl.minimum(end - first, CHUNK) - 1
+        if faded is None:
+            state = _state_after(last, state, k, writes, g)
+        else:
+            g_end = channel_g + ((first + last).to(tl.int64) * HEADS + head) * KEY_DIM + key
+            k = tl.load(faded_at + 2 * KEY_DIM, mask=is_key, other=0)
+            state = _kda_state(state, g_end, key < KEY_DIM, k, writes)
     tl.store(slot + within, state, mask=inside)

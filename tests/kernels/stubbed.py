@@ -25,8 +25,18 @@ from warmstate.kernels.cuda.backend import CudaKernels
 from warmstate.kernels.cuda.chunked import load_chunked_rule
 from warmstate.kernels.cuda.ways import Way
 from warmstate.kernels.formats import matrix
-from warmstate.kernels.params import AttentionDims, IndexerDims, KernelCase, LatentDims, SparseDims, WindowDims
+from warmstate.kernels.params import (
+    AttentionDims,
+    ExpertDims,
+    ExpertGroups,
+    IndexerDims,
+    KernelCase,
+    LatentDims,
+    SparseDims,
+    WindowDims,
+)
 from warmstate.kernels.reference import FP8
+from warmstate.runtime.models.mixers.kda import KdaSpec
 from warmstate.runtime.models.mixers.latent_attention import LatentAttentionSpec
 from warmstate.runtime.models.shapes import CONFIGS, SHAPES
 from warmstate.runtime.worker import runner, startup
@@ -163,6 +173,14 @@ def test_latent_attention_fits_the_gpu(kv_dtype, fresh_variants):
     kernels.kv_dtype = kv_dtype
     assert not any(check.fault for check in selfcheck.check_and_repair(kernels, spec.kernel_cases()))
     assert {"store_latents", "attend", "matmul_by_head"} <= {variant.name for variant in DRIVER.variants}
+
+
+def test_kda_and_grouped_experts_fit_the_gpu(fresh_variants):
+    kernels, experts = Stubbed(), ExpertDims(512, 8, 64, 64, sigmoid=True, limited=True, groups=ExpertGroups(8, 4))
+    cases = [*KdaSpec(2560, 32, 128, 4, floor=-5.0).kernel_cases(), KernelCase("experts", experts)]
+    assert not any(check.fault for check in selfcheck.check_and_repair(kernels, cases))
+    kernels.choose(cases, None, has_graphs=True)
+    assert {(trial.way, trial.fault) for trial in kernels.chooser.trials} == {(Way.PLAIN, None), (Way.CHUNKS, None)}
 
 
 def test_adapters_kernels_fit_the_gpu(fresh_variants):

@@ -137,7 +137,7 @@ LATENT |= {"moe_intermediate_size": 48, "num_shared_experts": 1}
 KIMI = LATENT | {
     "model_type": "kimi_linear",
     "num_hidden_layers": 5,
-    "linear_attn_config": {"kda_layers": [1, 3, 5], "full_attn_layers": [2, 4], "num_heads": 2, "head_dim": 32},
+    "linear_attn_config": {"kda_layers": [1, 3, 5], "full_attn_layers": [2, 4], "num_heads": 4, "head_dim": 32},
     "head_dim": 24,
     "mla_use_nope": True,
     "num_experts_per_token": 3,
@@ -152,6 +152,7 @@ KIMI = LATENT | {
 KIMI["linear_attn_config"]["short_conv_kernel_size"] = 3
 LING = LATENT | {
     "model_type": "bailing_hybrid",
+    "architectures": ["BailingMoeV3ForCausalLM"],
     "num_hidden_layers": 4,
     "layer_group_size": 2,
     "head_dim": 32,
@@ -330,11 +331,6 @@ def published_ling(tensors):
     return rename(split_experts(published_kda(tensors)), *latent, *others)
 
 
-def write_ling(folder):
-    edit_tensors(write_model(folder, LING), published_ling)
-    return edit_config(folder, architectures=["BailingMoeV3ForCausalLM"])
-
-
 def to_fp8(tensors, widen):
     """Quantises projections in blocks of 128 by 128. With `widen`, stores what that stands for."""
     random = torch.Generator().manual_seed(0)
@@ -385,7 +381,7 @@ RECIPES = {
     "nemotron": lambda f: edit_tensors(write_model(f, NEMOTRON), published_nemotron),
     "nemotron_latent": lambda f: write_model(f, NEMOTRON | {"moe_latent_size": 32, "norm_topk_prob": False}),
     "kimi": lambda f: edit_tensors(write_model(f, KIMI), published_kimi),
-    "ling": write_ling,
+    "ling": lambda f: edit_tensors(write_model(f, LING), published_ling),
     "lfm2": lambda f: write_model(f, LFM2),
     "lfm2_moe": lambda f: edit_tensors(write_model(f, LFM2_MOE), lambda t: split_experts(t, ("w1", "w3"), "w2")),
     "lfm3": lambda f: edit_tensors(write_model(f, LFM3), lambda t: rename(t, ("g_proj", "gate_proj"))),
