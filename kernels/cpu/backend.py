@@ -398,9 +398,9 @@ class CpuKernels(Kernels):
         (tokens, width), rank = compressed.shape, len(norm.weight)
         _require_whole_vectors("a latent with its shared key", width)
         inputs = compressed, compressed.stride(0), tokens, q_shared, q_shared.stride(0)
-        storing = kv, kv.itemsize, kv.stride(0), *kv.shape[1:], batch.rotary_positions, batch.kv_places, 1 / kv_scale
+        storing = kv, kv.itemsize, kv.stride(0), kv.shape[1], width, batch.rotary_positions, batch.kv_places
         heads = q_shared.shape[1] // (width - rank)
-        self._call("store_latents", *inputs, heads, *norm, rank, *_rotation(rotary), *storing)
+        self._call("store_latents", *inputs, heads, *norm, rank, *_rotation(rotary), *storing, 1 / kv_scale)
 
     def latent_attention(
         self,
