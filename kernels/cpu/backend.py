@@ -325,12 +325,12 @@ class CpuKernels(Kernels):
         advances: bool = True,
     ) -> Tensor:
         q = self._activations.empty(len(qk), qk.shape[1] - keys.shape[2])
-        rotation = (*rotary, len(rotary.frequencies)) if rotary else (None, None, 1.0, 0)
-        inputs = qk, q.shape[1] // keys.shape[2], norms[0].weight, *norms[1], *rotation, groups.size, groups.first
+        inputs = qk, q.shape[1] // keys.shape[2], norms[0].weight, *norms[1], *_rotation(rotary)
+        pages = groups.size, groups.first, *_index_pages(keys)
         slots = open_groups, open_groups.stride(0), advances, *_state_rows(batch), batch.snapshot_slots
-        arguments = *inputs, *_index_pages(keys), *slots, batch.positions, batch.rotary_positions, batch.kv_places
-        self._call("pool_and_store", q, *arguments)
-        batch.log_instead(partial(self._call, "pool_and_store", None, *arguments))
+        places = batch.positions, batch.rotary_positions, batch.kv_places
+        self._call("pool_and_store", q, *inputs, *pages, *slots, *places)
+        batch.log_instead(partial(self._call, "pool_and_store", None, *inputs, *pages, *slots, *places))
         return q
 
     def pick_groups(self, q: Tensor, groups: Groups, keys: Tensor, batch: Batch) -> Tensor:
