@@ -92,7 +92,7 @@ LING |= {"kda_lower_bound": -5.0, "gated_attention_proj_granularity_type": "head
 LING |= {"n_group": 4, "topk_group": 2, "moe_shared_expert_intermediate_size": 256, "score_function": "sigmoid"}
 LING |= {"expert_swiglu_limit_list": [0, 0, 1, 1], "share_expert_swiglu_limit_list": [0, 1, 0, 0.5]}
 PUBLISHED = {
-    "kimi-linear": LATENT | {"model_type": "kimi_linear", "linear_attn_config": KDA},
+    "kimi-linear": LATENT | {"model_type": "kimi_linear", "linear_attn_config": KDA, "first_k_dense_replace": 0},
     "bailingmoe3": LING,
     "falcon-h1": FALCON,
     "falcon-h1-multipliers": FALCON | MULTIPLIERS | {"mamba_rms_norm": True},
