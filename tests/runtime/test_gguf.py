@@ -1,5 +1,6 @@
 """GGUF files: their layouts, their tokenizers, and what can be wrong with them."""
 
+import json
 import shutil
 from dataclasses import replace
 
@@ -10,11 +11,13 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from huggingface_hub import constants
 from safetensors.torch import load_file
+from typer.testing import CliRunner
 
 from support.gguf_files import write_file, write_gguf
 from support.matrices import stored_bytes
 from support.models import completion_error, token_ids, zero_tail
 from warmstate import LLM, SamplingParams, StartupError
+from warmstate.api.cli import app
 from warmstate.api.cli.doctor import read_shape
 from warmstate.kernels.formats import Format
 from warmstate.runtime.models.families import GGUF_ARCHITECTURES
@@ -237,6 +240,13 @@ def test_doctor_and_replay_read_the_shape_of_a_file(file):
     assert read_shape(str(file)) == read_shape(str(file.parent))
 
 
+def test_diff_takes_its_tokenizer_from_a_file(tmp_path, file):
+    bodies = {tmp_path / "a.json": "the river", tmp_path / "b.json": "the garden"}
+    for path, text in bodies.items():
+        path.write_text(json.dumps({"messages": [{"role": "user", "content": text}]}))
+    assert "garden" in CliRunner().invoke(app, ["diff", *map(str, bodies), "--model", str(file)]).output
+
+
 def test_a_model_in_parts_loads_from_any_of_them_and_a_missing_one_is_named(tmp_path):
     write_gguf(tmp_path, parts=3)
     first, second, third = sorted(tmp_path.glob("*.gguf"))
@@ -287,6 +297,7 @@ def test_a_file_that_we_cannot_run_is_refused_by_name(tmp_path, architecture, ke
         ({"tokenizer.ggml.eos_token_id": 1000}, "model.gguf, eos_token_id 1000 is outside"),
         ({"qwen35.ssm.state_size": None}, "lacks the key qwen35.ssm.state_size"),
         ({"general.architecture": "llama", "llama.expert_count": 8}, "a llama model with experts"),
+        ({"qwen35.attention.causal": False}, "is_causal=False"),
         ({"qwen35.ssm.state_size": 32}, "but the metadata implies"),
         ({"qwen35.ssm.group_count": 4}, "sharing 6 value heads among 4 groups"),
         ({"qwen35.feed_forward_length": 128}, "but the metadata implies [128, 96]"),

@@ -155,3 +155,8 @@ def test_a_block_after_the_layers_is_passed_over_if_the_family_has_no_draft_head
 def test_a_variant_that_we_do_not_run_is_refused_by_name(tmp_path, model, changes, named):
     with pytest.raises(StartupError, match=named):
         open_model(str(convert(tmp_path, model, changes)))
+
+
+def test_a_setting_that_a_file_cannot_hold_may_be_given(tmp_path):
+    spec = open_model(str(convert(tmp_path, "falcon-h1")), overrides={"lm_head_multiplier": 0.5})
+    assert spec.dims.logit_scale == 0.5

@@ -44,9 +44,9 @@ GGUF_ARCHITECTURES = {
     architecture.name: architecture
     for architecture in (
         *bailing_hybrid.GGUF,
-        *kimi_linear.GGUF,
         *falcon_h1.GGUF,
         *granite.GGUF,
+        *kimi_linear.GGUF,
         *lfm2.GGUF,
         *lfm3.GGUF,
         *llama.GGUF,

@@ -75,7 +75,6 @@ def _gguf_config(keys: Keys) -> Json:
         "intermediate_size": keys["feed_forward_length"],
         "use_sandwich_norm": bool(keys.shape(0, "post_attention_norm.weight")),
         "use_attention_gate": any(keys.shape(depth, "attn_gate.weight") for depth in range(keys.layers)),
-        "is_causal": keys.get("attention.causal", True),
     }
 
 

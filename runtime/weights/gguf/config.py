@@ -51,6 +51,8 @@ def model_config(file: GgufFile, architecture: Architecture) -> Json:
     if EMBEDDING not in file.tensors:
         raise StartupError(f"{file.path} lacks the tensor {EMBEDDING}")
     config = {"model_type": architecture.model_type} | architecture.config(Keys(file))
+    if not Keys(file).get("attention.causal", True):
+        config["is_causal"] = False
     if ROPE_DIVISORS in file.tensors:  # Llama 3's scaling, already worked out
         config["rope_divisors"] = file.tensors[ROPE_DIVISORS].read(range(1)).numpy().view(np.float32)[0].tolist()
     return config
