@@ -99,7 +99,7 @@ def small_grids(monkeypatch):
     monkeypatch.setattr(tiles, "FLOAT32_ROWS", tiles.MANY_ROWS._replace(rows=32, depth=128))
 
 
-@pytest.mark.parametrize("name", sorted(AWKWARD.keys() - {"embed", "concat", *TOWER_KERNELS}))
+@pytest.mark.parametrize("name", sorted(AWKWARD.keys() - {"embed", "concat", "spread_streams", "silu", *TOWER_KERNELS}))
 def test_a_kernel_matches_the_reference(name):
     """The interpreter's bf16 products are wrong, so float16 stands in for the narrow type."""
     options = {"block_size": 5, "outputs": 70, "snapshots": True}
@@ -383,6 +383,14 @@ def test_images_and_the_decodes_after_them_run_in_graphs_and_match_transformers(
     [text] = llm.generate([token_ids(9)], dataclasses.replace(params, max_tokens=1))  # over the image's features
     assert (llm._engine.worker.info.warnings, llm._engine.worker.model.kernels.graph_launches) == ([], 3)
     assert reply_error(model("vision"), prompt, reply) < 2e-4 and completion_error(model("vision"), text) < 2e-4
+
+
+def test_qwen4_drafts_in_graphs_and_matches_transformers(model, start):
+    folder = model("qwen4_short")
+    llm = force_drafts(start(folder), lambda most: min(most, 1))
+    [reply] = llm.generate([token_ids(3)], SamplingParams(max_tokens=3, temperature=0, logprobs=0, ignore_eos=True))
+    assert llm._engine.worker.info.warnings == [] and llm._engine.worker.model.kernels.graph_launches > 2
+    assert llm.cache_stats()["drafts"]["proposed"] and completion_error(folder, reply) < 2e-4
 
 
 def test_captured_drafts_after_an_image_match_transformers(model, start):

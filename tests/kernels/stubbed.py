@@ -33,6 +33,7 @@ from warmstate.kernels.params import (
     KernelCase,
     LatentDims,
     SparseDims,
+    StreamDims,
     WindowDims,
 )
 from warmstate.kernels.reference import FP8
@@ -181,6 +182,11 @@ def test_kda_and_grouped_experts_fit_the_gpu(fresh_variants):
     assert not any(check.fault for check in selfcheck.check_and_repair(kernels, cases))
     kernels.choose(cases, None, has_graphs=True)
     assert {(trial.way, trial.fault) for trial in kernels.chooser.trials} == {(Way.PLAIN, None), (Way.CHUNKS, None)}
+
+
+def test_residual_streams_fit_the_gpu(fresh_variants):
+    cases = [KernelCase(name, StreamDims(4, 2560, 320)) for name in ("write_streams", "mix_streams")]
+    assert [check.fault for check in selfcheck.check_and_repair(Stubbed(), cases)] == [None] * 2
 
 
 def test_adapters_kernels_fit_the_gpu(fresh_variants):

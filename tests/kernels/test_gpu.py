@@ -38,7 +38,10 @@ def test_every_stored_format_passes_its_check(name, activation, experts):
         ("fp8", "fp8_widened", "float32", 2e-3),
         ("published", "published", "bfloat16", 0.3),
     ]
-    + [(name, name, "float32", 2e-3) for name in ("granite_moe", "nemotron", "lfm2_moe", "olmo", "lfm3", "falcon")],
+    + [
+        (name, name, "float32", 2e-3)
+        for name in ("granite_moe", "nemotron", "lfm2_moe", "olmo", "qwen4_mtp", "lfm3", "falcon")
+    ],
 )
 def test_the_engine_matches_transformers_cold_and_warm(model, name, oracle_name, dtype, limit, eager):
     llm = LLM(model(name), device="cuda", dtype=dtype, cache_memory="64MiB", enforce_eager=eager, max_num_seqs=8)

@@ -142,6 +142,7 @@ def test_images_match_transformers_and_a_hit_inside_one_has_the_same_bits(model)
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"output_gate_type": "tanh"}, "tanh"),
         ({"attention_bias": True}, "attention_bias"),
+        ({"attn_output_gate": False}, "attn_output_gate"),
         ({"hc_count": 1}, "hc_count"),
         ({"hc_lowrank": 0}, "hc_lowrank"),
         ({"indexer_kv_heads": 2}, "indexer_kv_heads"),

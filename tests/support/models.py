@@ -369,6 +369,7 @@ RECIPES = {
     "qwen4_moe": lambda f: edit_tensors(write_model(f, qwen4.MOE), split_experts),
     "qwen4_exp": lambda f: write_model(f, qwen4.EXP),
     "qwen4_mtp": lambda f: edit_tensors(write_model(f, qwen4.HEADED), qwen4.add_draft_head),
+    "qwen4_short": lambda f: edit_tensors(write_model(f, qwen4.SHORT), qwen4.add_draft_head),
     "qwen4_vision": lambda f: write_vision(f, qwen4.EXP),
     "next": write_next,
     "fp8": lambda f: edit_config(edit_tensors(write_next(f), lambda t: to_fp8(t, False)), quantization_config=FP8),

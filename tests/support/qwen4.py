@@ -16,7 +16,10 @@ EXP |= {"mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False, "mamb
 EXP |= {"mtp": {"hybrid": True, "layer_types": ["full_attention"], "num_hidden_layers": 1, "rope_theta": 1e6}}
 MOE = EXP | {"model_type": "qwen4_moe_text", "ple_layer_ids": [1, 3], "ngram_size": 2, "norm_topk_prob": False}
 MOE |= {"eos_token_id": [2, 0], "output_gate_type": None}
-HEADED = EXP | {"num_hidden_layers": 4, "layer_types": EXP["layer_types"][:4]}  # transformers copies the last layer
+# It ends in an attention layer, on which transformers models the head.
+HEADED = EXP | {"num_hidden_layers": 4, "layer_types": EXP["layer_types"][:4]}
+SHORT = EXP | {"num_hidden_layers": 2, "layer_types": EXP["layer_types"][:2], "ple_layer_ids": [1], "hc_count": 2}
+SHORT |= {"linear_num_value_heads": 2}
 
 
 def add_draft_head(tensors):
