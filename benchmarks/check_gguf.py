@@ -13,7 +13,6 @@ import itertools
 import random
 import shutil
 import sys
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 from benchmarks import peer
 from benchmarks.common import WORK
-from benchmarks.synthetic import PROCESSOR, SMALL, TINY, add_tower, make_config, write_model
+from benchmarks.synthetic import PROCESSOR, SMALL, TINY, add_tower, as_published, write_model
 from benchmarks.tables import print_table
 from warmstate import LLM, Completion, SamplingParams
 from warmstate.runtime.models.families.falcon_h1 import MULTIPLIER_COUNTS
@@ -128,13 +127,7 @@ VOCABULARIES = ("qwen35", "qwen2", "llama-bpe", "llama-spm", "gpt-2", "refact")
 def source_folder(name: str) -> Path:
     """Writes a random model. transformers saves it with the published tensor names, where the converter needs those."""
     folder = write_model(WORK / f"check-{name}", CONFIGS[name])
-    if name in PUBLISHED:
-        model = AutoModelForCausalLM.from_config(make_config(CONFIGS[name]), dtype=torch.bfloat16)
-        model.load_state_dict(load_file(folder / "model.safetensors"), strict=False)  # a tied head is absent
-        with tempfile.TemporaryDirectory() as saved:
-            model.save_pretrained(saved)
-            shutil.move(Path(saved, "model.safetensors"), folder / "model.safetensors")
-    return folder
+    return as_published(folder) if name in PUBLISHED else folder
 
 
 def numbered_copy(folder: Path) -> Path:

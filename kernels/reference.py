@@ -563,7 +563,7 @@ def _ngram_rows(latest: Tensor, hash: NgramHash) -> Tensor:
     earlier = latest[:, 1:size]
     earlier = earlier.masked_fill((earlier == hash.eos_token_id).cumsum(1) > 0, hash.eos_token_id)
     terms = torch.cat([latest[:, :1], earlier], dim=1) * hash.multipliers
-    hashes = torch.stack(list(accumulate(terms.T, torch.bitwise_xor))[1:], dim=1)
+    hashes: Tensor = torch.stack(list(accumulate(terms.T, torch.bitwise_xor))[1:], dim=1)
     return hashes.repeat_interleave(len(hash.sizes) // (size - 1), dim=1) % hash.sizes + hash.offsets
 
 

@@ -110,11 +110,11 @@ class NgramEmbeddingSpec(MixerSpec):
         constants = self.constants or [load.source.tensor(f"{at}.{name}", count).tolist() for name, count in names]
         if tuple(map(len, constants)) != counts or any(type(n) is not int for own in constants for n in own):
             raise StartupError(f"the hash constants of {at} are not runs of {list(counts)} integers")
-        _, sizes, offsets = constants
+        multipliers, sizes, offsets = constants
         for size, offset in zip(sizes, offsets, strict=True):
             if not 0 <= offset < offset + size <= min(table.rows, 1 << 31):
                 raise StartupError(f"{at} hashes to rows {offset} to {offset + size}, of a table of {table.rows}")
-        return NgramHash(*map(load.integers, constants), eos_token_id=self.eos_token_id)
+        return NgramHash(load.integers(multipliers), load.integers(sizes), load.integers(offsets), self.eos_token_id)
 
 
 @dataclass
