@@ -57,7 +57,7 @@ def _require_ling_3(config: Any) -> None:
     """Checks the keys that only the model's own code reads."""
     if config.architectures and set(ARCHITECTURES).isdisjoint(config.architectures):
         raise UnsupportedConfig(f"architectures={config.architectures!r}", ARCHITECTURES[0])
-    require(config, use_bias=False, use_qkv_bias=False, mlp_bias=False, norm_head=False, norm_softmax=False)
+    require(config, use_bias=False, use_qkv_bias=False, mlp_bias=False, norm_softmax=False)
     require(config, use_nGPT=False, value_norm=False, up_proj_norm=False, scale_router_input=False)
     require(config, no_kda_lora=True, use_kda_lora=False, linear_silu=True, group_norm_size=1)
     require(config, full_attention_type="mla", gated_attention_proj_granularity_type="head_wise")

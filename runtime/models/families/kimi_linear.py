@@ -52,7 +52,7 @@ def describe(config: Any) -> Dims:
 def hybrid_blocks(
     config: Any, kda: KdaSpec, attention: LatentAttentionSpec, experts_at: Callable[[int], MoeSpec]
 ) -> tuple[BlockSpec, ...]:
-    require(config, hidden_act="silu", attention_bias=False, sliding_window=None, swiglu_limit=None)
+    require(config, hidden_act="silu", attention_bias=False)
     dense, blocks = MlpSpec(config.hidden_size, config.intermediate_size), []
     for depth, layer_type in enumerate(layer_types(config, LINEAR)):
         mlp = experts_at(depth) if config.mlp_layer_types[depth] == "sparse" else dense
