@@ -612,7 +612,7 @@ def _attention(
 
 def _gated(y: Tensor, gate: Tensor | None) -> Tensor:
     """The gate has a logit for each column, or for each head."""
-    return y if gate is None else (y.unflatten(1, (gate.shape[1], -1)) * gate.sigmoid()[:, :, None]).flatten(1)
+    return y if gate is None else y * gate.sigmoid().repeat_interleave(y.shape[1] // gate.shape[1], dim=1)
 
 
 def _in_best_groups(ranks: Tensor, groups: ExpertGroups) -> Tensor:

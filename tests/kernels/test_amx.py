@@ -4,6 +4,7 @@ import errno
 
 import pytest
 import torch
+from test_windows import check_chunks
 
 from support.amx_model import can_model_amx, modelled_amx
 from support.kernel_cases import awkward_cases
@@ -131,3 +132,9 @@ def test_amx_is_left_out_if_the_system_refuses_it(monkeypatch):
 
     monkeypatch.setattr(_native, "enable_amx", refuse)
     assert CpuKernels(torch.bfloat16, 1).name.startswith("cpu (avx512")
+
+
+def test_a_sliding_window_matches_the_reference_and_has_the_same_bits_in_any_chunks(model):
+    kernels = CpuKernels(torch.bfloat16, 2)
+    assert compare(kernels, AWKWARD["window_attention"][-1]) <= tolerance(kernels) and model.bf16_products.value
+    check_chunks(kernels, window=21)

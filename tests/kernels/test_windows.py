@@ -34,13 +34,10 @@ class Sequence:
         return y[3 : 3 + kept].clone()
 
 
-@pytest.mark.parametrize("isa", instruction_sets())
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("window", [1, 21, 256, 300])
-def test_results_and_rings_have_the_same_bits_in_any_chunks(isa, dtype, window):
-    whole = Sequence(CpuKernels(dtype, 2, isa=isa), window)
+def check_chunks(kernels, window):
+    whole = Sequence(kernels, window)
     expected = whole.step(LENGTH)
-    cut, kernels = Sequence(whole.kernels, window), whole.kernels
+    cut = Sequence(kernels, window)
     for number, end in enumerate([1, 2, 9, 40, 255, 256, 257, 258, 276, 277, 511, 513, 599, LENGTH]):
         first = cut.length
         assert torch.equal(cut.step(end, rejected=number % 4), expected[first:end]), end
@@ -48,3 +45,10 @@ def test_results_and_rings_have_the_same_bits_in_any_chunks(isa, dtype, window):
         saving.step(min(end + 30, LENGTH), snapshots=[Snapshot(end, 2)])
         assert torch.equal(cut.rings[0], saving.rings[2]), end
     assert torch.equal(cut.rings[0], whole.rings[0])
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("window", [1, 21, 256, 300])
+def test_results_and_rings_have_the_same_bits_in_any_chunks(isa, dtype, window):
+    check_chunks(CpuKernels(dtype, 2, isa=isa), window)
