@@ -1,5 +1,6 @@
 """What only Qwen4 has, in the engine: its states, its draft head, its images and its config."""
 
+import contextlib
 import json
 import shutil
 from dataclasses import replace
@@ -24,21 +25,30 @@ from warmstate.runtime.worker import memory
 EXACT = 2e-4
 
 
-def test_losing_any_field_of_a_slot_changes_the_reply(model, monkeypatch):
-    llm, restore = engine(model("qwen4_exp"), speculative_config=OFF), memory.restore_linear_state_slots
-    fields = [field.name for field in open_model(str(model("qwen4_exp"))).dims.cache_fields("slot")]
-    assert set(fields) == {"ssm", "conv", "kv_open_group", "ngram_tokens", "ngram_conv"}
+@contextlib.contextmanager
+def losing(llm, field):
+    """Every restore leaves zeros in this field."""
+    restore = memory.restore_linear_state_slots
 
     def lossy(kernels, states, ops, has_initial_state):
         failed = restore(kernels, states, ops, has_initial_state)
         for op in ops:
-            llm._engine.worker.memory.tensors[field][:, op.linear_state_id] = 0
+            if op.restore_prefix_hash is not None:
+                llm._engine.worker.memory.tensors[field][:, op.linear_state_id] = 0
         return failed
 
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(memory, "restore_linear_state_slots", lossy)
+        yield
+
+
+def test_losing_any_field_of_a_slot_changes_the_reply(model):
+    llm = engine(model("qwen4_exp"), speculative_config=OFF)
+    fields = [field.name for field in open_model(str(model("qwen4_exp"))).dims.cache_fields("slot")]
+    assert set(fields) == {"ssm", "conv", "kv_open_group", "ngram_tokens", "ngram_conv"}
     for field in fields:
         [cold] = llm.generate([token_ids(44)], GREEDY)
-        with monkeypatch.context() as patch:
-            patch.setattr(memory, "restore_linear_state_slots", lossy)
+        with losing(llm, field):
             [warm] = llm.generate([cold.prompt_token_ids + cold.token_ids], GREEDY)
         assert warm.cached_tokens == 67  # three tokens into a group
         assert completion_error(model("qwen4_exp"), cold) < EXACT
@@ -100,6 +110,23 @@ def test_the_heads_logits_match_transformers_cold_and_after_hits(model, oracle_d
         prompt = prompt + reply.token_ids if len(cached) == 1 else prompt[:48] + token_ids(1)
     drafts = llm.cache_stats()["drafts"]
     assert cached == [0, 72, 48] and 0 < drafts["accepted"] < drafts["proposed"]
+
+
+def test_losing_a_field_of_the_heads_changes_its_guesses_and_no_token(model):
+    llm = force_drafts(engine(model("qwen4_mtp"), speculative_config=THREE))
+    seen, prompt = record_draft_logits(llm), token_ids(49)
+
+    def run_once():
+        seen.clear()
+        [reply] = llm.generate([prompt], GREEDY)
+        return reply.logprobs, torch.cat(seen)
+
+    logprobs, guesses = run_once()
+    assert run_once()[1].equal(guesses)
+    for field in "last_hidden", "draft_kv_open_group":
+        with losing(llm, field):
+            lossy_logprobs, lossy_guesses = run_once()
+        assert lossy_logprobs == logprobs and not lossy_guesses.equal(guesses), field
 
 
 def test_two_workers_draft_and_match_transformers(model):
