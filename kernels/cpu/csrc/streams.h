@@ -33,15 +33,16 @@ void write_streams(float* y, float* streams, const float* delta, const float* ga
     });
 }
 
+// One stream at a time, so that memory is read in order. The sum stays in the nearest cache.
 void mix_streams(float* y, const float* streams, const float* logits, long tokens, long count, long hidden) {
     parallel_wide_rows(tokens, count * hidden, [&](long t) {
-        for (long i = 0; i < hidden; i += LANES) {
-            Floats total = {};
-            for (long s = 0, at = t * count * hidden + i; s < count; s++, at += hidden)
-                total =
-                    fused(sigmoid(load_up_to(logits + at, hidden - i)), load_up_to(streams + at, hidden - i), total);
-            store_up_to(y + t * hidden + i, total, hidden - i);
-        }
+        float* sum = y + t * hidden;
+        memset(sum, 0, 4 * hidden);
+        for (long s = 0, at = t * count * hidden; s < count; s++, at += hidden)
+            for (long i = 0, left = hidden; left > 0; i += LANES, left -= LANES) {
+                Floats share = sigmoid(load_up_to(logits + at + i, left));
+                store_up_to(sum + i, fused(share, load_up_to(streams + at + i, left), load_up_to(sum + i, left)), left);
+            }
     });
 }
 
