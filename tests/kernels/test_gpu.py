@@ -40,7 +40,7 @@ def test_every_stored_format_passes_its_check(name, activation, experts):
     ]
     + [
         (name, name, "float32", 2e-3)
-        for name in ("granite_moe", "nemotron", "lfm2_moe", "olmo", "qwen4_mtp", "lfm3", "falcon")
+        for name in ("granite_moe", "nemotron", "lfm2_moe", "olmo", "kimi", "ling", "qwen4_mtp", "lfm3", "falcon")
     ],
 )
 def test_the_engine_matches_transformers_cold_and_warm(model, name, oracle_name, dtype, limit, eager):
