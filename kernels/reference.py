@@ -619,7 +619,7 @@ def _in_best_groups(ranks: Tensor, groups: ExpertGroups) -> Tensor:
     """Gives -inf for the experts of other groups."""
     if groups.chosen == groups.total:
         return ranks
-    grouped = ranks.unflatten(1, (groups.total, -1))
+    grouped: Tensor = ranks.unflatten(1, (groups.total, -1))
     order = grouped.topk(2).values.sum(-1).argsort(descending=True, stable=True)
     return grouped.masked_fill(order.argsort()[:, :, None] >= groups.chosen, -math.inf).flatten(1)
 

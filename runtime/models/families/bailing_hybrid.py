@@ -33,10 +33,11 @@ def mend_config(config: Json) -> Json:
     def without_factor(fields: Json) -> Json:
         return {key: value for key, value in fields.items() if key != "partial_rotary_factor"}
 
-    mended = {key: without_factor(config[key]) for key in ("rope_scaling", "rope_parameters") if config.get(key)}
+    mended = without_factor(config)
+    mended |= {key: without_factor(config[key]) for key in ("rope_scaling", "rope_parameters") if config.get(key)}
     if "kda_lower_bound" in config:
         mended["kda_lower_bound"] = float(config["kda_lower_bound"] or 0)
-    return without_factor(config) | mended
+    return mended
 
 
 def describe(config: Any) -> Dims:
