@@ -42,11 +42,14 @@ def test_sliding_layers_have_no_pages(model):
     assert {field.name: layers for field, layers in dims.cache_fields("slot").items()} == {"window": 2, "conv": 1}
 
 
-def test_the_published_name_for_a_partial_rope_means_what_transformers_calls_proportional(model, tmp_path):
+def test_a_partial_rope_that_engines_read_in_two_ways_is_refused_until_one_is_chosen(model, tmp_path):
     full = {"rope_type": "default", "rope_theta": 1e6, "partial_rotary_factor": 0.5}
     ropes = {"full_attention": full, "sliding_attention": {"rope_type": "default", "rope_theta": 10000}}
     published = edit_config(shutil.copytree(model("lfm3"), tmp_path / "copy"), rope_parameters=ropes)
-    assert open_model(str(published)).ropes == open_model(str(model("lfm3"))).ropes
+    with pytest.raises(StartupError, match=r"partial_rotary_factor.*'proportional'.*--hf-overrides"):
+        open_model(str(published))
+    chosen = {"rope_parameters": {"full_attention": {"rope_type": "proportional"}}}
+    assert open_model(str(published), None, chosen).ropes == open_model(str(model("lfm3"))).ropes
 
 
 @pytest.mark.parametrize("name", ["lfm3", "falcon"])

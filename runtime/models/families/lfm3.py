@@ -26,7 +26,7 @@ RENAMES = (("self_attn.gate_proj.", "self_attn.g_proj."),)
 
 def describe(config: Any) -> Dims:
     require(config, conv_bias=False)
-    _name_proportional_rope(config)
+    _refuse_ambiguous_rope(config)
     hidden = config.hidden_size
     mlp = MlpSpec(hidden, config.intermediate_size, up_names=("w1", "w3"), down_name="w2")
     blocks = []
@@ -53,14 +53,12 @@ def _operator(config: Any, layer_type: str) -> MixerSpec:
     return SlidingAttentionSpec(attention, config.sliding_window)
 
 
-def _name_proportional_rope(config: Any) -> None:
-    """The first published configs call a partial RoPE "default". It is what transformers calls "proportional".
-
-    transformers ignores the factor under the first name, where llama.cpp's converter does as we do.
-    """
+def _refuse_ambiguous_rope(config: Any) -> None:
+    """Under the type "default", transformers ignores a partial factor, and llama.cpp's converter obeys it."""
     for rope in filter(None, map(config.rope_parameters.get, (ATTENTION, SLIDING))):
         if rope["rope_type"] == "default" and rope.get("partial_rotary_factor", 1) != 1:
-            rope["rope_type"] = "proportional"
+            served = "rope_type 'proportional', as llama.cpp does, or no factor, as transformers does: set one"
+            raise UnsupportedConfig("rope_type 'default' with a partial_rotary_factor", f"{served} in --hf-overrides")
 
 
 def _gguf_config(keys: Keys) -> Json:
