@@ -30,14 +30,14 @@ from benchmarks.tables import print_table
 from support.amx_model import can_model_amx, modelled_amx
 from support.kernel_cases import awkward_cases, fp8_rounding
 from support.matrices import STORED, weight_results
-from warmstate.kernels.checks.cases import DECODES, MIXED
+from warmstate.kernels.checks.inputs import DECODES, MIXED
 from warmstate.kernels.checks.selfcheck import compare, difference, reference_for, tolerance
 from warmstate.kernels.cpu import _native
 from warmstate.kernels.cpu.backend import CpuKernels
 from warmstate.kernels.cpu.packing import PackedWeight, Packer
 from warmstate.kernels.formats import Quantization
+from warmstate.kernels.interface import FP8
 from warmstate.kernels.params import Experts, Weight
-from warmstate.kernels.reference import FP8
 
 SOURCES = Path(__file__).parents[1] / "kernels/cpu/csrc"
 FLAGS = ["-std=c++20", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fwrapv", "-pthread", "-static", "-w"]

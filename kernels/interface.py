@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 ALIGNMENT = 4  # of a batch's fields, in words: Triton compiles anew for each pattern of alignments
+FP8 = torch.float8_e4m3fn
 NO_SNAPSHOT = -1
 NO_ADAPTER = 0
 AXES = 3  # of RoPE's positions: time, row and column

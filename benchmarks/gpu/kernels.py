@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from benchmarks.gpu.models import Bench, Model
 from benchmarks.gpu.setting import Setting
-from warmstate.kernels.checks.cases import Rows, prepare
+from warmstate.kernels.checks.cases import prepare
+from warmstate.kernels.checks.inputs import Rows
 from warmstate.kernels.checks.selfcheck import batches_for, compare, tolerance
 from warmstate.kernels.cuda.backend import CudaKernels
 from warmstate.kernels.formats import Format

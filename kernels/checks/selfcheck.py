@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warmstate.kernels.checks.cases import CASES, DECODES, DRAFTS, LONG, MIXED, Inputs, Rows, prepare
+from warmstate.kernels.checks.cases import CASES, prepare
+from warmstate.kernels.checks.inputs import DECODES, DRAFTS, LONG, MIXED, Inputs, Rows
 from warmstate.kernels.formats import Format
 from warmstate.kernels.formats.matrix import Matrix
+from warmstate.kernels.interface import FP8
 from warmstate.kernels.params import Activation, Experts, KernelCase, MatmulDims, Routing
-from warmstate.kernels.reference import FP8, CaptureError, Kernels
+from warmstate.kernels.reference import CaptureError, Kernels
 
 log = logging.getLogger(__name__)
 

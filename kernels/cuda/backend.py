@@ -47,7 +47,7 @@ from warmstate.kernels.formats import FOUR_BIT_FORMATS, Format, Quantization
 from warmstate.kernels.formats.matrix import Matrix
 from warmstate.kernels.formats.quants import INT4_GROUP
 from warmstate.kernels.formats.table import Table
-from warmstate.kernels.interface import Batch, to_device
+from warmstate.kernels.interface import FP8, Batch, to_device
 from warmstate.kernels.params import (
     UNSCALED,
     Activation,
@@ -65,7 +65,7 @@ from warmstate.kernels.params import (
     Rotary,
     Weight,
 )
-from warmstate.kernels.reference import FP8, Kernels
+from warmstate.kernels.reference import Kernels
 from warmstate.kernels.sampling import Draw, Edit, draw_table
 
 T = TypeVar("T")

@@ -13,7 +13,7 @@ from triton.runtime.autotuner import Autotuner
 from warmstate.kernels.cuda.chunks import CHUNK
 from warmstate.kernels.interface import Batch, BatchRow, to_device
 from warmstate.kernels.params import Recurrence, RecurrenceDims
-from warmstate.kernels.reference import recurrence_gates
+from warmstate.kernels.reference.linear_state import recurrence_gates
 
 CHUNK_TOKENS = 64
 MIN_CHUNKED_TOKENS = CHUNK.value  # shorter rows go token by token

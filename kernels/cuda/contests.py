@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warmstate.kernels.checks.cases import MIXED, prepare
+from warmstate.kernels.checks.cases import prepare
+from warmstate.kernels.checks.inputs import MIXED
 from warmstate.kernels.cuda import tiles
 from warmstate.kernels.cuda.choice import Contest
 from warmstate.kernels.cuda.ways import TIMED_ROWS, Job, Way
 from warmstate.kernels.cuda.weights import StoredWeight
 from warmstate.kernels.formats import FP8_BLOCK
+from warmstate.kernels.interface import FP8
 from warmstate.kernels.params import AttentionDims, ExpertDims, Experts, KernelCase, RecurrenceDims, Routing, Weight
-from warmstate.kernels.reference import FP8, Kernels
+from warmstate.kernels.reference import Kernels
 
 CHUNKED = (*MIXED, (40, 150))  # two long rows, one of them warm, among short ones
 FLASHED = ((0, 300), (21, 2), (600, 270), (35, 19))

@@ -10,9 +10,8 @@ from warmstate.kernels.cuda.matmul import add_slab
 from warmstate.kernels.cuda.norms import inverse_rms
 from warmstate.kernels.cuda.tiles import MatmulTile
 from warmstate.kernels.cuda.weights import StoredRun, StoredWeight
-from warmstate.kernels.interface import Batch
+from warmstate.kernels.interface import FP8, Batch
 from warmstate.kernels.params import Norm, Rotary, Weight
-from warmstate.kernels.reference import FP8
 
 
 def store(

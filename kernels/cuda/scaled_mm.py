@@ -9,7 +9,7 @@ from torch import Tensor
 from warmstate.kernels.cuda.common import Launch, fp8_bits
 from warmstate.kernels.cuda.weights import StoredRun
 from warmstate.kernels.formats import FP8_BLOCK
-from warmstate.kernels.reference import FP8
+from warmstate.kernels.interface import FP8
 
 
 def multiply(launch: Launch, x: Tensor, run: StoredRun) -> Tensor:

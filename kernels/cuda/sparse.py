@@ -1,4 +1,4 @@
-"""Indexed sparse attention: the Triton kernels, and their launches. `kernels/sparse.py` says what they mean.
+"""Indexed sparse attention: the Triton kernels, and their launches. `kernels/reference/sparse.py` says what they mean.
 
 No grid or buffer depends on a context's length. The indexer streams its scores through a buffer of fixed size,
 which it cuts back to the best whenever it is full.

@@ -1,4 +1,4 @@
-"""Attention over a sliding window, whose past lies in a slot's ring. kernels/windows.py describes the layout."""
+"""Attention over a sliding window, whose past lies in a slot's ring. reference/windows.py describes the layout."""
 
 import torch
 import triton

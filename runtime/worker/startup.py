@@ -14,7 +14,8 @@ from warmstate.cache.hashing import tag_of
 from warmstate.kernels.checks.selfcheck import check_and_repair, uses_reference
 from warmstate.kernels.cpu.allocator import trim
 from warmstate.kernels.formats import Quantization
-from warmstate.kernels.reference import FP8, Kernels
+from warmstate.kernels.interface import FP8
+from warmstate.kernels.reference import Kernels
 from warmstate.runtime.models import draft_head
 from warmstate.runtime.models.adapters.bank import AdapterBank
 from warmstate.runtime.models.decoder import Decoder, load_model

@@ -18,7 +18,7 @@ from support.models import completion_error, token_ids
 from support.stand_ins import Lagging, Taping, cuda_libraries
 from support.tower import GREEDY, Picture, ask, reply_error, words
 from warmstate import LLM, SamplingParams
-from warmstate.kernels.checks.cases import DRAFTS, Inputs
+from warmstate.kernels.checks.inputs import DRAFTS, Inputs
 from warmstate.kernels.checks.selfcheck import FP8_INPUT_TOLERANCE, TOWER_KERNELS, check_and_repair, compare, difference
 from warmstate.kernels.cpu.backend import CpuKernels
 from warmstate.kernels.cuda import sparse, tiles
@@ -27,6 +27,7 @@ from warmstate.kernels.cuda.chunked import load_chunked_rule
 from warmstate.kernels.cuda.ways import Way
 from warmstate.kernels.formats import FOUR_BIT_FORMATS, Format
 from warmstate.kernels.formats.matrix import Matrix
+from warmstate.kernels.interface import FP8
 from warmstate.kernels.params import (
     Activation,
     AttentionDims,
@@ -36,7 +37,7 @@ from warmstate.kernels.params import (
     MatmulDims,
     Recurrence,
 )
-from warmstate.kernels.reference import FP8, Kernels
+from warmstate.kernels.reference import Kernels
 from warmstate.kernels.sampling import Draw
 from warmstate.runtime.worker import runner, startup
 

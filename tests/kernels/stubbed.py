@@ -19,12 +19,13 @@ from support.matrices import STORED, weight_results
 from support.stand_ins import Meter, Shapes
 from warmstate import LLM
 from warmstate.kernels.checks import selfcheck
-from warmstate.kernels.checks.cases import Inputs
+from warmstate.kernels.checks.inputs import Inputs
 from warmstate.kernels.cuda import choice
 from warmstate.kernels.cuda.backend import CudaKernels
 from warmstate.kernels.cuda.chunked import load_chunked_rule
 from warmstate.kernels.cuda.ways import Way
 from warmstate.kernels.formats import matrix
+from warmstate.kernels.interface import FP8
 from warmstate.kernels.params import (
     AttentionDims,
     ExpertDims,
@@ -36,7 +37,6 @@ from warmstate.kernels.params import (
     StreamDims,
     WindowDims,
 )
-from warmstate.kernels.reference import FP8
 from warmstate.runtime.models.mixers.kda import KdaSpec
 from warmstate.runtime.models.mixers.latent_attention import LatentAttentionSpec
 from warmstate.runtime.models.shapes import CONFIGS, SHAPES

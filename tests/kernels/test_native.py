@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from support.kernel_cases import awkward_cases
-from warmstate.kernels.checks.cases import CASES, DRAFTS, Inputs
+from warmstate.kernels.checks.cases import CASES
+from warmstate.kernels.checks.inputs import DRAFTS, Inputs
 from warmstate.kernels.checks.selfcheck import ATTENTION_KERNELS, STATE_KERNELS, check_and_repair, compare, tolerance
 from warmstate.kernels.cpu.backend import CpuKernels, instruction_sets
 from warmstate.kernels.formats.matrix import Matrix

@@ -18,7 +18,7 @@ from support.matrices import STORED
 from support.models import edit_tensors, oracle, rename, token_ids
 from support.shards import SplitLLM
 from warmstate import LLM, LoRARequest, RequestError, SamplingParams, StartupError
-from warmstate.kernels.checks.cases import Inputs
+from warmstate.kernels.checks.inputs import Inputs
 from warmstate.kernels.checks.selfcheck import difference
 from warmstate.kernels.cpu.backend import CpuKernels
 from warmstate.kernels.formats.matrix import Matrix

@@ -11,7 +11,7 @@ from support.models import completion_error, edit_tensors, oracle, token_ids
 from warmstate import LLM, SamplingParams, StartupError
 from warmstate.kernels.checks.selfcheck import compare
 from warmstate.kernels.cpu.backend import CpuKernels, instruction_sets
-from warmstate.kernels.reference import FP8
+from warmstate.kernels.interface import FP8
 from warmstate.runtime.models.opening import open_model
 from warmstate.runtime.protocol.config import EngineConfig
 

@@ -9,14 +9,14 @@ import transformers
 from transformers.models.bailing_hybrid import modeling_bailing_hybrid as ling
 from transformers.models.kimi_linear import modeling_kimi_linear as kimi
 
-from warmstate.kernels.checks.cases import random_matrix
+from warmstate.kernels.checks.inputs import random_matrix
 from warmstate.kernels.checks.selfcheck import difference
 from warmstate.kernels.cpu.backend import CpuKernels
 from warmstate.kernels.formats import Format
 from warmstate.kernels.formats.matrix import Matrix
-from warmstate.kernels.interface import Batch, BatchRow
+from warmstate.kernels.interface import FP8, Batch, BatchRow
 from warmstate.kernels.params import LatentDims
-from warmstate.kernels.reference import FP8, Kernels
+from warmstate.kernels.reference import Kernels
 from warmstate.runtime.models.loader import Loader
 from warmstate.runtime.models.mixers.interface import Rope, RopeTable
 from warmstate.runtime.models.mixers.latent_attention import FIELD, LatentAttentionSpec

@@ -12,9 +12,9 @@ from transformers.models.qwen4_moe import modeling_qwen4_moe
 from transformers.models.qwen4_moe.configuration_qwen4_moe import Qwen4MoeTextConfig
 
 from warmstate.kernels.cpu.backend import CpuKernels
-from warmstate.kernels.interface import Batch, BatchRow, Snapshot
+from warmstate.kernels.interface import FP8, Batch, BatchRow, Snapshot
 from warmstate.kernels.params import NgramDims
-from warmstate.kernels.reference import FP8, Kernels
+from warmstate.kernels.reference import Kernels
 from warmstate.runtime.models.loader import Loader
 from warmstate.runtime.models.mixers.ngram_embedding import HashConstants, NgramEmbeddingSpec
 from warmstate.runtime.models.parallel import Shard

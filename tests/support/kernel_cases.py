@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from warmstate.kernels.interface import Batch, BatchRow
+from warmstate.kernels.interface import FP8, Batch, BatchRow
 from warmstate.kernels.params import (
     Activation,
     AttentionDims,
@@ -24,7 +24,6 @@ from warmstate.kernels.params import (
     StreamDims,
     WindowDims,
 )
-from warmstate.kernels.reference import FP8
 
 
 def awkward_cases(lanes):

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from warmstate.kernels.checks.cases import random_matrix
+from warmstate.kernels.checks.inputs import random_matrix
 from warmstate.kernels.formats import Format
 from warmstate.kernels.formats.matrix import Matrix
 from warmstate.kernels.params import Activation, Experts, Routing

@@ -1,5 +1,5 @@
 // Sparse attention's indexer: a pooled key for each group of tokens, and each query's choice of groups.
-// kernels/sparse.py says what they mean.
+// reference/sparse.py says what they mean.
 #pragma once
 #include "attention.h"
 #include "rotary.h"

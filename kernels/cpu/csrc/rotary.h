@@ -56,7 +56,8 @@ void rotate_into_pages(float* q, const float* qkv, long stride, long tokens, lon
                 }
                 if (h >= heads)
                     for (long i = 0; i < width; i += LANES)
-                        store(place + (h - heads) * block_size * width + i, load(y + i) * (is_value ? v_factor : k_factor));
+                        store(place + (h - heads) * block_size * width + i,
+                              load(y + i) * (is_value ? v_factor : k_factor));
             }
         });
     });

@@ -1,4 +1,4 @@
-// Attention over a sliding window, whose past lies in a slot's ring. kernels/windows.py describes the layout.
+// Attention over a sliding window, whose past lies in a slot's ring. reference/windows.py describes the layout.
 //
 // Keys go by their positions, in the splits and lanes that they have in full attention, and those outside a query's
 // window weigh zero. So its bits depend neither on the chunk nor on where the ring begins.

@@ -1,4 +1,7 @@
-"""Qwen4's attention, in which an indexer picks the groups of tokens that each query reads. See `kernels/sparse.py`."""
+"""Qwen4's attention, in which an indexer picks the groups of tokens that each query reads.
+
+`kernels/reference/sparse.py` describes its state.
+"""
 
 from __future__ import annotations
 

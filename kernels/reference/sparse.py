@@ -1,4 +1,4 @@
-"""The meaning of indexed sparse attention's own steps, in plain PyTorch. `reference.Kernels` calls them.
+"""The meaning of indexed sparse attention's own steps, in plain PyTorch. `Kernels` calls them.
 
 Consecutive tokens form groups, and each whole group has one index key. It lies in the page of the group's last
 token, so a page's bytes depend on no later token. A query attends to the groups whose index keys score highest,
@@ -7,14 +7,12 @@ and to the tokens after the last whole group.
 A slot holds the open group: the sum of its raw keys, and then its first token's `BatchRow.rotary_shifts`.
 """
 
-from collections.abc import Iterator
-from itertools import pairwise
-
 import torch
 from torch import Tensor
 
 from warmstate.kernels.interface import AXES, NO_SNAPSHOT, Batch
 from warmstate.kernels.params import Groups
+from warmstate.kernels.reference.rows import paged_rows, state_rows
 
 NO_GROUP = -1
 
@@ -25,10 +23,9 @@ def pool(k: Tensor, groups: Groups, open_groups: Tensor, batch: Batch, advances:
     shifts = batch.rotary_positions.view(-1, AXES) - batch.positions[:, None]
     states = open_groups.new_zeros(len(k), open_groups.shape[1])
     closing = []
-    fields = batch.slots.tolist(), batch.has_initial_state.tolist(), batch.kept_lengths.tolist()
-    for (start, end), slot, is_warm, kept in zip(pairwise(batch.query_starts.tolist()), *fields, strict=True):
+    for span, slot, is_warm, kept in state_rows(batch):
         state = open_groups[slot].clone() if is_warm else torch.zeros_like(open_groups[0])
-        for t in range(start, end):
+        for t in range(span.start, span.stop):
             if positions[t] >= groups.first:
                 place = (positions[t] - groups.first) % groups.size
                 if place == 0:
@@ -39,7 +36,7 @@ def pool(k: Tensor, groups: Groups, open_groups: Tensor, batch: Batch, advances:
                     states[t], state[:width] = state, 0
             if advances and snapshot_slots[t] != NO_SNAPSHOT:
                 open_groups[snapshot_slots[t]] = state
-            if advances and t + 1 - start == kept:
+            if advances and t + 1 - span.start == kept:
                 open_groups[slot] = state
     tokens = torch.tensor(closing, dtype=torch.long, device=k.device)
     firsts = batch.positions[tokens, None] - (groups.size - 1) + states[tokens, width : width + AXES].int()
@@ -48,7 +45,7 @@ def pool(k: Tensor, groups: Groups, open_groups: Tensor, batch: Batch, advances:
 
 def pick(q: Tensor, groups: Groups, keys: Tensor, batch: Batch) -> Tensor:
     picks = torch.full((len(q), groups.top_k), NO_GROUP, dtype=torch.int32, device=q.device)
-    for span, length, pages in _rows(batch, keys.shape[1] * groups.size):
+    for span, length, pages in paged_rows(batch, keys.shape[1] * groups.size):
         count = (length - groups.first) // groups.size
         own = keys[pages].flatten(0, 1)[groups.first : groups.first + count].float()
         scores = (q[span].float().unflatten(1, (-1, keys.shape[2])) @ own.T).relu().sum(1)
@@ -69,11 +66,3 @@ def visible(picks: Tensor, groups: Groups, positions: Tensor, length: int) -> Te
 
 def _whole_groups(positions: Tensor, groups: Groups) -> Tensor:
     return (positions[:, None] + 1 - groups.first) // groups.size
-
-
-def _rows(batch: Batch, block_size: int) -> Iterator[tuple[slice, int, Tensor]]:
-    """Gives the span, the context's length and the pages of each row that has tokens."""
-    rows = pairwise(batch.query_starts.tolist()), batch.context_lengths.tolist(), batch.page_starts.tolist()
-    for (start, end), length, first in zip(*rows, strict=True):
-        if start < end:
-            yield slice(start, end), length, batch.pages[first : first - (-length // block_size)].long()
