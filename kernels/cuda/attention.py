@@ -233,8 +233,11 @@ def attend(
 
     total = tl.maximum(total, 1e-30)
     mixed = mixed / total[:, None] * v_scale
-    # Read again, so that no address is held in registers through the loop.
+    # Read again, so that none of these is held in registers through the loop.
     item = tl.program_id(0) - tl.load(item_starts + row, volatile=True)
+    start = tl.load(starts + row, volatile=True)
+    tokens = tl.load(starts + row + 1, volatile=True) - start
+    chunks = tl.cdiv(tl.load(lengths + row, volatile=True), tl.load(chunk_keys, volatile=True))
     token, within, inside = _query_places(
         start, tokens, item // chunks * QUERIES, kv_head, GROUP, WIDTH, QUERIES, BLOCK
     )
