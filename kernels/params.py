@@ -290,6 +290,18 @@ class GatedNorm(NamedTuple):
     normalizes: bool = True  # if not, there are only the gate and the weight
 
 
+class Rope(NamedTuple):
+    """Which of a model's RoPEs a mixer has. Mixers that name the same one share its table."""
+
+    width: int  # of the part of a head that is rotated
+    layer_type: str | None = None  # its entry in the config's `rope_parameters`, if those go by layer type
+
+
+class RopeTable(NamedTuple):
+    frequencies: tuple[float, ...]
+    scale: float = 1.0  # of the cosines and sines
+
+
 class Rotary(NamedTuple):
     """Rotates the first `2 * len(frequencies)` dimensions of each head, paired by halves."""
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from warmstate.runtime.models.families import FAMILIES, bailing_hybrid, olmo_hybrid
+from warmstate.runtime.models.families import CONFIG_MENDS, FAMILIES, olmo_hybrid
 from warmstate.runtime.models.families.config import UnsupportedConfig, require_causal
 from warmstate.runtime.models.overrides import (
     GENERATION_KEYS,
@@ -71,12 +71,12 @@ def read_optional(path: Path) -> dict[str, Any]:
 
 
 def _describe(name: str, folder: Path, model_type: str, top: dict[str, Any], generation: dict[str, Any]) -> ModelSpec:
-    from transformers import AutoConfig
+    from transformers import CONFIG_MAPPING, AutoConfig
 
     text = top.get("text_config", top)
     scheme = read_scheme(top, text)
-    text_type = model_type + "_text" if model_type.startswith(("qwen3_5", "qwen4")) else model_type
-    fields = bailing_hybrid.mend_config(text) if model_type == "bailing_hybrid" else text
+    text_type = f"{model_type}_text" if f"{model_type}_text" in CONFIG_MAPPING else model_type
+    fields = CONFIG_MENDS[model_type](text) if model_type in CONFIG_MENDS else text
     config: Any = AutoConfig.for_model(**fields | {"model_type": text_type})
     require_causal(config, top.get("architectures"))
     refuse_unread_keys(config, text)

@@ -10,9 +10,19 @@ from warmstate.kernels.checks.selfcheck import FormatCheck
 from warmstate.kernels.formats.matrix import Matrix, can_split_inputs, round_to_fp8, slice_inputs
 from warmstate.kernels.formats.table import Table
 from warmstate.kernels.interface import FP8
-from warmstate.kernels.params import UNSCALED, Activation, Conv, GatedNorm, KvScales, Norm, Rotary, Weight
+from warmstate.kernels.params import (
+    UNSCALED,
+    Activation,
+    Conv,
+    GatedNorm,
+    KvScales,
+    Norm,
+    Rope,
+    RopeTable,
+    Rotary,
+    Weight,
+)
 from warmstate.kernels.reference import Kernels
-from warmstate.runtime.models.mixers.interface import Rope, RopeTable
 from warmstate.runtime.models.parallel import Shard
 from warmstate.runtime.models.parallel.collectives import ALONE, Collectives, GatheredGatedNorm, GatheredNorm
 from warmstate.runtime.protocol.errors import StartupError

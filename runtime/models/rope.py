@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from warmstate.kernels.params import Rope, RopeTable
 from warmstate.runtime.models.families.config import SLIDING, UnsupportedConfig
-from warmstate.runtime.models.mixers.interface import Rope, RopeTable
 from warmstate.runtime.models.unread_keys import refuse_unread_rope_keys
 
 FIXED_ROPE_TYPES = ("linear", "llama3", "proportional", "yarn")

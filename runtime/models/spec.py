@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from warmstate.kernels.params import KernelCase, MatmulDims
+from warmstate.kernels.params import KernelCase, MatmulDims, Rope, RopeTable
 from warmstate.runtime.models.parallel import WHOLE, Shard
 from warmstate.runtime.models.residual import PlainSpec, ResidualSpec, StreamsSpec
 from warmstate.runtime.models.vision.spec import VisionSpec
@@ -22,7 +22,7 @@ from warmstate.runtime.weights.inventory import NOTHING, Footprint, Mark, Scheme
 
 if TYPE_CHECKING:
     from warmstate.runtime.models.draft_head import DraftHeadSpec
-    from warmstate.runtime.models.mixers.interface import CacheField, MixerSpec, Rope, RopeTable, Scope
+    from warmstate.runtime.models.mixers.interface import CacheField, MixerSpec, Scope
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,9 @@ from warmstate.kernels.cpu.backend import CpuKernels
 from warmstate.kernels.formats import Format
 from warmstate.kernels.formats.matrix import Matrix
 from warmstate.kernels.interface import FP8, Batch, BatchRow
-from warmstate.kernels.params import LatentDims
+from warmstate.kernels.params import LatentDims, Rope, RopeTable
 from warmstate.kernels.reference import Kernels
 from warmstate.runtime.models.loader import Loader
-from warmstate.runtime.models.mixers.interface import Rope, RopeTable
 from warmstate.runtime.models.mixers.latent_attention import FIELD, LatentAttentionSpec
 from warmstate.runtime.models.parallel import WHOLE, Shard
 from warmstate.runtime.models.parallel.collectives import Collectives

@@ -12,10 +12,9 @@ from transformers.models.qwen4.configuration_qwen4 import Qwen4TextConfig
 from warmstate.kernels.cpu.backend import CpuKernels, instruction_sets
 from warmstate.kernels.formats.matrix import Matrix
 from warmstate.kernels.interface import AXES, FP8, Batch, BatchRow, Snapshot
-from warmstate.kernels.params import AttentionDims, IndexerDims
+from warmstate.kernels.params import AttentionDims, IndexerDims, RopeTable
 from warmstate.kernels.reference import Kernels
 from warmstate.runtime.models.loader import Loader
-from warmstate.runtime.models.mixers.interface import RopeTable
 from warmstate.runtime.models.mixers.sparse_attention import SparseAttentionSpec
 from warmstate.runtime.models.parallel import Shard
 from warmstate.runtime.models.parallel.collectives import ALONE, Collectives

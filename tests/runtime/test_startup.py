@@ -25,7 +25,7 @@ def generation(**fields):
 @pytest.mark.parametrize(
     ("name", "damage", "cause"),
     [
-        ("dense", lambda f: edit_config(f, model_type="qwen4_exp"), "unknown architecture 'qwen4_exp'"),
+        ("dense", lambda f: edit_config(f, model_type="rwkv7"), "unknown architecture 'rwkv7'"),
         ("dense", lambda f: (f / "config.json").write_text("{"), "cannot read .*config.json"),
         ("dense", lambda f: edit_config(f, hidden_size="wide"), "not a valid qwen3_5 config"),
         ("dense", lambda f: edit_config(f, hidden_size=64), "has shape"),

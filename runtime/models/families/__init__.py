@@ -40,6 +40,7 @@ FAMILIES: dict[str, Callable[[Any], Dims]] = {
     "qwen4_exp": qwen4.describe_moe,
     "qwen4_moe": qwen4.describe_moe,
 }
+CONFIG_MENDS = {"bailing_hybrid": bailing_hybrid.mend_config}  # these run before transformers reads a config
 GGUF_ARCHITECTURES = {
     architecture.name: architecture
     for architecture in (

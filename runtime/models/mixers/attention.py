@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
-from warmstate.kernels.params import AttentionDims, KernelCase, KvScales, MatmulDims, Norm, Rotary, Weight
-from warmstate.runtime.models.mixers.interface import CacheField, CacheTensors, MixerSpec, Rope
+from warmstate.kernels.params import AttentionDims, KernelCase, KvScales, MatmulDims, Norm, Rope, Rotary, Weight
+from warmstate.runtime.models.mixers.interface import CacheField, CacheTensors, MixerSpec
 from warmstate.runtime.models.parallel import Shard
 
 if TYPE_CHECKING:

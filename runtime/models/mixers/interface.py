@@ -6,9 +6,9 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Literal, Protocol, Self
 
-from warmstate.kernels.params import KernelCase
+from warmstate.kernels.params import KernelCase, Rope
 from warmstate.runtime.models.parallel import Shard
 
 if TYPE_CHECKING:
@@ -42,18 +42,6 @@ class CacheField:
 
     def nbytes(self, itemsize: int) -> int:
         return math.prod(self.shape) * (4 if self.float32 else itemsize) // self.group_size
-
-
-class Rope(NamedTuple):
-    """Which of a model's RoPEs a mixer has. Mixers that name the same one share its table."""
-
-    width: int  # of the part of a head that is rotated
-    layer_type: str | None = None  # its entry in the config's `rope_parameters`, if those go by layer type
-
-
-class RopeTable(NamedTuple):
-    frequencies: tuple[float, ...]
-    scale: float = 1.0  # of the cosines and sines
 
 
 class MixerSpec(ABC):

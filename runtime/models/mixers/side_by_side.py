@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
-from warmstate.kernels.params import KernelCase
-from warmstate.runtime.models.mixers.interface import CacheField, CacheTensors, Mixer, MixerSpec, Rope
+from warmstate.kernels.params import KernelCase, Rope
+from warmstate.runtime.models.mixers.interface import CacheField, CacheTensors, Mixer, MixerSpec
 from warmstate.runtime.models.parallel import Shard
 
 if TYPE_CHECKING:

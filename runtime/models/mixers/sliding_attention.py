@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
-from warmstate.kernels.params import UNSCALED, KernelCase, WindowDims
+from warmstate.kernels.params import UNSCALED, KernelCase, Rope, WindowDims
 from warmstate.runtime.models.mixers.attention import Attention, AttentionSpec
-from warmstate.runtime.models.mixers.interface import CacheField, CacheTensors, MixerSpec, Rope
+from warmstate.runtime.models.mixers.interface import CacheField, CacheTensors, MixerSpec
 from warmstate.runtime.models.parallel import Shard
 
 if TYPE_CHECKING:
