@@ -118,9 +118,10 @@ def store_gated(
     y: tl.tensor, gate: tl.tensor, within: tl.tensor, values: tl.tensor, mask: tl.tensor, GATE_SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     """`y` and `gate` point to tokens. A gate serves GATE_SPAN columns, and with 0 there is none."""
+    y += within  # before the gate is read, which spills fewer registers
     if GATE_SPAN:
         values *= tl.sigmoid(tl.load(gate + within // GATE_SPAN, mask=mask, other=0).to(tl.float32))
-    tl.store(y + within, values, mask=mask)
+    tl.store(y, values, mask=mask)
 
 
 @triton.jit
