@@ -36,6 +36,7 @@ from warmstate.kernels.cpu import _native
 from warmstate.kernels.cpu.backend import CpuKernels
 from warmstate.kernels.cpu.packing import PackedWeight, Packer
 from warmstate.kernels.formats import Quantization
+from warmstate.kernels.formats.table import Table
 from warmstate.kernels.interface import FP8
 from warmstate.kernels.params import Experts, Weight
 
@@ -57,7 +58,7 @@ class Emulated(CpuKernels):
         self._process, self._signatures = process, dict(op.split(":") for op in ops)
         self._packer = Packer(self._call, int(lanes))
         self._weights: dict[int, PackedWeight] = {}  # by the address of their description
-        self._factors: list[Tensor] = []  # what the tables of the latest product point to
+        self._pointed_to: list[Tensor] = []  # by the tables of the latest call that has any
 
     def pack(self, *arguments: Any, **options: Any) -> Any:
         weight = super().pack(*arguments, **options)
@@ -65,17 +66,25 @@ class Emulated(CpuKernels):
         return weight
 
     def matmul(self, x: Tensor, weight: Weight) -> Tensor:
-        self._factors = _factors_of(weight)
+        self._pointed_to = _factors_of(weight)
         return super().matmul(x, weight)
 
+    def matmul_by_head(self, x: Tensor, weight: Weight) -> Tensor:
+        self._pointed_to = _factors_of(weight)
+        return super().matmul_by_head(x, weight)
+
+    def read_rows(self, table: Table, picked: Tensor) -> Tensor:
+        self._pointed_to = [part.values for part in table.matrix.parts]
+        return super().read_rows(table, picked)
+
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
-        self._factors = _factors_of(experts.up) + _factors_of(experts.down)
+        self._pointed_to = _factors_of(experts.up) + _factors_of(experts.down)
         return super().experts(x, router_logits, experts, shared)
 
     def _call(self, op: str, *arguments: Tensor | float | None) -> None:
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
         tensors += [self._weights[t.data_ptr()].data for t in tensors if t.data_ptr() in self._weights]
-        regions = list({_region(tensor) for tensor in (*tensors, *self._factors)})
+        regions = list({_region(tensor) for tensor in (*tensors, *self._pointed_to)})
         words = [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments]
         call = struct.pack(f"qq{self._signatures[op]}", 1 + len(words), list(self._signatures).index(op), *words)
         listing = array("q", [2 * len(regions), *(number for region in regions for number in region)])
