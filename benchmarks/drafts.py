@@ -1,6 +1,6 @@
 """Drafts on against drafts off, over HTTP, on servers that take turns.
 
-python -m benchmarks.drafts head MODEL [--quantization int8]   # a folder with an MTP head
+python -m benchmarks.drafts head MODEL [--quantization int8]   # a folder or a GGUF file with an MTP head
 python -m benchmarks.drafts ngram
 """
 
@@ -106,6 +106,8 @@ def main() -> None:
     servers: dict[str, list[object]] = {"drafts off": [args.model, *flags, *OFF], "drafts": [args.model, *flags]}
     if args.source == "ngram":
         return compare(servers, NGRAM_SPEEDS, args.rounds)
+    if Path(args.model).is_file():
+        return compare(servers, HEAD_SPEEDS, args.rounds)
     WORK.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=WORK) as scratch:
         servers["a head that is always wrong"] = [with_a_wrong_head(Path(args.model), Path(scratch)), *flags]
