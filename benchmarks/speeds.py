@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from typing import NamedTuple
 from benchmarks.child_server import complete, together
 from benchmarks.common import WORK, token_ids
 from benchmarks.tables import Name, by_turns, medians
-from warmstate.api.cli.client import Client
+from warmstate.api.cli.client import Client, Reply
 from warmstate.runtime.models.spec import Dims
 
 TURNS = 3
@@ -18,6 +19,7 @@ SUFFIX = 256
 REPLY = 96  # of one stream
 SHARED_REPLY = 64  # of each of several
 WARM_UP = 12  # tokens of each stream: enough that a server has tried its drafts once
+RELEASE_SECONDS = 0.5  # a peer frees a slot after it has answered. A request that comes sooner gets another, and misses
 GROWTH = TURNS * (SUFFIX + REPLY + 8) + SHARED_REPLY + 8  # at most, of a long context while it is measured
 
 
@@ -64,19 +66,24 @@ def long_speeds(
     prompts: dict[Client, list[int]] = {client: [] for client in clients.values()}
     start = _prompt(context, vocab)
 
+    def send(client: Client, prompt: list[int], tokens: int) -> Reply:
+        reply = complete(client, prompt, tokens)
+        time.sleep(RELEASE_SECONDS)
+        return reply
+
     def cold(client: Client) -> Speeds:
         prompts[client] += start
-        seconds = complete(client, prompts[client], 1).first_token_seconds
+        seconds = send(client, prompts[client], 1).first_token_seconds
         return {Cell(f"prefill, {context:,} tokens", context // 2): context / seconds}
 
     def after_hit(client: Client) -> Speeds:
         prompts[client] += _prompt(SUFFIX, vocab)
-        seconds = complete(client, prompts[client], 1).first_token_seconds
+        seconds = send(client, prompts[client], 1).first_token_seconds
         return {Cell(f"{SUFFIX} more after {context:,}", context): SUFFIX / seconds}
 
     def one_stream(client: Client) -> Speeds:
         prompts[client] += _prompt(8, vocab)
-        speed = complete(client, prompts[client], REPLY).tokens_per_second
+        speed = send(client, prompts[client], REPLY).tokens_per_second
         return {Cell(f"1 stream at {context:,}", context, 1): speed}
 
     def several(client: Client) -> Speeds:
@@ -84,7 +91,7 @@ def long_speeds(
             return {}
         own = [prompts[client] + _prompt(8, vocab), *(_prompt(context, vocab) for _ in range(conversations - 1))]
         for prompt in own:
-            complete(client, prompt, 1)
+            send(client, prompt, 1)
         seconds = together(client, [prompt + _prompt(1, vocab) for prompt in own], SHARED_REPLY)
         cell = Cell(f"{conversations} streams at {context:,}", context, conversations)
         return {cell: conversations * SHARED_REPLY / seconds}
