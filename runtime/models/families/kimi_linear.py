@@ -9,7 +9,6 @@ import numpy as np
 from warmstate.kernels.params import ExpertGroups, LatentDims
 from warmstate.runtime.models.families import gguf
 from warmstate.runtime.models.families.config import (
-    ATTENTION,
     LINEAR,
     UnsupportedConfig,
     layer_types,
@@ -99,7 +98,7 @@ def gguf_config(keys: Keys) -> Json:
     return config | {
         "num_key_value_heads": config["num_attention_heads"],
         "head_dim": keys["kda.head_dim"],
-        "layer_types": [ATTENTION if heads else LINEAR for heads in keys.by_layer("attention.head_count_kv")],
+        "layer_types": gguf.layer_types(keys),
         "mlp_layer_types": ["dense" if depth < dense else "sparse" for depth in range(keys.layers)],
         "q_lora_rank": keys.get("attention.q_lora_rank") or None,
         "kv_lora_rank": keys["attention.kv_lora_rank"],
