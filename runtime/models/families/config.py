@@ -1,9 +1,11 @@
 """Reads the config keys that many families share. A config is a transformers one, with its defaults filled in."""
 
+import math
 from typing import Any
 
 from warmstate.kernels.params import AttentionDims, RecurrenceDims
 from warmstate.runtime.models.mixers.interface import MixerSpec
+from warmstate.runtime.models.mixers.mamba2 import Mamba2Spec
 from warmstate.runtime.models.spec import BlockSpec
 
 ATTENTION, LINEAR, SLIDING = "full_attention", "linear_attention", "sliding_attention"
@@ -73,6 +75,22 @@ def gated_delta_dims(config: Any) -> RecurrenceDims:
     key_heads, value_heads = config.linear_num_key_heads, config.linear_num_value_heads
     require_groups("value heads", value_heads, key_heads)
     return RecurrenceDims(key_heads, value_heads, config.linear_key_head_dim, config.linear_value_head_dim)
+
+
+def mamba2(config: Any) -> Mamba2Spec:
+    """Reads the keys that Granite and Falcon-H1 have."""
+    require_groups("Mamba heads", config.mamba_n_heads, config.mamba_n_groups)
+    min_dt, max_dt = getattr(config, "time_step_limit", None) or (0, math.inf)
+    return Mamba2Spec(
+        config.hidden_size,
+        groups=config.mamba_n_groups,
+        heads=config.mamba_n_heads,
+        state_size=config.mamba_d_state,
+        head_dim=config.mamba_d_head,
+        conv_kernel=config.mamba_d_conv,
+        conv_bias=config.mamba_conv_bias,
+        dt_limit=(float(min_dt), float(max_dt)),
+    )
 
 
 def require_groups(what: str, heads: int, groups: int) -> None:

@@ -5,14 +5,15 @@ norm, and the others make up for that in the conv, the gated norm, the scores an
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from warmstate.runtime.models.families import gguf
 from warmstate.runtime.models.families.config import (
     UnsupportedConfig,
     attention_dims,
+    mamba2,
     require,
-    require_groups,
     require_whole_rope,
 )
 from warmstate.runtime.models.mixers.attention import AttentionSpec
@@ -60,19 +61,10 @@ def describe(config: Any) -> Dims:
 
 
 def _mamba(config: Any, output_scale: float) -> Mamba2Spec:
-    require_groups("Mamba heads", config.mamba_n_heads, config.mamba_n_groups)
-    min_dt, max_dt = config.time_step_limit or (0, math.inf)
     z, x, b, c, dt = config.ssm_multipliers
     norm: NormPlace = "before gate" if config.mamba_norm_before_gate else "after gate"
-    return Mamba2Spec(
-        config.hidden_size,
-        groups=config.mamba_n_groups,
-        heads=config.mamba_n_heads,
-        state_size=config.mamba_d_state,
-        head_dim=config.mamba_d_head,
-        conv_kernel=config.mamba_d_conv,
-        conv_bias=config.mamba_conv_bias,
-        dt_limit=(float(min_dt), float(max_dt)),
+    return replace(
+        mamba2(config),
         norm=norm if config.mamba_rms_norm else None,
         multipliers=Multipliers(x / z, b / z, c / z, dt / z, output_scale),
     )

@@ -1,6 +1,5 @@
 """Granite 4.0, dense and MoE: Mamba-2 and attention, with four multipliers."""
 
-import math
 from typing import Any
 
 from warmstate.runtime.models.families import gguf
@@ -8,12 +7,11 @@ from warmstate.runtime.models.families.config import (
     LINEAR,
     attention_dims,
     layer_types,
+    mamba2,
     require,
-    require_groups,
     require_whole_rope,
 )
 from warmstate.runtime.models.mixers.attention import AttentionSpec
-from warmstate.runtime.models.mixers.mamba2 import Mamba2Spec
 from warmstate.runtime.models.mixers.mlp import MlpSpec
 from warmstate.runtime.models.mixers.moe import MoeSpec
 from warmstate.runtime.models.spec import BlockSpec, Dims
@@ -36,7 +34,7 @@ def describe(config: Any) -> Dims:
     for depth, layer_type in enumerate(layer_types(config, LINEAR)):
         at = f"model.layers.{depth}"
         if layer_type == LINEAR:
-            blocks.append(BlockSpec(_mamba(config), f"{at}.mamba", f"{at}.input_layernorm"))
+            blocks.append(BlockSpec(mamba2(config), f"{at}.mamba", f"{at}.input_layernorm"))
         else:
             blocks.append(BlockSpec(attention, f"{at}.self_attn", f"{at}.input_layernorm"))
         blocks.append(_feed_forward(config, at))
@@ -49,21 +47,6 @@ def describe(config: Any) -> Dims:
         residual_scale=float(config.residual_multiplier),
         logit_scale=1 / config.logits_scaling,
         renames=RENAMES,
-    )
-
-
-def _mamba(config: Any) -> Mamba2Spec:
-    require_groups("Mamba heads", config.mamba_n_heads, config.mamba_n_groups)
-    min_dt, max_dt = getattr(config, "time_step_limit", None) or (0, math.inf)
-    return Mamba2Spec(
-        config.hidden_size,
-        groups=config.mamba_n_groups,
-        heads=config.mamba_n_heads,
-        state_size=config.mamba_d_state,
-        head_dim=config.mamba_d_head,
-        conv_kernel=config.mamba_d_conv,
-        conv_bias=config.mamba_conv_bias,
-        dt_limit=(float(min_dt), float(max_dt)),
     )
 
 
