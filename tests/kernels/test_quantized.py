@@ -90,8 +90,11 @@ def test_the_largest_codes_and_activations_overflow_no_total(isa, format, byte):
         codes |= dict.fromkeys([Format.Q4_K, Format.Q5_K], slice(16, None))
         codes |= dict.fromkeys([Format.Q4_1, Format.Q5_1], slice(4, None))
         values.view(8, -1, GGUF_BLOCKS[format].bytes)[..., codes.get(format, slice(2, None))] = byte
-    kernels, x = CpuKernels(torch.bfloat16, 1, isa=isa), torch.tensor([[1.0], [-1.0]]).repeat(1, 256)
-    torch.testing.assert_close(kernels.matmul(x, kernels.pack(matrix)), x @ matrix.widened().T, rtol=1e-4, atol=1e-4)
+    kernels, signs = CpuKernels(torch.bfloat16, 1, isa=isa), torch.tensor([[1.0, 1], [-1, -1], [1, -1], [-1, 1]])
+    for copies in 1, 6:  # many rows decode the panel first, and may add inputs to codes
+        x = signs.repeat_interleave(16, dim=1).repeat(copies, 8)
+        got = kernels.matmul(x, kernels.pack(matrix))
+        torch.testing.assert_close(got, x @ matrix.widened().T, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])

@@ -74,8 +74,9 @@ INLINE void add_block(Floats (&sums)[1][2], const Ints (&products)[2], const typ
                       const typename Format::Weights& weights) {
     int32_t start = BIAS ? in.starts[0] : 0;
     Ints totals[1][2] = {{products[0] + start, products[1] + start}};
+    auto total = [&](int r, int v) { return to_floats(totals[r][v]); };
     if constexpr (__is_same(Format, Int8)) Format::add_scaled(sums, totals, &in, weights);
-    else Format::add_scaled(sums, totals, &in, weights.scales.read(), 0);
+    else Format::add_scaled(sums, total, &in, weights.scales.read(), 0);
 }
 
 // AMX gives each block's integer totals, and the format's own code scales them. So the bits are those of `accumulate`.

@@ -128,9 +128,8 @@ struct E2M1Table {  // twice quants.py's E2M1_LEVELS, plus 12
     static constexpr uint8_t CODES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 };
 
-template <int LARGEST>
 struct WholeBytes {
-    static constexpr int MOST = LARGEST;
+    static constexpr int MOST = 255;
     uint32_t words[STEPS][PANEL];
 
     INLINE Step read(int step) const { return {load_as<Words>(words[step]), load_as<Words>(words[step] + LANES)}; }

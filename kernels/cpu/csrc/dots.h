@@ -43,20 +43,21 @@ struct WideDot {
         }
 #else
         UNROLL for (int r = 0; r < ROWS; r++) {
-            add_four(totals[r][0], codes.left, load_as<int32_t>(in[r].x + k));
-            add_four(totals[r][1], codes.right, load_as<int32_t>(in[r].x + k));
+            Words x = Words{} + load_as<uint32_t>(in[r].x + k);
+            add_four(totals[r][0], codes.left, x);
+            add_four(totals[r][1], codes.right, x);
         }
 #endif
     }
 
-    static INLINE void add_four(Ints& total, Words codes, int32_t four) {
+    static INLINE void add_four(Ints& total, Words codes, Words x) {
         // As assembly, because with the intrinsic GCC copies every accumulator on every round.
 #if defined(__AVX512VNNI__)
-        asm volatile("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(codes), "v"(Ints{} + four));
+        asm volatile("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(codes), "v"(x));
 #elif defined(__AVXVNNI__)
-        asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(total) : "x"(codes), "x"(Ints{} + four));
+        asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(total) : "x"(codes), "x"(x));
 #else
-        UNROLL for (int i = 0; i < 4; i++) total += byte_of(codes, i) * int8_t(four >> 8 * i);
+        UNROLL for (int i = 0; i < 4; i++) total += byte_of(codes, i) * ((Ints)(x << (24 - 8 * i)) >> 24);
 #endif
     }
 };
@@ -140,8 +141,9 @@ INLINE void store_levels(int16_t* to, const Ints* levels) {
 }
 #endif
 
-// GROUP activations with one scale. A total runs over SPAN of them, against codes that are BIAS too large.
-template <class Dot, int GROUP, int SPAN, int BIAS>
+// GROUP activations with one scale, from -LEVELS to LEVELS. A total runs over SPAN of them, against codes that are BIAS
+// too large.
+template <class Dot, int GROUP, int SPAN, int BIAS, int LEVELS = 127>
 struct QuantizedInputs {
     typename Dot::Level x[GROUP];
     float scale;
@@ -150,8 +152,10 @@ struct QuantizedInputs {
         float totals[GROUP / SPAN];    // without: the activations' sums, for formats that have minimums
     };
 
+    INLINE void measure(const float* from) { scale = magnitude<GROUP>(from) / LEVELS; }
+
     INLINE void prepare(const float* from) {
-        float step = scale = magnitude<GROUP>(from) / 127;
+        float step = scale;
         Ints levels[GROUP / LANES];
         UNROLL for (int i = 0; i < GROUP / LANES; i++) levels[i] = quantize(load(from + i * LANES), step);
         UNROLL for (int k = 0; k < GROUP; k += 32) store_levels(x + k, levels + k / LANES);

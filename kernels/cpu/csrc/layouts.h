@@ -11,25 +11,26 @@ constexpr int MOST_ROWS = 32, LONGEST_BLOCK = 256;
 // Multiplies a tile of `rows` prepared rows by a panel. Within a tile, inputs go by group and then by row.
 using TileProduct = void(Wide* results, long rows, const void* inputs, const void* panel, long blocks, Prefetcher&);
 
-// A format's product on AMX, which takes jobs of `min_rows` or more. A quantised panel is decoded for it.
-struct AmxProduct {
-    long min_rows, max_rows;
+// A way to multiply by a format's panels, for jobs of `min_rows` or more. It is all zero if the format lacks it.
+struct Way {
+    long min_rows, tile_rows;
     TileProduct* multiply;
+    void (*decode)(char* to, const void* panel, long blocks);  // null if it reads a panel as that is stored
+    long decoded_group_bytes;
 };
 
 struct Layout {
     long block, block_bytes, prefetches;  // of weights
-    long group, group_bytes, max_rows;    // of prepared inputs
+    long group, group_bytes;              // of prepared inputs
     void (*put)(void* block, int column, const void* source, long index);
     void (*widen)(Wide* to, const void* panel, long blocks);
     void (*prepare)(char* to, long stride, const float* x, long inputs);
-    TileProduct* multiply;
-    AmxProduct amx;  // all zero if there is none
-    // The rest is for quantised formats.
-    long decoded_group_bytes, decoded_max_rows;
-    void (*decode)(char* to, const void* panel, long blocks);
-    TileProduct* multiply_decoded;
+    Way direct, decoded, amx;
 
+    const Way& way(long rows) const {
+        if (amx::in_use && amx.multiply && rows >= amx.min_rows) return amx;
+        return decoded.multiply && rows >= decoded.min_rows ? decoded : direct;
+    }
     long blocks(long inputs) const { return ceil_div(inputs, block); }
     long groups(long inputs) const { return blocks(inputs) * (block / group); }
     long panel_bytes(long inputs) const { return blocks(inputs) * block_bytes; }
@@ -54,7 +55,7 @@ __attribute__((noinline)) void multiply_tile(Wide* results, long rows, const voi
 
 // Integer products have the same bits on either unit, so each tile goes to the faster one.
 template <class Format, int BIAS = 0>
-constexpr AmxProduct amx_product() {
+constexpr Way on_amx() {
 #ifdef HAS_AMX
     constexpr int FEW_ROWS = 4;
     if constexpr (__is_same(Format, BFloat16)) return {1, amx::BF16_ROWS, amx::multiply_bf16};
@@ -73,12 +74,17 @@ constexpr AmxProduct amx_product() {
 // Prepares one row, padded with zeros to whole blocks.
 template <class Inputs, int GROUP, int BLOCK>
 void prepare_row(char* to, long stride, const float* x, long inputs) {
-    for (long k = 0; k < ceil_div(inputs, BLOCK) * BLOCK; k += GROUP, to += stride) {
-        float padded[GROUP];
-        if (k + GROUP > inputs)
-            for (long i = 0; i < GROUP; i++) padded[i] = k + i < inputs ? x[k + i] : 0;
-        ((Inputs*)to)->prepare(k + GROUP > inputs ? padded : x + k);
-    }
+    auto pass = [&](const auto& visit) {
+        for (long k = 0; k < ceil_div(inputs, BLOCK) * BLOCK; k += GROUP) {
+            float padded[GROUP];
+            if (k + GROUP > inputs)
+                for (long i = 0; i < GROUP; i++) padded[i] = k + i < inputs ? x[k + i] : 0;
+            visit(*(Inputs*)(to + k / GROUP * stride), k + GROUP > inputs ? padded : x + k);
+        }
+    };
+    // A core can overlap the rounds of two short loops. In one, each group would wait for its scale.
+    if constexpr (requires { &Inputs::measure; }) pass([](Inputs& group, const float* from) { group.measure(from); });
+    pass([](Inputs& group, const float* from) { group.prepare(from); });
 }
 
 template <class Format>
@@ -90,13 +96,12 @@ constexpr Layout layout_of() {
         .prefetches = Format::PREFETCHES,
         .group = Format::GROUP,
         .group_bytes = sizeof(typename Format::Inputs),
-        .max_rows = Format::MAX_ROWS,
         .widen =
             [](Wide* to, const void* panel, long blocks) {
                 for (long b = 0; b < blocks; b++) Format::widen(to + b * Format::BLOCK, ((const Weights*)panel)[b]);
             },
         .prepare = prepare_row<typename Format::Inputs, Format::GROUP, Format::BLOCK>,
-        .multiply = multiply_tile<Format>,
+        .direct = {1, Format::MAX_ROWS, multiply_tile<Format>},
     };
 }
 
@@ -107,9 +112,22 @@ constexpr Layout dense() {
     layout.put = [](void* block, int column, const void* values, long) {
         Format::put(*(typename Format::Weights*)block, column, (const float*)values);
     };
-    if constexpr (__is_same(Format, BFloat16)) layout.amx = amx_product<BFloat16>();
-    if constexpr (__is_same(Format, Int8)) layout.amx = amx_product<Int8, Int8::BIAS>();
+    if constexpr (__is_same(Format, BFloat16)) layout.amx = on_amx<BFloat16>();
+    if constexpr (__is_same(Format, Int8)) layout.amx = on_amx<Int8, Int8::BIAS>();
     return layout;
+}
+
+// Has a way to multiply by `Target` start from a panel of `Format`.
+template <class Format, class Target>
+constexpr Way after_decoding(Way way) {
+    if (!way.min_rows) return way;
+    way.decoded_group_bytes = sizeof(typename Target::Weights);
+    way.decode = [](char* to, const void* panel, long blocks) {
+        for (long b = 0; b < blocks; b++)
+            Format::template decode<Target>((typename Target::Weights*)to + b * (Format::BLOCK / Format::GROUP),
+                                            ((const typename Format::Weights*)panel)[b]);
+    };
+    return way;
 }
 
 // Its `put` takes an `Unpacked`, and the index of a block there.
@@ -117,22 +135,17 @@ template <class Codes, class Scales, int BIAS = 0>
 constexpr Layout quantized() {
     using Format = Quantized<Codes, Scales, BIAS>;
     using Weights = typename Format::Weights;
-    constexpr long DECODED_BYTES = sizeof(typename Format::Decoded::Weights);
+    using Decoded = typename Format::Decoded;
+    using Fastest = typename Format::FastestDecoded;
     Layout layout = layout_of<Format>();
     layout.put = [](void* block, int column, const void* source, long index) {
         Format::put(*(Weights*)block, column, *(const Unpacked*)source, index);
     };
-    layout.decoded_group_bytes = DECODED_BYTES;
-    layout.decode = [](char* to, const void* panel, long blocks) {
-        for (long b = 0; b < blocks; b++, to += Format::BLOCK / Format::GROUP * DECODED_BYTES)
-            Format::decode(to, ((const Weights*)panel)[b]);
-    };
-    // With nothing to decode, a taller tile would only lack registers for its sums.
-    constexpr int DECODED_ROWS = Format::MAX_ROWS < 6 ? Format::MAX_ROWS : 6;
-    layout.decoded_max_rows = DECODED_ROWS;
-    layout.multiply_decoded = multiply_tile<typename Format::Decoded, DECODED_ROWS>;
+    // Decoding pays from a third tile on. After it, a taller tile would only lack registers for its sums.
+    constexpr int ROWS = Format::MAX_ROWS < 6 ? Format::MAX_ROWS : 6;
+    layout.decoded = after_decoding<Format, Fastest>({2 * Format::MAX_ROWS + 1, ROWS, multiply_tile<Fastest, ROWS>});
     // With a scale for every 16 inputs, storing and scaling the totals takes about as long as the vector product.
-    if constexpr (Scales::SPAN == Format::GROUP) layout.amx = amx_product<typename Format::Decoded, BIAS>();
+    if constexpr (Scales::SPAN == Format::GROUP) layout.amx = after_decoding<Format, Decoded>(on_amx<Decoded, BIAS>());
     return layout;
 }
 
@@ -142,7 +155,7 @@ constexpr Layout float8() {
     layout.put = [](void* block, int column, const void* source, long index) {
         Float8::put(*(Float8::Weights*)block, column, *(const Unpacked*)source, index);
     };
-    layout.amx = amx_product<Float8>();
+    layout.amx = on_amx<Float8>();
     return layout;
 }
 
@@ -154,7 +167,7 @@ constexpr Layout LAYOUTS[] = {
     dense<Coarse>(),
     quantized<Nibbles, PlainScales<fp16>, 8>(),                                  // Q4_0
     quantized<LongNibbles<1>, PlainScales<fp16>, 16>(),                          // Q5_0
-    quantized<WholeBytes<255>, PlainScales<fp16>, 128>(),                        // Q8_0
+    quantized<WholeBytes, PlainScales<fp16>, 128>(),                             // Q8_0
     quantized<Nibbles, FactoredMinimums>(),                                      // Q4_K
     quantized<LongNibbles<1>, FactoredMinimums>(),                               // Q5_K
     quantized<LongNibbles<2>, FactoredScales<fp16, int8_t, 16>, 32>(),           // Q6_K

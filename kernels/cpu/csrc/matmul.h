@@ -7,7 +7,6 @@ namespace {
 
 constexpr long PREFETCH_BYTES = LANES == 16 ? 8192 : 4096;  // what a core reads while memory answers, and a margin
 constexpr long PANELS_AT_ONCE = 16;  // taking a task is an atomic operation, which stalls the stream of weights
-constexpr long TILES_TO_DECODE = 3;  // from here on, a panel is decoded once for all of a job's tiles
 
 // Rows [first, first + rows) of a product, all on the matrix with this index.
 struct Job {
@@ -72,7 +71,7 @@ public:
         const char* panel = weight_.panel(run_, job.matrix, panel_index);
         long tile = tile_rows(job.rows), tiles = ceil_div(job.rows, tile), bytes = blocks_ * stored_.block_bytes;
         // One tile reads a little behind the prefetcher. Several fetch the next panel between them.
-        bool streams = tiles == 1 && !is_decoded(job.rows);
+        bool streams = tiles == 1 && !used_.way(job.rows).decode;
         Prefetcher ahead = {panel + (streams ? PREFETCH_BYTES : most(PREFETCH_BYTES, bytes)),
                             ceil_div(stored_.block_bytes, stored_.prefetches * tiles)};
         Panel ready = make_ready(panel, job.rows);
@@ -97,13 +96,7 @@ private:
         TileProduct* multiply;
     };
 
-    bool is_on_amx(long rows) const { return amx::in_use && used_.amx.multiply && rows >= used_.amx.min_rows; }
-    bool is_decoded(long rows) const {
-        return used_.decode && (is_on_amx(rows) || ceil_div(rows, used_.max_rows) >= TILES_TO_DECODE);
-    }
-    long tile_rows(long rows) const {
-        return is_on_amx(rows) ? used_.amx.max_rows : is_decoded(rows) ? used_.decoded_max_rows : used_.max_rows;
-    }
+    long tile_rows(long rows) const { return used_.way(rows).tile_rows; }
 
     // A delta has all of a weight's gates, and then all their ups.
     INLINE void add_delta(Wide& results, const float* delta, long output) const {
@@ -121,13 +114,14 @@ private:
             Wide* wide = scratch<Wide>(pool::LOCAL, inputs + FLOAT32.block);
             stored_.widen(wide, panel, blocks_);
             memset(wide + inputs, 0, FLOAT32.block * sizeof(Wide));
-            return {wide, FLOAT32.blocks(weight_.inputs), FLOAT32.multiply};
+            return {wide, FLOAT32.blocks(weight_.inputs), FLOAT32.direct.multiply};
         }
-        if (!is_decoded(rows)) return {panel, blocks_, is_on_amx(rows) ? stored_.amx.multiply : stored_.multiply};
+        const Way& way = stored_.way(rows);
+        if (!way.decode) return {panel, blocks_, way.multiply};
         long groups = stored_.groups(weight_.inputs);
-        char* decoded = scratch<char>(pool::LOCAL, groups * stored_.decoded_group_bytes);
-        stored_.decode(decoded, panel, blocks_);
-        return {decoded, groups, is_on_amx(rows) ? stored_.amx.multiply : stored_.multiply_decoded};
+        char* decoded = scratch<char>(pool::LOCAL, groups * way.decoded_group_bytes);
+        way.decode(decoded, panel, blocks_);
+        return {decoded, groups, way.multiply};
     }
 
     const Weight& weight_;
