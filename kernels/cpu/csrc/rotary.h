@@ -36,12 +36,8 @@ void rotate_into_pages(float* q, const float* qkv, long stride, long tokens, lon
                        long width, const int32_t* positions, const int32_t* places, float k_factor, float v_factor) {
     with_kv_type(kv, kv_itemsize, [&](auto* pages) {
         parallel_rows(tokens, [&](long t) {
-            float *head = scratch<float>(pool::LOCAL, width + 2 * pairs), *cos = head + width, *sin = cos + pairs;
-            for (long i = 0; i < pairs; i++) {
-                float angle = positions[3 * t + axes[i]] * frequencies[i];
-                cos[i] = cosf(angle) * scale;
-                sin[i] = sinf(angle) * scale;
-            }
+            float* head = scratch<float>(pool::LOCAL, width + 2 * pairs);
+            Turns turns(head + width, frequencies, axes, scale, pairs, positions + 3 * t);
             auto place = pages + places[t] / block_size * page_stride + places[t] % block_size * width;
             for (long h = 0; h < heads + 2 * kv_heads; h++) {
                 const float* x = qkv + t * stride + h * width;
@@ -49,11 +45,7 @@ void rotate_into_pages(float* q, const float* qkv, long stride, long tokens, lon
                 bool is_value = h >= heads + kv_heads;
                 if (q_norm && !is_value) normalize(y, x, h < heads ? q_norm : k_norm, width, eps);
                 else memcpy(y, x, 4 * width);
-                for (long i = 0; i < (is_value ? 0 : pairs); i++) {
-                    float a = y[i], b = y[pairs + i];
-                    y[i] = a * cos[i] - b * sin[i];
-                    y[pairs + i] = b * cos[i] + a * sin[i];
-                }
+                if (!is_value) turns.apply(y);
                 if (h >= heads)
                     for (long i = 0; i < width; i += LANES)
                         store(place + (h - heads) * block_size * width + i,
