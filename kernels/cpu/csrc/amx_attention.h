@@ -54,7 +54,7 @@ struct Attention<bf16> {
         }
     }
 
-    // Adds the values to `out`, by weights that lie at the start of each query's scores.
+    // Writes the sums of the values to `out`, by weights that lie at the start of each query's scores.
     void mix(float* out, const float* scores, const bf16* const* rows, long count) const {
         long pairs = ceil_div(count, STEP) * STEP / 2, pitch = this->pitch();
         float *values = scratch, *weights = values + SPLIT / 2 * pitch, *sums = weights + padded() * WEIGHTS;
@@ -77,8 +77,7 @@ struct Attention<bf16> {
                 store_sums(sums + i * pitch + d, pitch, is_tall);
             }
         }
-        for (long i = 0; i < queries; i++, out += pitch, sums += pitch)
-            for (long d = 0; d < value_width; d += LANES) store(out + d, load(out + d) + load(sums + d));
+        for (long i = 0; i < queries; i++) memcpy(out + i * pitch, sums + i * pitch, 4 * value_width);
     }
 
     static INLINE void fetch_step(RowsAhead<bf16>& ahead) {

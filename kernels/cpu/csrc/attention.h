@@ -136,12 +136,19 @@ struct Block {
         for (long i = 0; i < count; i++) {
             long position = head.position(first + i);
             if (head.skips_first_key && !split && position) scores[i * SCORES] = -INFINITY;
-            memset(out + i * pitch, 0, 4 * head.width);
             tail(out + i * pitch, head.width) =
                 soften<E>(scores + i * SCORES, least(position + 1 - start, total), total);
         }
-        if (!on_amx([&](auto unit) { unit.mix(out, scores, rows + padded, total); }))
-            for (long j = 0; j < total; j += STAGED) mix(out, rows + padded + j, j, least(STAGED, total - j));
+        mix_values(out, rows + padded, total);
+    }
+
+    // Writes each query's weighted sum of a split's values.
+    INLINE void mix_values(float* out, const T* const* rows, long total) const {
+        if (on_amx([&](auto unit) { unit.mix(out, scores, rows, total); })) return;
+        if constexpr (__is_same(E, bf16))
+            if (count > SHORT_BLOCK) return mix_by_strips(out, rows, total);
+        for (long i = 0; i < count; i++) memset(out + i * head.pitch(), 0, 4 * head.width);
+        for (long j = 0; j < total; j += STAGED) mix(out, rows + j, j, least(STAGED, total - j));
     }
 
     // Fills `scores` for up to a split of keys. The rows after them are fetched ahead.
@@ -180,6 +187,24 @@ struct Block {
                 mix_tile<ROWS, VECTORS>(out + i * pitch, scores + i * SCORES + from / PER_LANE<E>, values, lanes, pitch,
                                         RowsAhead<T>{rows + STAGED, head.width});
             });
+        });
+    }
+
+    // For many queries it pays to interleave the values once, and to keep each sum in a register throughout.
+    void mix_by_strips(float* out, const T* const* rows, long total) const {
+        long pitch = head.pitch(), lanes = ceil_div(total, PER_LANE<E>);
+        with_divisor<4>(head.width / LANES, [&]<int VECTORS>() {
+            Floats strip[SPLIT / PER_LANE<E>][VECTORS];
+            for (long d = 0; d < head.width; d += VECTORS * LANES) {
+                for (long j = 0; j < lanes; j++)
+                    UNROLL for (int c = 0; c < VECTORS; c++) strip[j][c] =
+                        load_columns(rows + j * PER_LANE<E>, d + c * LANES);
+                long next = least<long>(d + VECTORS * LANES, head.width - VECTORS * LANES);
+                for_tiles(count, [&]<int ROWS>(long i) {
+                    mix_strip<ROWS>(out + i * pitch + d, scores + i * SCORES, strip, lanes, pitch,
+                                    rows + total * i / count, rows + total * (i + ROWS) / count, next);
+                });
+            }
         });
     }
 };

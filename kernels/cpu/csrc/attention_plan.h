@@ -9,7 +9,9 @@
 
 namespace {
 
-constexpr long BLOCK = 48;  // queries that share one reading of the keys, at most
+// The most queries that share one reading of the keys. Only a prompt's have a long block, and only if there are enough
+// for every thread. Its scratch memory takes a second-level cache of 1 MiB, which CPUs with BF16 have.
+constexpr long SHORT_BLOCK = 48, LONG_BLOCK = __is_same(Operand<bf16>, bf16) ? 3 * SHORT_BLOCK : SHORT_BLOCK;
 constexpr long ALL_SPLITS = -1;
 
 struct AttendingRow;
@@ -51,7 +53,7 @@ public:
             if (own <= 0) continue;
             all_tokens += own;
             *end_ = {starts[i], past, own, page_ids + page_starts[i], past / block_size};
-            if (own * group <= BLOCK && length > SPLIT) {
+            if (own * group <= SHORT_BLOCK && length > SPLIT) {
                 splits += end_->splits = ceil_div(length, SPLIT);
                 split_tokens += own;
             }
@@ -60,7 +62,8 @@ public:
         if (end_ > rows_) qsort(rows_, end_ - rows_, sizeof *rows_, by_pages);
 
         long block_queries = (all_tokens - split_tokens) * group;
-        long block = piece_of(kv_heads * block_queries, 8, BLOCK, 2);
+        long block = most(piece_of(kv_heads * block_queries, 8, SHORT_BLOCK, 2),
+                          piece_of(kv_heads * block_queries, 8, LONG_BLOCK, 4));
         tasks = scratch<Task>(pool::TASKS, splits + block_queries / block + batch_rows);
         tokens = scratch<Token>(pool::TOKENS, all_tokens);
         describe_rows(scratch<long>(pool::PLACES, splits), block_size);
@@ -101,7 +104,7 @@ private:
                 next->places[split] = partials + task.queries;
                 task.queries += next->count * group_;
                 task.pages = next->pages;
-            } while (++next < end_ && next->shared > split && task.queries + next->count * group_ <= BLOCK);
+            } while (++next < end_ && next->shared > split && task.queries + next->count * group_ <= SHORT_BLOCK);
             partials += task.queries;
         }
     }

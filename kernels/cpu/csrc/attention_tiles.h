@@ -127,6 +127,17 @@ __attribute__((noinline)) void score_tile(float* scores, const Floats* q, long q
     }
 }
 
+// sums[r][c] += weights[r] * value(c), for one lane of each query's weights.
+template <class E, int ROWS, int VECTORS>
+INLINE void add_weighted(Floats (&sums)[ROWS][VECTORS], const float* weights, const auto& value) {
+    Floats shares[ROWS];
+    UNROLL for (int r = 0; r < ROWS; r++) shares[r] = (Floats)(Ints{} + load_as<int32_t>(weights + r * SCORES));
+    UNROLL for (int c = 0; c < VECTORS; c++) {
+        Floats own = in_register(value(c));
+        UNROLL for (int r = 0; r < ROWS; r++) sums[r][c] = multiply_add<E>(sums[r][c], shares[r], own);
+    }
+}
+
 // out[r] += weights[r][j] * values[j], over j in order. Both hold E, and j counts lanes.
 template <int ROWS, int VECTORS, class E, class T>
 __attribute__((noinline)) void mix_tile(float* out, const float* weights, const E* const* values, long count,
@@ -138,17 +149,27 @@ __attribute__((noinline)) void mix_tile(float* out, const float* weights, const 
         long j = 0;
         do {
             ahead.template advance<VECTORS * LANES * PER_LANE<E>>();
-            Floats shares[ROWS];
-            UNROLL for (int r = 0; r < ROWS; r++) shares[r] =
-                (Floats)(Ints{} + load_as<int32_t>(weights + r * SCORES + j));
-            UNROLL for (int c = 0; c < VECTORS; c++) {
-                Floats value = in_register(load_columns(values + j * PER_LANE<E>, d + c * LANES));
-                UNROLL for (int r = 0; r < ROWS; r++) sums[r][c] = multiply_add<E>(sums[r][c], shares[r], value);
-            }
+            auto value = [&](int c) { return load_columns(values + j * PER_LANE<E>, d + c * LANES); };
+            add_weighted<E>(sums, weights + j, value);
         } while (++j < count);
         UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int c = 0; c < VECTORS; c++)
             store(out + r * pitch + d + c * LANES, sums[r][c]);
     }
+}
+
+// The same for a strip of columns of all a split's values, which `load_columns` has read. It overwrites `out`.
+// Meanwhile it asks for the strip at `column` of the rows from `next` to `end`.
+template <int ROWS, int VECTORS, class E>
+__attribute__((noinline)) void mix_strip(float* out, const float* weights, const Floats (*strip)[VECTORS], long count,
+                                         long pitch, const E* const* next, const E* const* end, long column) {
+    Floats sums[ROWS][VECTORS] = {};
+    long j = 0;
+    do {
+        if (next + j < end) prefetch(next[j] + column, VECTORS * LANES * sizeof(E));
+        add_weighted<E>(sums, weights + j, [&](int c) { return strip[j][c]; });
+    } while (++j < count);
+    UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int c = 0; c < VECTORS; c++)
+        store(out + r * pitch + c * LANES, sums[r][c]);
 }
 
 // Calls body<ROWS>(first) for tiles of about equal height that cover `count` rows.

@@ -155,7 +155,7 @@ void pick_groups(int32_t* picks, const float* q, long heads, long group_size, lo
     Choosers choosers(groups, rows, starts, lengths, page_ids, page_starts);
     if (!choosers.count) return;
     long splits = ceil_div(first + groups.whole(choosers.last_position), SPLIT), pitch = splits * SPLIT + 5 * LANES;
-    long block_tokens = most(1L, BLOCK / heads);
+    long block_tokens = most(1L, SHORT_BLOCK / heads);
     long wave =
         least(choosers.count, block_tokens * most(1L, pool::threads() * SCORES_PER_THREAD / pitch / block_tokens));
     float* scores = scratch<float>(pool::PARTIALS, wave * pitch);

@@ -88,17 +88,14 @@ struct WindowBlock : Block<T> {
         v.locate(rows + padded, from, padded, low, end);
         k.locate(rows + 2 * padded, from + padded, 2 * STAGED, low, end);
 
-        if (!this->on_amx([&](auto unit) { unit.score(scores, this->q, this->bundles * BUNDLE, rows, total); }))
-            for (long j = 0; j < total; j += STAGED) this->score(rows + j, j, least(STAGED, total - j));
+        this->score_keys(rows, total);
         for (long i = 0; i < count; i++) {
             long hidden = oldest(i) - from, visible = least(head.position(first + i) + 1 - from, total);
             for (long j = 0; j < least(hidden, total); j++) scores[i * SCORES + j] = -INFINITY;
-            memset(out + i * pitch, 0, 4 * k.width);
             tail(out + i * pitch, k.width) =
                 soften<Operand<T>>(scores + i * SCORES, hidden < visible ? visible : 0, total);
         }
-        if (!this->on_amx([&](auto unit) { unit.mix(out, scores, rows + padded, total); }))
-            for (long j = 0; j < total; j += STAGED) this->mix(out, rows + padded + j, j, least(STAGED, total - j));
+        this->mix_values(out, rows + padded, total);
     }
 };
 
@@ -113,7 +110,7 @@ void window_attention(float* y, const float* q, const float* gate, long gate_str
     struct Task {
         long row, first, queries;
     };
-    long group = heads / kv_heads, block = piece_of(starts[rows] * heads, 8, BLOCK, 2), count = 0;
+    long group = heads / kv_heads, block = piece_of(starts[rows] * heads, 8, SHORT_BLOCK, 2), count = 0;
     Task* tasks = scratch<Task>(pool::TASKS, starts[rows] * group / block + rows);
     Token* tokens = scratch<Token>(pool::TOKENS, starts[rows]);
     for (long row = 0; row < rows; row++) {
