@@ -101,7 +101,7 @@ def difference(got: Iterable[Tensor], want: Iterable[Tensor]) -> float:
     for a, b in zip(got, want, strict=True):
         if a.shape != b.shape or not torch.equal(a.isnan(), b.isnan()):
             return torch.inf
-        if b.is_floating_point():
+        if b.is_floating_point() and b.numel():
             slack = torch.finfo(FP8).eps if b.dtype == FP8 else 0  # a near tie may round to either neighbour
             a, b = a.float().nan_to_num(), b.float().nan_to_num()
             worst = max(worst, float(((a - b).abs() - slack * b.abs()).max() / b.abs().max()))

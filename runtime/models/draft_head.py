@@ -47,7 +47,7 @@ class DraftHeadSpec:
     def like(cls, attention: AttentionSpec, mlp: MixerSpec, **others: Any) -> Self:
         """Describes a head whose layer is as the model's own."""
         dims = replace(attention.dims, skips_first_key=True)
-        return cls(replace(attention, dims=dims, field_name="draft_kv"), mlp, **others)
+        return cls(replace(attention, dims=dims, field_name="draft_kv", stores_alone=True), mlp, **others)
 
     @property
     def residual(self) -> ResidualSpec:

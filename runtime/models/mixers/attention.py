@@ -29,6 +29,7 @@ class AttentionSpec(MixerSpec):
     field_name: str = "kv"
     kv_multipliers: tuple[float, float] = (1.0, 1.0)  # of the keys and the values, as they are stored
     layer_type: str | None = None  # if the config has a RoPE for each
+    stores_alone: bool = False  # it also keeps the KV of tokens that it does not run
 
     @property
     def query_size(self) -> int:
@@ -55,6 +56,8 @@ class AttentionSpec(MixerSpec):
         cases.append(KernelCase("matmul", MatmulDims(self.query_size)))
         if self.full_qk_norm:
             cases += [KernelCase("rms_norm", self.query_size), KernelCase("rms_norm", self.kv_size)]
+        if self.stores_alone:
+            cases.append(KernelCase("rotate_and_store", replace(self.dims, heads=0)))
         return cases
 
     def parameters(self, active: bool) -> int:
@@ -83,6 +86,7 @@ class AttentionSpec(MixerSpec):
             field_name=self.field_name,
             index=index,
             in_proj=load.pack([q, k, v, *gate]),
+            kv_proj=load.pack([k, v]) if self.stores_alone else None,
             query_size=own.query_size,
             kv_size=own.kv_size,
             full_norms=full_norms,
@@ -101,6 +105,7 @@ class Attention:
     field_name: str
     index: int
     in_proj: Weight  # q, k, v, then any gate
+    kv_proj: Weight | None  # for `store`
     query_size: int
     kv_size: int
     full_norms: tuple[GatheredNorm, GatheredNorm] | None
@@ -113,17 +118,19 @@ class Attention:
     out_proj: Weight
 
     def __call__(self, kernels: Kernels, x: Tensor, cache: CacheTensors, batch: Batch) -> Tensor:
-        q, gate = self.store(kernels, x, cache, batch)
         kv = cache[self.field_name][self.index]
+        q, gate = self.project(kernels, x, kv, batch)
         y = kernels.attention(q, gate, self.scale, kv, batch, self.skips_first_key, self.kv_scales)
         return kernels.matmul(y, self.out_proj)
 
-    def store(self, kernels: Kernels, x: Tensor, cache: CacheTensors, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        """Writes the tokens' keys and values to their pages. Returns their queries and any gate."""
-        return self.project(kernels, x, cache[self.field_name][self.index], batch)
+    def store(self, kernels: Kernels, x: Tensor, cache: CacheTensors, batch: Batch) -> None:
+        """Writes the tokens' keys and values to their pages, and spends nothing on queries."""
+        assert self.kv_proj and not self.full_norms
+        kv, projected = cache[self.field_name][self.index], kernels.matmul(x, self.kv_proj)
+        kernels.rotate_and_store(projected, self.head_norms, self.rotary, kv, batch, self.store_scales)
 
     def project(self, kernels: Kernels, x: Tensor, kv: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        """Does the same with any pages."""
+        """Writes the tokens' keys and values to these pages. Returns their queries and any gate."""
         projected = kernels.matmul(x, self.in_proj)
         qkv, gate = projected.tensor_split([self.query_size + 2 * self.kv_size], dim=1)
         if self.full_norms:

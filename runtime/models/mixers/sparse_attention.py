@@ -88,15 +88,15 @@ class SparseAttention(Attention):
 
         So a group that several guesses close is pooled without the earlier ones, until the model has run them.
         """
-        q, gate = super().store(kernels, x, cache, batch)
+        q, gate = self.project(kernels, x, self._own(cache), batch)
         index_q = self._store_index(kernels, x, cache, batch, advances=not self.skips_first_key)
         picks = kernels.pick_groups(index_q, self.groups, self._own(cache, "_index"), batch)
         y = kernels.sparse_attention(q, gate, self.scale, self._own(cache), picks, self.groups, batch, self.kv_scales)
         return kernels.matmul(y, self.out_proj)
 
-    def store(self, kernels: Kernels, x: Tensor, cache: CacheTensors, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    def store(self, kernels: Kernels, x: Tensor, cache: CacheTensors, batch: Batch) -> None:
         self._store_index(kernels, x, cache, batch, advances=True)
-        return super().store(kernels, x, cache, batch)
+        super().store(kernels, x, cache, batch)
 
     def _store_index(self, kernels: Kernels, x: Tensor, cache: CacheTensors, batch: Batch, advances: bool) -> Tensor:
         inputs = kernels.matmul(x, self.index_proj), self.index_norms, self.rotary, self.groups
