@@ -25,7 +25,7 @@ from warmstate.runtime.worker.runner import Runner
 from warmstate.runtime.worker.running import ActiveRow, RunningSequence
 
 # Planning costs a look-up for each row, and now and then a probe. So after a few steps without drafts, a batch of n
-# rows is planned only in every nth step, which costs what one row does.
+# rows is planned and timed only in every nth step, which costs what one row does.
 STEPS_BEFORE_REST, LONGEST_REST = 4, 8
 NO_OFFER = Offer([], needs_head=False)
 
@@ -141,9 +141,9 @@ class Drafter:
             self._ahead = self._run_head(rows, batch_rows, counts, verdict)
 
     def propose(self, rows: list[ActiveRow]) -> Proposal | None:
-        """Gives the rows their drafts. Returns None for a step that could have none."""
+        """Gives the rows their drafts. Returns None for a step that is not planned."""
         head, self._ahead = self._ahead, None
-        if not self._has_choice(rows):
+        if not self._has_choice(rows) or self._rest(rows):
             return None
         histories, offers, counts = self._plan(rows)
         drafts = []
@@ -161,7 +161,7 @@ class Drafter:
     def observe(self, rows: list[ActiveRow]) -> Proposal | None:
         """Plans for a step that has been launched without drafts, to see whether the next should have some."""
         rows = [row for row in rows if not row.seq.halted]
-        if not self._has_choice(rows):
+        if not self._has_choice(rows) or self._rest(rows):
             return None
         self._plan(rows)
         if not self._plain_steps:
@@ -189,17 +189,20 @@ class Drafter:
     def _has_choice(self, rows: list[ActiveRow]) -> bool:
         return self._can_draft([row.order for row in rows]) and any(row.max_drafts for row in rows)
 
+    def _rest(self, rows: list[ActiveRow]) -> bool:
+        """Lets the step pass without a plan, if it is one of those."""
+        rests = self._plain_steps > STEPS_BEFORE_REST and self._plain_steps % min(len(rows), LONGEST_REST) > 0
+        self._plain_steps += rests
+        return rests
+
     def _plan(self, rows: list[ActiveRow]) -> tuple[list[_DraftState], list[Offer], list[int]]:
         while self._untimed and self._untimed[0][2].query():
             self._record_times(*self._untimed.popleft())
         histories = [self._history(row.seq) for row in rows]
         for history in histories:
             history.ngram_guesses, history.is_head_guessing = [], False
-        if self._plain_steps > STEPS_BEFORE_REST and self._plain_steps % min(len(rows), LONGEST_REST):
-            offers, counts = [NO_OFFER] * len(rows), [0] * len(rows)
-        else:
-            offers = [self._offer(history, row.max_drafts) for history, row in zip(histories, rows, strict=True)]
-            counts = self._model.collectives.broadcast(self.planner.plan(offers))  # each worker has its own clock
+        offers = [self._offer(history, row.max_drafts) for history, row in zip(histories, rows, strict=True)]
+        counts = self._model.collectives.broadcast(self.planner.plan(offers))  # each worker has its own clock
         self._plain_steps = 0 if any(counts) else self._plain_steps + 1
         return histories, offers, counts
 
