@@ -28,7 +28,7 @@ HIDDEN, TOKENS, BLOCK, SLOTS = 48, 90, 8, 4
 SPEC = SparseAttentionSpec(
     HIDDEN, AttentionDims(4, 2, 32, 16, qk_norm=True, output_gate=True), indexer=IndexerDims(2, 32, 24, 4)
 )
-HEAD_SPEC = replace(SPEC, dims=replace(SPEC.dims, skips_first_key=True), field_name="draft_kv")
+HEAD_SPEC = replace(SPEC, dims=replace(SPEC.dims, skips_first_key=True), field_name="draft_kv", stores_alone=True)
 X = torch.randn(TOKENS, HIDDEN, generator=torch.Generator().manual_seed(0))
 # An image of 5 by 5 tokens from position 10 on, and text after it.
 SHIFTS = np.zeros((TOKENS, AXES), np.int32)
