@@ -14,6 +14,7 @@ from warmstate.kernels.formats.matrix import Matrix
 from warmstate.kernels.interface import AXES, FP8, Batch, BatchRow, Snapshot
 from warmstate.kernels.params import AttentionDims, IndexerDims, RopeTable
 from warmstate.kernels.reference import Kernels
+from warmstate.runtime.models.draft_head import DraftHeadSpec
 from warmstate.runtime.models.loader import Loader
 from warmstate.runtime.models.mixers.sparse_attention import SparseAttentionSpec
 from warmstate.runtime.models.parallel import Shard
@@ -28,7 +29,7 @@ HIDDEN, TOKENS, BLOCK, SLOTS = 48, 90, 8, 4
 SPEC = SparseAttentionSpec(
     HIDDEN, AttentionDims(4, 2, 32, 16, qk_norm=True, output_gate=True), indexer=IndexerDims(2, 32, 24, 4)
 )
-HEAD_SPEC = replace(SPEC, dims=replace(SPEC.dims, skips_first_key=True), field_name="draft_kv", stores_alone=True)
+HEAD_SPEC = DraftHeadSpec.like(SPEC, mlp=None).attention
 X = torch.randn(TOKENS, HIDDEN, generator=torch.Generator().manual_seed(0))
 # An image of 5 by 5 tokens from position 10 on, and text after it.
 SHIFTS = np.zeros((TOKENS, AXES), np.int32)
